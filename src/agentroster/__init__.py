@@ -1,0 +1,39 @@
+"""Named AI components in a dependency-injector container, isolated per tenant, request and test."""
+
+from agentroster.components.config import RunConfig
+from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
+from agentroster.components.ids import ComponentId
+from agentroster.components.tenant import Tenant
+from agentroster.container.components import Components
+from agentroster.container.container import RegistryContainer
+from agentroster.events.envelope import RegistryEvent
+from agentroster.events.filters import EventFilter
+from agentroster.events.payloads import Content
+from agentroster.providers.refs import Ref
+from agentroster.providers.sources import Component, Required
+from agentroster.registry.invoke import Call
+from agentroster.registry.registry import Registry
+from agentroster.registry.snapshot import Snapshot
+from agentroster.registry.stores import ObservedStore
+from agentroster.registry.view import View
+
+__all__ = [
+    "Call",
+    "Component",
+    "ComponentDescriptor",
+    "ComponentId",
+    "ComponentMetadata",
+    "Components",
+    "Content",
+    "EventFilter",
+    "ObservedStore",
+    "Ref",
+    "Registry",
+    "RegistryContainer",
+    "RegistryEvent",
+    "Required",
+    "RunConfig",
+    "Snapshot",
+    "Tenant",
+    "View",
+]

@@ -1,0 +1,1 @@
+"""Plain values: ids, descriptors, schemas, access lists, tenants and `RunConfig`."""

@@ -1,0 +1,95 @@
+"""What can be known about a component without building it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict, get_args
+
+from agentroster.components.frozen import freeze_mapping, freeze_strings
+from agentroster.components.ids import ComponentId
+from agentroster.components.settings import did_you_mean
+from agentroster.errors import InvalidDefinition
+
+Lifetime = Literal["call", "run", "tenant", "app"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComponentMetadata:
+    """For discovery and display. `schema` and `output_schema` are JSON Schemas, and each read is a copy."""
+
+    id: ComponentId
+    display_name: str
+    description: str | None = None
+    tags: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
+    output_schema: dict[str, Any] | None = None
+    capabilities: tuple[str, ...] = ()
+    created_by: str | None = None
+    provider: str | None = None
+    hidden: bool = False
+    filter: dict[str, Any] | None = None
+    """A listener's `EventFilter`, field by field."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComponentDescriptor:
+    """One component as the current scope sees it."""
+
+    id: ComponentId
+    metadata: ComponentMetadata
+    dependencies: tuple[ComponentId, ...] = ()
+    event_kinds: tuple[str, ...] = ()
+    lifetime: Lifetime | None = None
+    """`None` for a plain object and for `Required()`, which are never built."""
+    layer: Literal["app", "tenant", "run", "override"] = "app"
+    """The layer that supplies it."""
+    required: bool = False
+    """True while it is a `Required()` that no layer has filled."""
+
+
+class ComponentOptions(TypedDict, total=False):
+    """The keywords of `Component` and `register`."""
+
+    lifetime: Lifetime
+    dependencies: Iterable[str]
+    event_kinds: Iterable[str]
+    hidden: bool
+    display_name: str
+    description: str
+    tags: Iterable[str]
+    schema: Mapping[str, Any]
+    output_schema: Mapping[str, Any]
+    capabilities: Iterable[str]
+    created_by: str
+    provider: str
+    redact: Callable[[Any], Any]
+    # For listeners only:
+    filter: Any
+    content: bool
+    required: bool
+    buffer: int
+    overflow: Literal["block", "drop_oldest", "drop_newest", "fail"]
+
+
+LISTENER_OPTIONS = ("filter", "content", "required", "buffer", "overflow")
+
+
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A frozen copy of a component's options."""
+    checked = {}
+    for name, value in options.items():
+        if name not in (known := ComponentOptions.__annotations__):
+            raise InvalidDefinition(f"a component has no option {name!r}.{did_you_mean(name, known)}")
+        if value is None:
+            continue
+        if name == "lifetime" and value not in get_args(Lifetime):
+            raise InvalidDefinition(f'lifetime is "call", "run", "tenant" or "app", not {value!r}')
+        if name == "dependencies":
+            value = tuple(map(ComponentId, freeze_strings(name, value)))
+        elif name in ("event_kinds", "tags", "capabilities"):
+            value = freeze_strings(name, value)
+        elif name in ("schema", "output_schema"):
+            value = freeze_mapping(name, value)
+        checked[name] = value
+    return checked

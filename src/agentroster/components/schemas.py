@@ -1,0 +1,124 @@
+"""A tool's interface: JSON Schemas and argument validation, both from its signature."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from inspect import Parameter, Signature
+from typing import Annotated, Any, get_args, get_origin
+
+from dependency_injector.wiring import Closing, Provide, Provider
+from pydantic import ConfigDict, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+
+from agentroster.components.config import RunConfig
+from agentroster.components.signatures import annotated_as
+from agentroster.errors import InvalidSchema, TypeMismatch
+
+# Arguments are content: an error names the field and leaves its value out.
+_CONFIG = ConfigDict(arbitrary_types_allowed=True, hide_input_in_errors=True)
+
+
+class ToolInterface:
+    """The parameters that a caller, usually a model, may set.
+
+    Not among them: those that DI's wiring injects, those annotated `RunConfig`, and those that are
+    `bound` already, as by `functools.partial`.
+    """
+
+    def __init__(self, name: str, signature: Signature, bound: Iterable[str] = ()) -> None:
+        self._name = name
+        self._returns = signature.return_annotation
+        parameters = signature.parameters.values()
+        self.config_names = [p.name for p in parameters if annotated_as(p.annotation, [RunConfig])]
+        self._reserved = {*bound, *self.config_names, *(p.name for p in parameters if _is_injected(p))}
+        self._parameters = [
+            p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY)
+            for p in parameters
+            if p.name not in self._reserved and p.kind is not p.VAR_POSITIONAL
+        ]
+
+    def validate(self, input: Mapping[str, Any]) -> dict[str, Any]:
+        """The keyword arguments for a call. Raises pydantic's `ValidationError`."""
+        arguments: dict[str, Any] = self._adapter.validate_python(dict(input))
+        if taken := self._reserved.intersection(arguments):  # they can get this far through **kwargs
+            raise TypeMismatch(f"{self._name} takes no argument {min(taken)!r} from its caller")
+        # Plain defaults are left to the callee, which may be a fake with fewer parameters.
+        unset = [p.name for p in self._parameters if p.name not in input and arguments.get(p.name) is p.default]
+        return {name: value for name, value in arguments.items() if name not in unset}
+
+    def input_schema(self) -> dict[str, Any]:
+        if unknown := [p.annotation for p in self._parameters if isinstance(p.annotation, str)]:
+            reason = f"the annotation {unknown[0]!r} names something that its module does not define"
+        else:
+            try:
+                return self._adapter.json_schema()
+            except (PydanticUserError, PydanticUndefinedAnnotation) as error:
+                reason = error.message
+        raise InvalidSchema(f"{self._name} has a parameter without a JSON Schema: {reason}. Pass schema=...")
+
+    def output_schema(self) -> dict[str, Any] | None:
+        """`None` where the result is not annotated, or has no JSON form: a tool may return any object."""
+        if self._returns is Signature.empty or isinstance(self._returns, str):
+            return None
+        try:
+            return TypeAdapter(self._returns).json_schema(mode="serialization")
+        except (PydanticUserError, PydanticUndefinedAnnotation):
+            return None
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        def arguments(**keywords: Any) -> dict[str, Any]:
+            return keywords
+
+        parameters = [
+            p.replace(annotation=Any) if isinstance(p.annotation, str) or p.annotation is p.empty else p
+            for p in self._parameters
+        ]
+        arguments.__name__ = arguments.__qualname__ = self._name
+        arguments.__annotations__ = {p.name: p.annotation for p in parameters}
+        arguments.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        return TypeAdapter(arguments, config=_CONFIG)  # type: ignore[arg-type]
+
+
+def _is_injected(parameter: Parameter) -> bool:
+    annotated = get_origin(parameter.annotation) is Annotated
+    candidates = (parameter.default, *(get_args(parameter.annotation)[1:] if annotated else ()))
+    markers: Any = (Provide, Provider, Closing)
+    # FastAPI's `Depends(Provide[...])` keeps the marker in `.dependency`.
+    return any(isinstance(getattr(c, "dependency", c), markers) or isinstance(c, markers) for c in candidates)
+
+
+def description_of(candidates: Iterable[Any]) -> str | None:
+    """The first docstring that one of `candidates` has of its own."""
+    return next((inspect.cleandoc(c.__doc__) for c in candidates if isinstance(c.__doc__, str)), None)
+
+
+_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
+_NAMED = ("properties", "patternProperties", "$defs")
+_LISTED = ("allOf", "anyOf", "oneOf", "prefixItems")
+_SINGLE = ("items", "additionalProperties", "not", "if", "then", "else")
+
+
+def schema_faults(schema: Any, path: str = "#") -> Iterable[str]:
+    """The faults in a hand-written schema's structure: its types, `required`, `enum` and subschemas."""
+    if isinstance(schema, bool):
+        return
+    if not isinstance(schema, dict):
+        yield f"{path} must be an object"
+        return
+    types = schema.get("type", [])
+    for name in types if isinstance(types, list) else [types]:
+        if name not in _TYPES:
+            yield f"{path}/type is {name!r}, not one of {', '.join(_TYPES)}"
+    for keyword, value in schema.items():
+        where = f"{path}/{keyword}"
+        if keyword in (*_LISTED, "required", "enum") and not isinstance(value, list):
+            yield f"{where} must be a list"
+        elif keyword in _NAMED and not isinstance(value, dict):
+            yield f"{where} must be an object"
+        elif keyword in _SINGLE:
+            yield from schema_faults(value, where)
+        elif keyword in (*_NAMED, *_LISTED):
+            for key, item in value.items() if keyword in _NAMED else enumerate(value):
+                yield from schema_faults(item, f"{where}/{key}")

@@ -1,0 +1,1 @@
+"""The registry as part of a declarative container."""

@@ -1,0 +1,148 @@
+"""The container's `registry` and `run_config` providers."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from dependency_injector import providers
+
+from agentroster.components.config import RunConfig
+from agentroster.components.ids import KINDS
+from agentroster.container.hooks import ResetHook, ShutdownHook
+from agentroster.container.watch import Watch, nested, outermost
+from agentroster.errors import InvalidDefinition
+from agentroster.providers.graph import Handle, walk
+from agentroster.providers.link import UNBOUND, FollowsScope
+from agentroster.providers.refs import Anchor
+from agentroster.registry.registry import Registry
+from agentroster.scopes.app import AppScope
+
+
+class NoTenants(providers.Object[Any]):
+    """The default of `tenants`."""
+
+
+class RunConfigProvider(providers.Provider[RunConfig], FollowsScope):
+    label = "run_config"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.disable_async_mode()
+        self.link = UNBOUND
+
+    def __deepcopy__(self, memo: Any) -> RunConfigProvider:
+        copied = memo[id(self)] = RunConfigProvider()
+        copied.link = providers.deepcopy(self.link, memo)
+        self._copy_overridings(copied, memo)
+        return copied
+
+    def _provide(self, args: Any, kwargs: Any) -> RunConfig:
+        config: RunConfig = self.link.app(self.label).registry.config
+        return config
+
+
+class RegistryProvider(Handle):
+    """Makes the container's one registry on first use, when the app has loaded its configuration."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.link = UNBOUND
+        self._container: Any = None
+        self._registry: Registry | None = None
+        self._lock = threading.RLock()
+        self._making: Registry | None = None
+        self._tenants_from: object = None
+        self._shutdown = ShutdownHook(self._app_if_made)
+        self._reset = ResetHook(self._app_if_made)
+
+    def __deepcopy__(self, memo: Any) -> RegistryProvider:
+        copied = memo[id(self)] = RegistryProvider()
+        copied.link = providers.deepcopy(self.link, memo)
+        return copied
+
+    def __call__(self) -> Registry:  # type: ignore[override]
+        if self._registry is None:
+            if self._container is None:
+                return self.link.app("registry").registry  # type: ignore[no-any-return]
+            self._make()
+        return self._registry or self._making  # type: ignore[return-value]
+
+    @property
+    def related(self) -> Iterator[providers.Provider[Any]]:
+        return iter((self._reset, self._shutdown))
+
+    def override(self, provider: Any) -> Any:
+        raise InvalidDefinition("a container's registry keeps its identity. Override its components instead")
+
+    def bind(self, container: Any) -> None:
+        """Connect the container's providers to this registry."""
+        if self._container is None:
+            self._container, self._watch = container, Watch(container, self.link)
+            self.link.connect = lambda: self()._app
+
+    def check(self) -> None:
+        """Adopt the refs that no registry has, and run the captive check."""
+        top = outermost(self._container)
+        inside = [c.providers.get("registry") for _, c in nested(top)]
+        registries = [provider for provider in inside if isinstance(provider, RegistryProvider)]
+        links = [provider.link for provider in registries]
+        for provider in (top if len(registries) == 1 else self._container).traverse():
+            is_linked = isinstance(provider, FollowsScope | Anchor)
+            if is_linked and not provider.link.connect and provider.link not in (UNBOUND, *links):
+                provider.link = self.link
+        resources = top.traverse(types=[providers.BaseResource])
+        self._shutdown.resources = [resource for resource in resources if not isinstance(resource, ShutdownHook)]
+        self._watch.check()
+
+    def _app_if_made(self) -> AppScope | None:
+        return self._registry._app if self._registry else None
+
+    def _make(self) -> None:
+        with self._lock:
+            if self._registry or self._making:  # defining a component can lead back here
+                return
+            container = self._container
+            try:
+                self._making = registry = Registry(**container.registry_options())
+                app, define = registry._app, registry._app.define
+                app.define = lambda id, source, scope: define(id, self._adopted(source), scope)
+                app.before_run = self._notice_changes
+                for view in KINDS:
+                    for id, source in getattr(container, view).sources().items():
+                        app.own().put(define(id, source, app))
+                for view in KINDS:
+                    getattr(container, view).open_overrides()
+                self._follow_tenants(app)
+                self._registry = registry
+            finally:
+                self._making = None
+
+    def _notice_changes(self) -> None:
+        if self._watch.has_changed():
+            self._follow_tenants(self()._app)
+            self.check()
+
+    def _follow_tenants(self, app: AppScope) -> None:
+        tenants = self._container.tenants
+        source = tenants.last_overriding or tenants
+        if source is not self._tenants_from:
+            self._tenants_from = source
+            app.tenants.use(None if isinstance(source, NoTenants) else tenants)
+
+    def _adopted(self, source: Any) -> Any:
+        """A source that names the class's providers, as a `Tenant` in the class body does, gets this instance's."""
+        if not providers.is_provider(source):
+            return source
+        memo = {
+            id(declared): self._container.providers[name]
+            for cls in self._container.declarative_parent.__mro__
+            for name, declared in getattr(cls, "cls_providers", {}).items()
+            if name in self._container.providers
+        }
+        found = walk([source], lambda provider: provider.related)
+        reached = (p.root if isinstance(p, providers.ConfigurationOption) else p for p in found)
+        if not any(id(provider) in memo for provider in reached):
+            return source
+        return providers.deepcopy(source, {**memo, id(UNBOUND): UNBOUND})

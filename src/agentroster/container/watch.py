@@ -1,0 +1,68 @@
+"""The captive check over a whole application: the outermost container, and all that is wired to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+from dependency_injector import containers, providers
+
+from agentroster.providers.captive import secure
+from agentroster.providers.graph import Handle
+from agentroster.providers.link import Link
+from agentroster.providers.refs import Anchor
+
+_overriding_state = attrgetter("last_overriding", "overrides")
+
+
+def outermost(container: Any) -> Any:
+    while isinstance(above := getattr(container.parent, "parent", None), containers.DynamicContainer):
+        container = above
+    return container
+
+
+def nested(container: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The container and those in it, each with the prefix of its providers' names."""
+    yield prefix, container
+    for name, provider in container.providers.items():
+        if isinstance(provider, providers.Container):
+            yield from nested(provider.container, f"{prefix}{name}.")
+
+
+class Watch:
+    """DI tells nobody when a provider is added or overridden, so each run starts with a quick look."""
+
+    def __init__(self, container: Any, link: Link) -> None:
+        self._container = container
+        self._link = link
+        self._tables: list[dict[str, Any]] = []
+        self._providers: list[Any] = []
+        self._seen: object = None
+
+    def has_changed(self) -> bool:
+        states = [*map(_overriding_state, self._providers)]
+        return (self._container.parent, self._link.overrides, self._tables, states) != self._seen
+
+    def check(self) -> None:
+        """Guard every singleton, and raise if one is captive."""
+        tables, named, names = [], [], {}
+        tops = [outermost(self._container), *map(_container_of, self._link.overrides)]
+        for number, top in enumerate(tops):  # grows as it goes: a `Dependency` elsewhere may stand for one of ours
+            for prefix, container in nested(top) if top and top not in tops[:number] else ():
+                tables.append(container.providers)
+                for name, provider in container.providers.items():
+                    names[id(provider)] = prefix + name
+                    named.append(provider)
+                    tops += map(_container_of, provider.overrides)
+        secure(named, names)
+        self._tables = tables
+        self._providers = [provider for provider in named if not isinstance(provider, Anchor | Handle)]
+        states = [*map(_overriding_state, self._providers)]
+        self._seen = self._container.parent, self._link.overrides, [dict(table) for table in tables], states
+
+
+def _container_of(provider: Any) -> Any:
+    while isinstance(provider, providers.Dependency | providers.DependenciesContainer):
+        provider = provider.parent
+    return outermost(provider) if isinstance(provider, containers.DynamicContainer) else None

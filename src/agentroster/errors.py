@@ -1,0 +1,79 @@
+"""Every error that the registry raises."""
+
+
+class RegistryError(Exception):
+    """The base of all errors in this module."""
+
+
+class DuplicateComponent(RegistryError):
+    """The id is taken, by a component or an alias."""
+
+
+class ComponentNotFound(RegistryError, KeyError):
+    """Nothing with this id is visible in the current scope."""
+
+    __str__ = Exception.__str__  # KeyError would print the message as a quoted repr
+
+
+class InvalidName(RegistryError, ValueError):
+    """The text is not a valid id."""
+
+
+class InvalidSchema(RegistryError):
+    """A component's JSON Schema is malformed, or cannot be derived from its signature."""
+
+
+class InvalidDefinition(RegistryError, ValueError):
+    """A component, tenant or run was declared with something that cannot work."""
+
+
+class MissingDependency(RegistryError):
+    """No layer supplies a component that is required."""
+
+
+class DependencyCycle(RegistryError):
+    """Components, or aliases, lead back to themselves."""
+
+
+class CaptiveDependency(RegistryError):
+    """A DI singleton would keep one scope's component for everyone."""
+
+
+class TypeMismatch(RegistryError, TypeError):
+    """The component is not what the caller took it for: another type, async, or not callable."""
+
+
+class RegistryLocked(RegistryError):
+    """The app's layer was changed after `lock()`."""
+
+
+class ScopeError(RegistryError):
+    """The call needs a scope that is not there."""
+
+
+class ScopeClosed(ScopeError):
+    """The run or registry has ended."""
+
+
+class UnknownTenant(RegistryError):
+    """`tenants` does not know the id."""
+
+
+class LimitExceeded(RegistryError):
+    """Invocations nest deeper than `recursion_limit`."""
+
+
+class ListenerFailed(RegistryError):
+    """A required listener raised."""
+
+
+class EventQueueFull(RegistryError):
+    """A queue with `overflow="fail"` had no room for an event."""
+
+
+class RedactionFailed(RegistryError):
+    """A redaction hook raised, so the event was withheld."""
+
+
+class NoModelAvailable(RegistryError):
+    """Every candidate model was rejected."""

@@ -1,0 +1,1 @@
+"""What the registry reports, and how it reaches receivers."""

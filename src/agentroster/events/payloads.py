@@ -1,0 +1,149 @@
+"""Turning whatever a runtime reports into frozen JSON, of bounded size and without secrets."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from agentroster.components.frozen import FrozenDict, FrozenList
+from agentroster.events.secrets import REDACTED, SECRET_TYPES, Scrubber, fields_of, looks_secret
+
+MAX_DEPTH = 32
+MAX_VALUES = 5_000
+MAX_CHARACTERS = 200_000
+TRUNCATED = "[truncated]"
+
+CONTENT_KEYS = frozenset({
+    "args", "arguments", "content", "delta", "error_message", "input", "instructions", "kwargs", "messages",
+    "output", "prompt", "response", "result", "state", "text", "update", "value",
+})  # fmt: skip
+"""In a payload, what is under one of these keys is content."""
+
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_WRITTEN_OUT = (date, time, timedelta, Decimal, UUID, PurePath)
+
+
+@dataclass(frozen=True)
+class Content:
+    """Marks a value in a payload as content, whatever its key."""
+
+    value: Any
+
+
+def summary(value: Any) -> FrozenDict:
+    sized = isinstance(value, (str, bytes, bytearray, dict, *_SEQUENCES))
+    name = {"FrozenDict": "dict", "FrozenList": "list"}.get(name := type(value).__name__, name)
+    return FrozenDict(type=name, size=len(value) if sized else None)
+
+
+class Converter:
+    """Makes one mapping. It never calls `repr` on an unknown object, which could leak or take for ever."""
+
+    def __init__(self, scrub: Scrubber, *, summarise: bool) -> None:
+        self._scrub = scrub
+        self._summarise = summarise
+        self._values = MAX_VALUES
+        self._characters = MAX_CHARACTERS
+        self._path: list[int] = []
+
+    def convert(self, value: Any) -> Any:
+        self._values -= 1
+        if isinstance(value, str):
+            return self.text(value.value if isinstance(value, Enum) else value)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, Enum):
+            return self.convert(value.value)
+        if isinstance(value, int):
+            if value.bit_length() > 256:
+                return summary(value)
+            return int(value) if self._scrub(digits := str(int(value))) == digits else REDACTED
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else str(value)
+        if isinstance(value, Content):
+            return summary(value.value) if self._summarise else self.convert(value.value)
+        if isinstance(value, SECRET_TYPES):
+            return REDACTED
+        if id(value) in self._path:
+            return "[cycle]"
+        if len(self._path) >= MAX_DEPTH:
+            return TRUNCATED
+        self._path.append(id(value))
+        try:
+            return self._compound(value)
+        except Exception:  # a broken `__str__`, or a dict that another thread is changing
+            return summary(value)
+        finally:
+            self._path.pop()
+
+    def text(self, text: str) -> str:
+        room = max(self._characters, 100)
+        if len(text) > room + self._scrub.longest:
+            # The cut may fall inside a secret, and what is left of that would not be recognised.
+            scrubbed = self._scrub(text[: room + self._scrub.longest])
+            text = scrubbed[: max(len(scrubbed) - self._scrub.longest, 0)] + TRUNCATED
+        else:
+            text = self._scrub(text)
+        self._characters -= len(text)
+        return str.__str__(text) if text.isascii() else text.encode(errors="replace").decode()
+
+    def _compound(self, value: Any) -> Any:
+        if (fields := fields_of(value)) is not None:
+            return self._mapping(fields)
+        if isinstance(value, _SEQUENCES):
+            items: list[Any] = []
+            for item in value:
+                if self._values <= 0:
+                    return FrozenList([*items, TRUNCATED])
+                items.append(self.convert(item))
+            return FrozenList(items)
+        if isinstance(value, BaseException):
+            return self._mapping({"error": type(value).__name__, "error_message": str(value)})
+        if isinstance(value, _WRITTEN_OUT):
+            return self.text(value.isoformat() if isinstance(value, date | time) else str(value))
+        return summary(value)
+
+    def _mapping(self, fields: Mapping[Any, Any]) -> FrozenDict:
+        items: dict[str, Any] = {}
+        for key, item in fields.items():
+            # The top level is finished in any case: a huge argument must not push out the usage.
+            if self._values <= (0 if len(self._path) > 1 else -100):
+                items[TRUNCATED] = len(fields) - len(items)
+                break
+            name = self.text(key) if isinstance(key, str) else str(self.convert(key))
+            if looks_secret(name[-128:]) or (name.endswith("tokens") and isinstance(item, str | list)):
+                self._values -= 1
+                items[name] = REDACTED
+            else:
+                is_content = name in CONTENT_KEYS and not isinstance(item, Content)
+                items[name] = self.convert(Content(item) if is_content else item)
+        return FrozenDict(items)
+
+
+def as_payload(kind: str, payload: Any) -> Mapping[str, Any]:
+    """A payload that is no mapping is content, and so is all that a delta says."""
+    if payload is None:
+        return {}
+    if not isinstance(payload, Mapping):
+        return {"delta" if kind.endswith(".delta") else "value": payload}
+    if kind.endswith(".delta"):
+        return {key: item if isinstance(item, int | Content) else Content(item) for key, item in payload.items()}
+    return payload
+
+
+def failure(error: BaseException) -> dict[str, Any]:
+    """The payload of a `failed` event."""
+    cancelled = isinstance(error, GeneratorExit) or type(error).__name__ in ("CancelledError", "Cancelled")
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    return {"error": type(error).__name__, "error_message": message, "cancelled": cancelled}

@@ -1,0 +1,136 @@
+"""Recognising secrets: by the key that they are under, by their value, and by their place in a URL."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+
+REDACTED = "[redacted]"
+SECRET_TYPES = (SecretStr, SecretBytes, Secret)
+
+SHORT = 6
+"""A secret shorter than this is removed only as a whole word, or "eu" would garble "queue"."""
+KEY_LIKE = 12
+"""A value in `configurable` of this length counts as a secret whatever its key."""
+
+_LAST_WORDS = frozenset({
+    "apikey", "auth", "authorization", "bearer", "cookie", "cookies", "credential", "credentials", "dsn",
+    "jwt", "key", "pwd", "sig", "signature", "token",
+})  # fmt: skip
+_ANYWHERE = re.compile("secret|passw|passphrase|apikey|privatekey|accesskey|(?:access|auth|refresh)token")
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_PLAIN = re.compile(r"[\w.~-]*", re.ASCII)
+_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]{1,64})=([^\s&;#\"']+)")
+_AFTER_MARK = re.compile(r"(://[^\s/:@]{0,128}:)[^\s/@]{1,512}(?=@)|(\bBearer )[\w.~+/=-]{8,}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Configurable:
+    """A `configurable` mapping, which holds secrets among harmless settings."""
+
+    values: Mapping[str, Any]
+
+
+@lru_cache(maxsize=1024)
+def looks_secret(key: str) -> bool:
+    """`api_key`, `X-Auth-Token` and `clientSecret` do. `input_tokens` and `token_count` do not."""
+    words = [word.lower() for word in _WORDS.findall(key)]
+    return bool(words) and (words[-1] in _LAST_WORDS or _ANYWHERE.search("".join(words)) is not None)
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """The public contents of a mapping, a pydantic model or a dataclass."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, BaseModel):
+        hidden = {name for name, f in type(value).model_fields.items() if not f.repr or f.exclude}
+        return {name: item for name, item in value if name not in hidden}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value) if f.repr}
+    return None
+
+
+def strings_in(credential: Any) -> Iterator[str]:
+    """The text in a credential of any shape."""
+    stack = [(credential.values, KEY_LIKE) if isinstance(credential, Configurable) else (credential, 1)]
+    seen = set()
+    for _ in range(1000):
+        if not stack:
+            return
+        value, shortest = stack.pop()
+        if isinstance(value, SECRET_TYPES):
+            stack.append((value.get_secret_value(), 1))
+        elif isinstance(value, bytes):
+            stack.append((value.decode(errors="replace"), shortest))
+        elif isinstance(value, str):
+            if len(value.strip()) >= shortest:
+                yield value.strip()
+        elif type(value) is int:
+            if 10 ** (max(SHORT, shortest) - 1) <= value < 10**100:
+                yield str(value)
+        elif id(value) not in seen:
+            seen.add(id(value))
+            stack += [(item, 1 if looks_secret(key[:128]) else shortest) for key, item in _items(value, shortest)]
+
+
+def _items(value: Any, shortest: int) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, list | tuple | set | frozenset):
+        return [("", item) for item in islice(value, 1000)]
+    if not isinstance(value, Mapping):
+        if shortest > 1 or callable(value):  # an object in `configurable` is a client, not a secret
+            return ()
+        slots = (name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()))
+        named = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+        value = {**named, **getattr(value, "__dict__", {})}
+    return [(key if isinstance(key, str) else "", item) for key, item in islice(value.items(), 1000)]
+
+
+class Scrubber:
+    """Removes known secrets from text, also in their URL-encoded and escaped spellings."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        spellings = set(secrets)
+        for secret in [secret for secret in spellings if not _PLAIN.fullmatch(secret)]:
+            raw = secret.encode(errors="replace")
+            spellings |= {quote(raw), quote(raw, safe=""), quote_plus(raw)}
+            spellings |= {json.dumps(secret)[1:-1], repr(secret)[1:-1], repr(raw)[2:-1]}
+        self._secrets = sorted(spellings, key=len, reverse=True)
+        self.longest = len(self._secrets[0]) if self._secrets else 0
+
+    def __call__(self, text: str) -> str:
+        if found := [secret for secret in self._secrets if secret in text]:
+            text = _without(text, found)
+        if "=" in text:
+            text = _PARAMETER.sub(lambda m: f"{m[1]}={REDACTED}" if looks_secret(m[1]) else m[0], text)
+        if "://" in text or "Bearer " in text:
+            text = _AFTER_MARK.sub(lambda m: (m[1] or m[2]) + REDACTED, text)
+        return text
+
+
+def _without(text: str, secrets: list[str]) -> str:
+    """Spans are collected first, so that secrets that overlap go whole."""
+    spans = []
+    for secret in secrets:
+        start = text.find(secret)
+        while start >= 0:
+            end = start + len(secret)
+            if len(secret) >= SHORT or not (text[max(start - 1, 0) : start] + text[end : end + 1]).strip(_GAPS):
+                spans.append((start, end))
+            start = text.find(secret, end)
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], REDACTED]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
+
+
+_GAPS = "".join(chr(code) for code in range(128) if not chr(code).isalnum())

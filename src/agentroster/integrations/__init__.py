@@ -1,0 +1,1 @@
+"""Adapters to frameworks, each behind its own extra."""

@@ -1,0 +1,1 @@
+"""DI providers as definitions of components."""

@@ -1,0 +1,90 @@
+"""From a source, in any of its forms, to a definition."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dependency_injector import providers
+
+from agentroster.components.frozen import EMPTY
+from agentroster.components.ids import ComponentId
+from agentroster.components.tenant import Tenant
+from agentroster.errors import InvalidDefinition
+from agentroster.providers.captive import secure
+from agentroster.providers.recipe import Fillers, ProviderRecipe, takes_config
+from agentroster.providers.refs import Ref
+from agentroster.providers.sources import Component, Required
+from agentroster.scopes.definition import Definition
+from agentroster.scopes.scope import Scope
+
+
+def check_source(id: ComponentId, source: Any) -> None:
+    """Refuse a lifetime that the source cannot have."""
+    if not isinstance(source, Component) or _is_required(source.source):
+        return
+    lifetime, source = source.options.get("lifetime"), source.source
+    is_one_object = isinstance(source, providers.BaseSingleton | providers.Resource)
+    if lifetime in ("call", "run", "tenant") and (is_one_object or not providers.is_provider(source)):
+        raise InvalidDefinition(
+            f'{id.label} is one object for everyone who sees it, so it cannot have the lifetime "{lifetime}". '
+            "To have it built, make its source a providers.Factory"
+        )
+    if lifetime == "app" and takes_config(source):
+        raise InvalidDefinition(
+            f'{id.label} has the lifetime "app", but its factory takes a RunConfig, which belongs to one '
+            'run. Give it the lifetime "run" or "tenant", or read registry.config when it is called'
+        )
+
+
+def define(id: ComponentId, source: Any, scope: Scope, fillers: Fillers) -> Definition:
+    check_source(id, source)
+    source, options = (source.source, source.options) if isinstance(source, Component) else (source, EMPTY)
+    if _is_required(source):
+        return Definition(id, scope, options=options)
+    if not isinstance(source, providers.Provider):
+        return Definition(id, scope, value=source, options=options)
+
+    def compile() -> ProviderRecipe:
+        secure([source], {})  # each time, since an override may have brought in a new singleton
+        return ProviderRecipe(source, scope.owner, fillers)
+
+    secure([source], {})
+    return Definition(id, scope, compile=compile, options=options)
+
+
+def _is_required(source: Any) -> bool:
+    return source is Required or isinstance(source, Required)
+
+
+def unchanged(old: Tenant, new: Tenant) -> bool:
+    """Whether a reloaded tenant declares the same things. In doubt it has changed, which is the safe side."""
+    return old is new or (_same(old.settings, new.settings) and _same(old.sources, new.sources))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return list(a) == list(b) and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, providers.Provider):
+        parts = _parts(a)
+        return parts is not None and a.last_overriding is b.last_overriding is None and _same(parts, _parts(b))
+    return (a == b) is True
+
+
+def _parts(provider: Any) -> tuple[Any, ...] | None:
+    if isinstance(provider, Component):
+        return provider.source, provider.options
+    if isinstance(provider, Ref):
+        return provider.request, provider.link
+    if isinstance(provider, Required):
+        return ()
+    if type(provider) is providers.Factory:
+        return provider.provides, provider.args, provider.kwargs, provider.attributes
+    if type(provider) in (providers.Callable, providers.Coroutine):
+        return provider.provides, provider.args, provider.kwargs
+    return (provider.provides,) if type(provider) is providers.Object else None

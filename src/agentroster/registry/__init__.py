@@ -1,0 +1,1 @@
+"""The registry and its views: registration, lookup, runs, `invoke`, validation and snapshots."""

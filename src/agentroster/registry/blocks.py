@@ -1,0 +1,197 @@
+"""The `with` blocks that open and end a run or an override."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from agentroster.components.ids import ComponentId
+from agentroster.components.settings import Sources
+from agentroster.errors import ComponentNotFound, ScopeError
+from agentroster.events.bus import Blocked, wait_for_room
+from agentroster.registry.spans import Pair
+from agentroster.scopes.generators import Closer
+from agentroster.scopes.lookup import ask, not_found
+from agentroster.scopes.overrides import OverrideScope
+from agentroster.scopes.position import ambient, locate
+from agentroster.scopes.runs import RunScope
+from agentroster.scopes.teardown import report
+
+if TYPE_CHECKING:
+    from agentroster.registry.registry import Registry
+
+
+class RunBlock:
+    """What `registry.run(...)` returns. Entering it gives the run's own registry."""
+
+    __slots__ = (
+        "_pair",
+        "_parent",
+        "_registry",
+        "_settings",
+        "_sources",
+        "_tenant",
+        "agent",
+        "result",
+        "scope",
+    )
+
+    def __init__(
+        self,
+        registry: Registry,
+        tenant: Any,
+        parent: Any,
+        settings: Mapping[str, Any],
+        sources: Sources | None,
+    ) -> None:
+        self._registry, self._tenant, self._parent = registry, tenant, parent
+        self._settings, self._sources = settings, sources
+        self.scope: Any = None
+        self._pair: Pair | None = None
+        self.agent: tuple[ComponentId, Any] | None = None
+        """The agent or graph that the run is for, with the payload of its `started` event."""
+        self.result: Any = None
+        """The payload of the `completed` event."""
+
+    def __enter__(self) -> Registry:
+        scope = self._prepare(False)
+        if scope.tenant_id is None or scope.up:
+            scope.attach()
+        else:
+            scope.owner.tenants.join(scope, scope.tenant_id)
+        try:
+            self._start(None)
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+        return self._registry._bound_to(scope)
+
+    async def __aenter__(self) -> Registry:
+        scope = self._prepare(True)
+        if scope.tenant_id is None or scope.up:
+            scope.attach()
+        else:
+            await scope.owner.tenants.ajoin(scope, scope.tenant_id)
+        blocked: Blocked = []
+        try:
+            try:
+                self._start(blocked)
+            finally:
+                if blocked:
+                    await wait_for_room(blocked)
+        except BaseException as error:
+            await self.__aexit__(None, error, None)
+            raise
+        return self._registry._bound_to(scope)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        scope, failed = self.scope, []
+        try:
+            if self._pair or self._is_heard():
+                failed = scope.wind_down(error or scope.failure).run()
+                self._finish(error, failed, None)
+        finally:
+            if batch := scope.end(error or scope.failure):
+                failed += batch.run()
+            scope.leave()
+            reaper = scope.owner.reaper
+            if reaper.retired or reaper.evicted:
+                reaper.reap()
+        if failed or scope.failure:
+            self._raise(error, failed)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        scope, failed = self.scope, []
+        blocked: Blocked = []
+        try:
+            if self._pair or self._is_heard():
+                try:
+                    failed = await scope.wind_down(error or scope.failure).arun()
+                except BaseException as cancelled:
+                    self._finish(cancelled, failed, None)
+                    raise
+                self._finish(error, failed, blocked)
+        finally:
+            try:
+                if batch := scope.end(error or scope.failure):
+                    failed += await batch.arun()
+            finally:
+                scope.leave()
+                reaper = scope.owner.reaper
+                if reaper.retired or reaper.evicted:
+                    await reaper.areap()
+                if blocked:
+                    await wait_for_room(blocked)
+        if failed or scope.failure:
+            self._raise(error, failed)
+
+    def _prepare(self, is_async: bool) -> RunScope:
+        if self.scope is not None:
+            raise ScopeError("what run() returns is entered once. Call run() again for another run")
+        registry = self._registry
+        app = registry._app
+        if app.before_run:
+            app.before_run()
+        scope = RunScope(app, registry._bound, self._tenant, self._parent, self._settings, self._sources, is_async)
+        self.scope = scope
+        return scope
+
+    def _start(self, blocked: Blocked | None) -> None:
+        self.scope.enter()
+        if self.agent:
+            self.scope.calls += 1
+        if self.agent or self._registry._reporter.bus.heard["run.started"]:
+            self._events().start(self.agent and self.agent[1], blocked)
+
+    def _is_heard(self) -> bool:
+        heard = self._registry._reporter.bus.heard
+        return heard["run.completed"] or heard["run.failed"]
+
+    def _events(self) -> Pair:
+        id = self.agent[0] if self.agent else None
+        self._pair = self._pair or Pair(self._registry._reporter, self.scope, f"{id.kind if id else 'run'}.", id, None)
+        return self._pair
+
+    def _finish(self, error: BaseException | None, failed: list[Closer], blocked: Blocked | None) -> None:
+        """A run whose teardown failed, as when its commit did, has failed."""
+        error = error or self.scope.failure or (failed[0].failure if failed else None)
+        self._events().end(error, self.result, blocked)
+
+    def _raise(self, error: BaseException | None, failed: list[Closer]) -> None:
+        report(failed, error or self.scope.failure)
+        if error is None:
+            raise self.scope.failure
+
+
+class OverrideBlock:
+    """What `registry.override(...)` returns."""
+
+    def __init__(self, registry: Registry, sources: Sources, *, everywhere: bool, create: bool) -> None:
+        self._registry, self._sources = registry, sources
+        self._everywhere, self._create = everywhere, create
+        self._scope: OverrideScope | None = None
+
+    def __enter__(self) -> None:
+        if self._scope is not None:
+            raise ScopeError("what override() returns is entered once. Call override() again")
+        app, bound = self._registry._app, self._registry._bound
+        scope, build = locate(app, bound, "registry.override()")
+        scope.check_open()
+        if build:
+            build.confine()
+        for id in () if self._create else self._sources:
+            if ask(id.key, scope, None).definition is None:
+                raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True")
+        self._scope = OverrideScope(app if self._everywhere else ambient(app, None)[0], self._sources)
+        self._scope.open(everywhere=self._everywhere)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        assert self._scope is not None
+        report(self._scope.end(error).run(), error)
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        assert self._scope is not None
+        report(await self._scope.end(error).arun(), error)

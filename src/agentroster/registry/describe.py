@@ -1,0 +1,100 @@
+"""Descriptors and tool interfaces, derived from definitions without building anything."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import weakref
+from typing import Any
+
+from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
+from agentroster.components.frozen import thaw
+from agentroster.components.schemas import ToolInterface, description_of
+from agentroster.components.signatures import signature_of
+from agentroster.errors import InvalidSchema
+from agentroster.events.filters import EventFilter
+from agentroster.scopes.definition import NOTHING, Definition
+
+_COPIED = ("display_name", "description", "tags", "capabilities", "created_by", "provider", "hidden")
+
+
+def describe(declared: Definition, supplier: Definition | None = None) -> ComponentDescriptor:
+    """`supplier` is the fake that stands in for `declared`, if there is one."""
+    supplier, options = supplier or declared, declared.options
+    fields = {"display_name": declared.id.spelling, **_from_signature(declared)}
+    fields.update({name: options[name] for name in (*_COPIED, "schema", "output_schema") if name in options})
+    for name in fields.keys() & {"schema", "output_schema"}:
+        fields[name] = thaw(fields[name])
+    if declared.id.kind == "listener":
+        fields["filter"] = thaw(dataclasses.asdict(options.get("filter") or EventFilter()))
+    return ComponentDescriptor(
+        id=declared.id,
+        metadata=ComponentMetadata(id=declared.id, **fields),
+        dependencies=supplier.dependencies(),
+        event_kinds=options.get("event_kinds", ()),
+        lifetime=supplier.lifetime if supplier.compile else None,
+        layer=supplier.scope.role,
+        required=supplier.required,
+    )
+
+
+def _from_signature(definition: Definition) -> dict[str, Any]:
+    if definition.id.kind != "tool" or (interface := declared_interface(definition)) is None:
+        return {}
+    memo = definition.memo.get("metadata")
+    if memo is None or memo[0] is not interface:
+        tool = _known_callable(definition)
+        while isinstance(tool, functools.partial):
+            tool = tool.func
+        cls = tool if definition.compile else type(tool)
+        docs = [tool] if inspect.isroutine(tool) or not inspect.isfunction(cls.__call__) else [cls.__call__, cls]
+        fields: dict[str, Any] = {
+            "description": description_of(docs),
+            "output_schema": interface.output_schema(),
+        }
+        with contextlib.suppress(InvalidSchema):  # `validate` reports it
+            fields["schema"] = interface.input_schema()
+        memo = definition.memo["metadata"] = interface, fields
+    return dict(memo[1])
+
+
+def _known_callable(definition: Definition) -> Any:
+    """The tool itself or, for a factory, the class whose instances are callable."""
+    if definition.compile is None:
+        return definition.value if callable(definition.value) else None
+    target = definition.recipe().target
+    return target if inspect.isclass(target) and inspect.isfunction(target.__call__) else None
+
+
+def declared_interface(definition: Definition) -> ToolInterface | None:
+    """A tool's interface, where its definition tells it."""
+    if (tool := _known_callable(definition)) is None:
+        return None
+    if definition.compile is None:
+        return interface_of(tool, definition)
+    return _remembered(definition, tool, functools.partial(tool.__call__, NOTHING))
+
+
+def interface_of(tool: Any, definition: Definition) -> ToolInterface | None:
+    """The interface of an instance that `definition` gave."""
+    own = getattr(tool, "__dict__", {})
+    by_class = inspect.isfunction(type(tool).__call__) and "__wrapped__" not in own and "__signature__" not in own
+    return _remembered(
+        definition, type(tool) if by_class and definition.compile else getattr(tool, "__func__", tool), tool
+    )
+
+
+def _remembered(definition: Definition, origin: Any, tool: Any) -> ToolInterface | None:
+    """`origin` is what decides the signature. It is held weakly, as a closure may hold a tenant's key."""
+    memo = definition.memo.get("interface")
+    if memo is None or memo[0]() is not origin:
+        signature = signature_of(tool)
+        bound = tool.keywords if isinstance(tool, functools.partial) else ()
+        interface = ToolInterface(definition.id.label, signature, bound) if signature else None
+        try:
+            memo = definition.memo["interface"] = weakref.ref(origin), interface
+        except TypeError:  # it takes no weak reference
+            return interface
+    return memo[1]

@@ -1,0 +1,131 @@
+"""`invoke`: the one gate for calling a component, with its limits, validation, middleware and events."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.to_thread
+
+from agentroster.components.config import RunConfig
+from agentroster.components.frozen import EMPTY, FrozenDict
+from agentroster.components.ids import ComponentId
+from agentroster.components.signatures import is_async
+from agentroster.errors import LimitExceeded, TypeMismatch
+from agentroster.registry.blocks import RunBlock
+from agentroster.registry.describe import declared_interface, interface_of
+from agentroster.registry.spans import SpanBlock
+from agentroster.scopes.context import CURRENT, within
+from agentroster.scopes.definition import NOTHING, Definition
+from agentroster.scopes.lookup import aprovide, ask, not_found
+from agentroster.scopes.position import locate_use
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.spans import current_span
+
+if TYPE_CHECKING:
+    from agentroster.registry.registry import Registry
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What middleware is given. To change the input, pass on `dataclasses.replace(call, input=...)`."""
+
+    id: ComponentId
+    input: Any
+    config: RunConfig
+
+
+Next = Callable[[Call], Awaitable[Any]]
+
+
+async def invoke(registry: Registry, ref: str, input: Any) -> Any:
+    scope, build = locate_use(registry._app, registry._bound, ref)
+    if (run := scope.run) is None:
+        async with registry.run() as opened:
+            return await invoke(opened, ref, input)
+    if build:
+        build.confine()
+    lookup = ask(ref, scope, None)
+    if lookup.definition is None or lookup.declared is None:
+        raise not_found(ComponentId(ref), scope)
+    id, config = lookup.declared.id, run.config
+    calls = (current_span(run) or run).calls
+    if calls >= config.recursion_limit:
+        raise LimitExceeded(
+            f"invoking {id.label} would nest {calls + 1} deep {scope.label}, "
+            f"and recursion_limit is {config.recursion_limit}"
+        )
+    if config.max_concurrency and run.slots is None:
+        run.slots = anyio.Semaphore(config.max_concurrency)
+    # A nested call takes no slot: its caller holds one, and would wait for it for ever.
+    async with run.slots if run.slots and calls == run.calls else nullcontext():
+        with within(CURRENT.get() if build else scope):
+            if id.kind not in ("agent", "graph"):
+                async with SpanBlock(registry._reporter, scope, id, {"input": input}, f"{id.kind}.", 1) as span:
+                    span.payload["output"] = output = await _call(lookup.definition, lookup.declared, scope, input)
+                return output
+            block = RunBlock(registry._main, NOTHING, NOTHING, EMPTY, None)
+            block.agent = id, {"input": input}
+            async with block:
+                output = await _call(lookup.definition, lookup.declared, block.scope, input)
+                block.result = {"output": output}
+            return output
+
+
+async def _call(definition: Definition, declared: Definition, scope: Scope, input: Any) -> Any:
+    assert scope.run is not None
+    id, config = declared.id, scope.run.config
+    target = await aprovide(definition, scope, None)
+    prepare = _tool_call if id.kind == "tool" else _runnable_call
+    checked, run_it = prepare(target, definition, declared, config, input)
+
+    async def innermost(call: Call) -> Any:
+        if call.id != id:
+            raise TypeMismatch(f"middleware may change the input of {id.label}, but not the id of the call")
+        fn = run_it if call.input is checked else prepare(target, definition, declared, config, call.input)[1]
+        result = fn() if is_async(fn) else await anyio.to_thread.run_sync(fn)
+        return await result if inspect.isawaitable(result) else result
+
+    table = scope.current_table()
+    if (stack := table.memo.get("middleware")) is None:
+        stack = table.memo["middleware"] = table.stack("middleware")[::-1]
+    step: Next = innermost
+    for middleware, _ in stack:
+        step = partial(_through, await aprovide(middleware, scope, None), step)
+    return await step(Call(id, checked, config))
+
+
+def _through(middleware: Callable[[Call, Next], Awaitable[Any]], step: Next, call: Call) -> Awaitable[Any]:
+    return middleware(call, step)
+
+
+def _tool_call(
+    tool: Any, definition: Definition, declared: Definition, config: RunConfig, input: Any
+) -> tuple[Any, Callable[[], Any]]:
+    label = declared.id.label
+    if not callable(tool):
+        raise TypeMismatch(f"{label} is a {type(tool).__name__}, which cannot be called")
+    if not isinstance(input, Mapping | None):
+        raise TypeMismatch(f"{label} takes a mapping of arguments, not a {type(input).__name__}")
+    own = interface_of(tool, definition)
+    # A fake is held to the real tool's signature, so that a test fails where production would.
+    interface = (declared is not definition and declared_interface(declared)) or own
+    arguments = interface.validate(input or {}) if interface else dict(input or {})
+    filled = dict.fromkeys(own.config_names, config) if own else {}
+    return FrozenDict(arguments), partial(tool, **{**arguments, **filled})
+
+
+def _runnable_call(
+    target: Any, definition: Definition, declared: Definition, config: RunConfig, input: Any
+) -> tuple[Any, Callable[[], Any]]:
+    fn = getattr(target, "ainvoke", None) or getattr(target, "invoke", None) or target
+    if not callable(fn):
+        raise TypeMismatch(
+            f"{declared.id.label} is a {type(target).__name__}, which has no ainvoke or invoke and is not callable"
+        )
+    return input, partial(fn, input)

@@ -1,0 +1,133 @@
+"""The reporter: takes an event in a scope to the receivers that may hear that scope."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+from agentroster.components.descriptors import LISTENER_OPTIONS
+from agentroster.components.ids import ComponentId
+from agentroster.errors import InvalidDefinition, ListenerFailed
+from agentroster.events.bus import Blocked, Bus
+from agentroster.events.kinds import RANKS, Level, level_of
+from agentroster.events.signals import OrderedSignal
+from agentroster.loops import Loop
+from agentroster.registry.drafts import ScopedDraft
+from agentroster.registry.listeners import Listener
+from agentroster.scopes.app import AppScope
+from agentroster.scopes.context import CURRENT
+from agentroster.scopes.definition import NOTHING, Definition
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.spans import current_span
+from agentroster.scopes.table import Table
+from agentroster.scopes.teardown import log_failure, logger
+
+
+class Reporter:
+    def __init__(self, app: AppScope, drain_timeout: float) -> None:
+        self.bus = bus = Bus()
+        self.drain_timeout = drain_timeout
+        self.loop: Loop | None = None
+        """Where async listeners run: the loop of `async with registry`."""
+        self.busy: dict[Listener, None] = {}
+        """Listeners with events in their queue."""
+        app.report = self.emit
+        bus.on_change = lambda: setattr(app, "tracing", bus.tracing)
+
+    def emit(
+        self,
+        scope: Scope,
+        kind: str,
+        component: ComponentId | None = None,
+        payload: Any = None,
+        *,
+        level: Level | None = None,
+        span: Any = NOTHING,
+        opens: bool = False,
+        blocked: Blocked | None = None,
+    ) -> None:
+        """Deliver an event. `span` is the context's unless given. Raises `ListenerFailed` and nothing else."""
+        bus = self.bus
+        if level is None and not bus.heard[kind]:
+            return
+        if level is not None and level not in RANKS:
+            raise InvalidDefinition(f"level is one of {', '.join(RANKS)}, not {level!r}")
+        table = scope.last_table()
+        span = current_span(scope.keeper) if span is NOTHING else span
+        draft = ScopedDraft(bus, scope, table, kind, level or level_of(kind), component, payload, span, opens)
+        receivers = self._listeners(table).snapshot()
+        if bus.subscriptions.receivers:
+            receivers += bus.subscriptions.snapshot(*audiences(scope))
+        token = CURRENT.set(scope)  # what a receiver looks up is no part of a build that is emitting
+        try:
+            failures, fatal = bus.deliver(draft, receivers, blocked)
+            for name, error in failures:
+                self.receiver_failed(scope, name, error, kind)
+        finally:
+            CURRENT.reset(token)
+        if fatal:
+            if scope.root and not scope.root.failure:
+                scope.root.failure = fatal
+            raise fatal
+
+    def receiver_failed(self, scope: Scope, name: str, error: Exception, kind: str) -> None:
+        self.bus.count_failure()
+        log_failure(f"on {kind}, {name}", error)
+        if kind != "listener.failed":
+            # No message: the receiver may serve every tenant, and this event goes to one tenant's listeners.
+            payload = {"listener": name, "error": type(error).__name__, "event_kind": kind}
+            component = ComponentId(name.split('"')[1], "listener") if name.startswith('listener "') else None
+            with suppress(ListenerFailed):
+                self.emit(scope, "listener.failed", component, payload)
+
+    def admit(self, definition: Definition) -> None:
+        """Check a new definition's options, and prepare for it if it is a listener."""
+        if definition.id.kind != "listener":
+            if misplaced := [name for name in LISTENER_OPTIONS if name in definition.options]:
+                raise InvalidDefinition(f"only listeners take {misplaced[0]}=..., and not {definition.id.label}")
+            return
+        # It is built once, for the scope that declares it.
+        role = definition.scope.role
+        definition.lifetime = "app" if role == "override" else role
+        definition.memo["listener"] = listener = Listener(definition, definition.options, self)
+        self.bus.note_interest(listener.filter, +1)
+
+    def start(self) -> None:
+        self.loop = Loop()
+        for listener in list(self.busy):
+            listener.wake()
+
+    async def drain(self) -> None:
+        with anyio.CancelScope(shield=True):
+            async with anyio.create_task_group() as group:
+                for listener in list(self.busy):
+                    group.start_soon(listener.drain)
+
+    def stop(self) -> None:
+        for listener in list(self.busy):
+            if self.loop is None and listener.queue:
+                logger.warning("%s is async, and never ran: it needs `async with registry`", listener.name)
+            listener.give_up()
+        self.loop = None
+        for subscription in self.bus.subscriptions.everyone():
+            subscription.close()
+
+    def _listeners(self, table: Table) -> OrderedSignal:
+        signal: OrderedSignal | None = table.memo.get("listeners")
+        if signal is None:
+            signal = OrderedSignal("listeners")
+            for definition, declared in table.stack("listener"):
+                if definition is not declared and not definition.options:  # a fake hears what the real one would
+                    definition.memo["listener"] = Listener(definition, declared.options, self)
+                    definition.options = declared.options
+                signal.connect(definition.memo["listener"])
+            table.memo["listeners"] = signal
+        return signal
+
+
+def audiences(scope: Scope) -> list[str]:
+    """The senders that a subscription can be bound to and that `scope` is in: its tenant, then its root run."""
+    tenant = [f"tenant {scope.tenant.id}"] if scope.tenant else []
+    return [*tenant, f"run {scope.run.config.root_run_id} {tenant}"] if scope.run else tenant

@@ -1,0 +1,87 @@
+"""A snapshot: what one scope sees, as a sorted record to store, diff or draw."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from agentroster.components.descriptors import Lifetime
+from agentroster.components.ids import KINDS, ComponentId
+from agentroster.events.secrets import REDACTED, Scrubber, looks_secret
+from agentroster.registry.describe import describe
+from agentroster.registry.drafts import scrubber
+from agentroster.scopes.build import Build
+from agentroster.scopes.lookup import ask
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.table import LIST, listed
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class ComponentRecord(_Record):
+    id: ComponentId
+    layer: Literal["app", "tenant", "run", "override"]
+    lifetime: Lifetime | None
+    required: bool
+    dependencies: tuple[ComponentId, ...]
+    event_kinds: tuple[str, ...]
+    metadata: dict[str, Any]
+    """The fields of `ComponentMetadata` that are set."""
+
+
+class AliasRecord(_Record):
+    old: ComponentId
+    new: ComponentId
+    reason: str
+
+
+class Snapshot(_Record):
+    """It holds no instance and no credential's value, so it is safe to commit."""
+
+    version: Literal[1] = 1
+    tenant: str | None
+    components: tuple[ComponentRecord, ...]
+    aliases: tuple[AliasRecord, ...]
+
+    def mermaid(self) -> str:
+        """The dependency graph as a Mermaid flowchart. It shows ids only, which cannot hold markup."""
+        meant = {c.id.key: c.id for c in self.components} | {c.id: c.id for c in self.components}
+        edges = [(c.id, "-->", meant.get(id, id)) for c in self.components for id in c.dependencies]
+        edges += [(alias.old, "-.->", meant.get(alias.new, alias.new)) for alias in self.aliases]
+        ids: Iterable[str] = (*(c.id for c in self.components), *(id for a, _, b in edges for id in (a, b)))
+        nodes = {id: f"n{number}" for number, id in enumerate(dict.fromkeys(ids))}
+        lines = [f'{node}["{id}"]' for id, node in nodes.items()]
+        lines += [f"{nodes[a]} {arrow} {nodes[b]}" for a, arrow, b in edges]
+        return "\n    ".join(["flowchart LR", *lines]) + "\n"
+
+
+def take_snapshot(scope: Scope, build: Build | None) -> Snapshot:
+    if build and build.scope is scope:
+        build.confine()  # the snapshot names the tenant
+    table = scope.current_table()
+    scrub, records = scrubber(scope, table), []
+    for kind in sorted(KINDS.values()):
+        for lookup in listed(ask(LIST + kind, scope, build)):
+            assert lookup.declared is not None
+            fields = vars(describe(lookup.declared, lookup.definition))
+            metadata = {name: value for name, value in vars(fields["metadata"]).items() if value and name != "id"}
+            records.append(ComponentRecord(**{**fields, "metadata": _scrubbed(metadata, scrub)}))
+    aliases = [
+        AliasRecord(old=old, new=new, reason=scrub(reason))
+        for old, (new, reason) in sorted(table.aliases().items())
+        if ask(old, scope, build).definition
+    ]
+    return Snapshot(tenant=scope.tenant.id if scope.tenant else None, components=tuple(records), aliases=tuple(aliases))
+
+
+def _scrubbed(value: Any, scrub: Scrubber, key: str = "") -> Any:
+    if isinstance(value, dict):
+        hides = looks_secret(key)  # the schema of a parameter such as `api_key`
+        return {k: REDACTED if hides and k == "default" and v else _scrubbed(v, scrub, k) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_scrubbed(item, scrub) for item in value]
+    return scrub(value) if isinstance(value, str) else value

@@ -1,0 +1,98 @@
+"""A span's pair of events: one `started`, and exactly one `completed` or `failed`."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any, Self
+
+from agentroster.components.ids import ComponentId
+from agentroster.errors import ListenerFailed
+from agentroster.events.bus import Blocked, wait_for_room
+from agentroster.events.payloads import failure
+from agentroster.registry.reporter import Reporter
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.spans import SPAN, Span, current_span
+
+
+class Pair:
+    """The events of `span` or, where that is `None`, of the scope's run."""
+
+    def __init__(
+        self, reporter: Reporter, scope: Scope, prefix: str, component: ComponentId | None, span: Span | None
+    ) -> None:
+        self._reporter, self._scope, self._component, self._span = reporter, scope, component, span
+        self._prefix = prefix
+
+    def start(self, payload: Any, blocked: Blocked | None = None) -> None:
+        self._emit("started", payload, blocked, opens=True)
+
+    def end(self, error: BaseException | None, payload: Any, blocked: Blocked | None = None) -> None:
+        if error is None:
+            self._emit("completed", payload, blocked)
+        elif self._reporter.bus.heard[self._prefix + "failed"]:
+            details = failure(error)
+            with suppress(ListenerFailed):  # the error that is on its way says more
+                self._emit("failed", details, None if details["cancelled"] else blocked)
+
+    def _emit(self, end: str, payload: Any, blocked: Blocked | None, opens: bool = False) -> None:
+        kind = self._prefix + end
+        self._reporter.emit(self._scope, kind, self._component, payload, span=self._span, opens=opens, blocked=blocked)
+
+
+class SpanBlock:
+    """What `registry.span(...)` returns, for `with` or `async with`."""
+
+    def __init__(
+        self,
+        reporter: Reporter,
+        scope: Scope,
+        component: ComponentId,
+        payload: Any,
+        prefix: str,
+        calls: int = 0,
+    ) -> None:
+        enclosing = current_span(scope.keeper)
+        calls += enclosing.calls if enclosing else scope.run.calls if scope.run else 0
+        self._span = Span(scope.keeper, enclosing, calls)
+        self._pair = Pair(reporter, scope, prefix, component, self._span)
+        self._started = payload
+        self.payload: dict[str, Any] = {}
+        """Fill this in, and it becomes the payload of the `completed` event."""
+
+    def __enter__(self) -> Self:
+        self._token = SPAN.set(self._span)
+        try:
+            self._pair.start(self._started)
+        except BaseException as error:
+            self._end(error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error, None)
+
+    async def __aenter__(self) -> Self:
+        self._token = SPAN.set(self._span)
+        blocked: Blocked = []
+        try:
+            try:
+                self._pair.start(self._started, blocked)
+            finally:
+                await wait_for_room(blocked)
+        except BaseException as error:
+            self._end(error, None)
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        blocked: Blocked = []
+        try:
+            self._end(error, blocked)
+        finally:
+            await wait_for_room(blocked)
+
+    def _end(self, error: BaseException | None, blocked: Blocked | None) -> None:
+        if SPAN.get() is self._span:
+            with suppress(ValueError):  # the block is ending in another context
+                SPAN.reset(self._token)
+        self._pair.end(error, self.payload, blocked)

@@ -1,0 +1,102 @@
+"""`validate`: every problem that can be found without building anything."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
+
+from agentroster.components.frozen import thaw
+from agentroster.components.ids import KINDS, ComponentId
+from agentroster.components.schemas import schema_faults
+from agentroster.components.settings import did_you_mean
+from agentroster.errors import (
+    ComponentNotFound,
+    DependencyCycle,
+    InvalidSchema,
+    MissingDependency,
+    RegistryError,
+)
+from agentroster.registry.describe import declared_interface
+from agentroster.scopes.app import AppScope
+from agentroster.scopes.definition import Definition
+from agentroster.scopes.lookup import not_found, unfilled
+from agentroster.scopes.scope import Scope
+
+_Found = Iterator[tuple[Hashable, RegistryError]]
+"""Problems, each with a key that is the same in every scope that has it."""
+
+
+def validate(app: AppScope, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
+    problems: list[RegistryError] = []
+    for_tenants = []
+    for id in app.tenants.known() if tenant_ids is None else tenant_ids:
+        try:
+            for_tenants.append(dict(_in_scope(app.tenants.peek(id))))
+        except RegistryError as error:
+            problems.append(error)
+    # What tenants fill in is no problem of the app's, and what all of them share is reported once.
+    common = {key: error for key, error in _in_scope(app) if all(key in found for found in for_tenants)}
+    own = [error for found in for_tenants for key, error in found.items() if key not in common]
+    return [*common.values(), *own, *problems]
+
+
+def _in_scope(scope: Scope) -> _Found:
+    table = scope.current_table()
+    graph: dict[ComponentId, list[ComponentId]] = {}
+    for lookup in (lookup for kind in KINDS.values() for lookup in table.visible(kind)):
+        definition, declared = lookup.definition, lookup.declared
+        assert definition is not None and declared is not None
+        left_to_tenants = scope.tenant is None and scope.owner.tenants.declared
+        if definition.required and definition.lifetime != "run" and not left_to_tenants:
+            yield (declared, scope), unfilled(declared.id, scope)
+        yield from (((declared, str(error)), error) for error in _schema_problems(declared))
+        graph[declared.id] = []
+        for id in definition.dependencies():
+            if found := table.answer(id).declared:
+                graph[declared.id].append(found.id)
+            elif not table.resolvers(id):
+                yield (declared, id), MissingDependency(f"{not_found(id, scope)}\n  needed by {declared.id}")
+    for cycle in _cycles(graph):
+        yield frozenset(cycle), DependencyCycle(f"a cycle {scope.label}: {' -> '.join(cycle)}")
+    yield from _dangling(scope)
+
+
+def _schema_problems(definition: Definition) -> Iterator[InvalidSchema]:
+    for name in ("schema", "output_schema"):
+        for fault in schema_faults(thaw(definition.options.get(name, True))):
+            yield InvalidSchema(f"{definition.id.label} has an invalid {name}: {fault}")
+    if definition.id.kind == "tool" and "schema" not in definition.options:
+        try:
+            if interface := declared_interface(definition):
+                interface.input_schema()
+        except InvalidSchema as error:
+            yield error
+
+
+def _cycles(graph: dict[ComponentId, list[ComponentId]]) -> Iterator[list[ComponentId]]:
+    while True:
+        try:
+            return TopologicalSorter(graph).prepare()
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+            graph[cycle[-2]] = [id for id in graph[cycle[-2]] if id != cycle[-1]]
+            yield cycle
+
+
+def _dangling(scope: Scope) -> _Found:
+    """Aliases and filters that name nothing. A typo in `deny` would leave the real tool allowed."""
+    table = scope.current_table()
+    keys = {definition.id.key for definition in table.definitions()}
+    ids = {definition.id for definition in table.definitions()}
+    for old in table.aliases():
+        new = table.follow(old)[-1]
+        if new not in (ids if new.version else keys):
+            yield old, ComponentNotFound(f'{old.label} is an alias of "{new.ref}", which is not registered')
+    layer = scope.own()
+    for name, lists in () if layer.resolver else (("allow", layer.allow), ("deny", layer.deny)):
+        for view, patterns in lists.items():
+            for id in (ComponentId(pattern, KINDS[view]) for pattern in patterns if "*" not in pattern):
+                if table.follow(id)[-1].key not in keys:
+                    hint = did_you_mean(id.ref, (known.ref for known in ids if known.kind == id.kind))
+                    message = f"{name} names {id.label} {scope.label}, which is not registered.{hint}"
+                    yield (scope, name, id), ComponentNotFound(message)

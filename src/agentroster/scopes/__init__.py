@@ -1,0 +1,1 @@
+"""Layers, lookup, the sharing rule, teardown and tenants."""

@@ -1,0 +1,57 @@
+"""Overrides: a layer that beats all others, for one task or for everyone."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from agentroster.components.settings import Sources
+from agentroster.scopes.layer import Layer
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.teardown import Teardown
+
+if TYPE_CHECKING:
+    from agentroster.scopes.build import Build
+
+_opened = itertools.count()
+
+
+class OverrideScope(Scope):
+    """Instances built on its fakes live in their usual homes. It only sees to it that they end with it."""
+
+    __slots__ = ("order", "tied")
+
+    def __init__(self, parent: Scope, sources: Sources) -> None:
+        app = parent.owner
+        super().__init__(app)
+        self.place_under(parent)
+        self.overrides = (*(scope for scope in parent.overrides if not scope.closed), self)
+        self.order = next(_opened)
+        self.tied: WeakSet[Build] = WeakSet()
+        self.layer = Layer(app.define(id, source, self) for id, source in sources.items())
+
+    def open(self, *, everywhere: bool) -> None:
+        app = self.owner
+        with app.lock:
+            app.open_overrides += 1
+            if everywhere:
+                app.everywhere.append(self)
+                app.own().outdate()
+        if not everywhere:
+            self.enter()
+
+    def end(self, error: BaseException | None) -> Teardown:
+        app = self.owner
+        batch = Teardown(app)
+        with app.lock:
+            if not self.closed:
+                app.open_overrides -= 1
+                if self in app.everywhere:
+                    app.everywhere.remove(self)
+                self.seal()
+                for build in list(self.tied):
+                    build.uncache()
+                    batch.add(build, error if build.home.run else None)
+        self.leave()
+        return batch

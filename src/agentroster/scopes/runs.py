@@ -1,0 +1,208 @@
+"""Runs: deciding whose child a new one is, opening it, and ending it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from agentroster.components.access import intersect, unite
+from agentroster.components.config import RunConfig, brought, derive
+from agentroster.components.frozen import EMPTY
+from agentroster.components.ids import ComponentId
+from agentroster.components.settings import Sources
+from agentroster.errors import ScopeClosed, UnknownTenant
+from agentroster.events.secrets import Configurable
+from agentroster.scopes.definition import NOTHING, Definition
+from agentroster.scopes.layer import Layer
+from agentroster.scopes.position import ambient
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.spans import Span, current_span
+from agentroster.scopes.teardown import Teardown
+
+if TYPE_CHECKING:
+    import anyio
+
+    from agentroster.scopes.app import AppScope
+
+
+class RunScope(Scope):
+    __slots__ = (
+        "_config",
+        "brought",
+        "calls",
+        "children",
+        "continues",
+        "enclosing",
+        "failure",
+        "is_async",
+        "settings",
+        "slots",
+        "tenant_id",
+        "up",
+        "user",
+    )
+
+    role = "run"
+
+    def __init__(
+        self,
+        app: AppScope,
+        bound: Scope | None,
+        tenant: Any,
+        parent: Any,
+        settings: Mapping[str, Any],
+        sources: Sources | None,
+        is_async: bool,
+    ) -> None:
+        """Prepare a run. `tenant` and `parent` are `NOTHING` where the caller left them out."""
+        Scope.__init__(self, app)
+        self.settings = settings
+        self.is_async = is_async
+        self.up: RunScope | None = None
+        """The parent run."""
+        self.continues: RunConfig | None = None
+        """The config given as `parent=`, of a run that is not open here."""
+        self.children: set[RunScope] | None = None
+        self.brought: list[ComponentId] = list(sources) if sources else []
+        self.enclosing: Span | None = None
+        self.calls = 0
+        self.failure: Exception | None = None
+        """What the run must end with, even if the code that it was raised in has caught it."""
+        self.slots: anyio.Semaphore | None = None
+        self._config: RunConfig | None = None
+        self.user: str | None = settings.get("user")
+        if tenant is not NOTHING and not isinstance(tenant, str):
+            raise UnknownTenant(
+                f"a tenant's id is a string, not {'None' if tenant is None else type(tenant).__name__}. "
+                "For a run without a tenant, leave the argument out"
+            )
+        self.tenant_id: str | None = None if tenant is NOTHING else tenant
+
+        detached = parent is not NOTHING or bound is app
+        here, build = ambient(app, None if detached else "registry.run()")
+        if build and (not detached or build.scope.current_table().overrides):
+            build.confine()  # what is looked up inside the new run is not recorded
+        self.overrides = here.overrides
+        if not detached:
+            self._descend_from(bound or here)
+        elif parent is not NOTHING and parent is not None:
+            self._continue(parent)
+        if sources or settings or self.continues:
+            self._make_layer(sources or {})
+
+    def _descend_from(self, here: Scope) -> None:
+        if here.overrides is not self.overrides:
+            self.overrides = tuple(dict.fromkeys((*here.overrides, *self.overrides)))
+        up = here.run
+        if self._is_child_of(here.tenant.id if here.tenant else None, up.user if up else None) and up:
+            self.up, self.user = up, up.user
+            self.enclosing = current_span(up)
+            self.calls = (self.enclosing or up).calls
+
+    def _continue(self, parent: object) -> None:
+        if not isinstance(parent, RunConfig):
+            raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
+        if self._is_child_of(parent.tenant, parent.user):
+            self.continues, self.user, self.calls = parent, parent.user, parent._depth
+
+    def _is_child_of(self, tenant: str | None, user: str | None) -> bool:
+        if self.tenant_id is None:
+            self.tenant_id = tenant
+        return self.tenant_id == tenant and self.user in (None, user)
+
+    def _make_layer(self, sources: Sources) -> None:
+        allow, deny = self.settings.get("allow", EMPTY), self.settings.get("deny", EMPTY)
+        definitions = [self.owner.define(id, source, self) for id, source in sources.items()]
+        if config := self.continues:
+            allow, deny = intersect(config.allow, allow), unite(config.deny, deny)
+            definitions += [Definition(id, self) for id in brought(config) if id not in sources]
+        if definitions or allow or deny or "resolver" in self.settings:
+            self.layer = Layer(definitions, allow, deny, self.settings.get("resolver"))
+
+    def attach(self, parent: Scope | None = None) -> None:
+        """Join the open scopes: under `parent`, a tenant; else under the parent run or the app."""
+        app, up = self.owner, self.up
+        with app.lock:
+            parent = parent or up or app
+            if parent.closing or app.closing:
+                parent.check_open()
+                raise ScopeClosed(f"a run cannot start while the {parent.role} around it is closing")
+            self.place_under(parent)
+            self.run = self
+            if up is None:
+                self.root = self
+                app.reaper.open_runs.add(self)
+            elif up.children is None:
+                up.children = {self}
+            else:
+                up.children.add(self)
+            if self.layer is None and self.overrides == parent.overrides:
+                self.table = parent.table
+
+    @property
+    def config(self) -> RunConfig:
+        """Made on first use: most runs never read it, and its id alone costs as much as a lookup."""
+        if self._config is None:
+            parent = self.up.config if self.up else self.continues
+            with self.owner.lock:
+                self._config = self._config or derive(
+                    parent,
+                    self.tenant.settings if self.tenant else EMPTY,
+                    self.settings,
+                    run_id=self.owner.new_id(),
+                    tenant=self.tenant_id,
+                    _brought=(*(parent._brought if parent else ()), self.brought),
+                    _depth=self.calls,
+                )
+        return self._config
+
+    def family(self) -> Iterator[RunScope]:
+        yield self
+        for child in self.children or ():
+            yield from child.family()
+
+    def wind_down(self, error: BaseException | None) -> Teardown:
+        """Close all but what its listeners need, so that they can still hear how the run ended."""
+        batch = Teardown(self.owner)
+        with self.owner.lock:
+            builds = [build for found in self.instances.values() for build in found]
+            needed = {c for build in builds if build.definition.id.kind == "listener" for c in build.conditions}
+            self._add_children(batch, error)
+            for build in [build for build in self.to_close if needed.isdisjoint(build.closers)]:
+                batch.add(build, error)
+        return batch
+
+    def end(self, error: BaseException | None) -> Teardown | None:
+        """End the run. Returns its teardown, if there is anything to close."""
+        with self.owner.lock:
+            if not self.to_close and not self.children:
+                self.seal()
+                return None
+            batch = Teardown(self.owner)
+            self._add_children(batch, error)
+            batch.add_scope(self, error)
+            return batch
+
+    def _add_children(self, batch: Teardown, error: BaseException | None) -> None:
+        for child in list(self.family())[:0:-1]:  # one that is still open must not commit half its work
+            batch.add_scope(child, error or ScopeClosed("the parent run ended first"))
+
+    def seal(self) -> None:
+        if not self.closed:
+            Scope.seal(self)
+            if self.up is None:
+                self.owner.reaper.run_ended(self)
+            elif self.up.children and self.root:
+                self.up.children.discard(self)
+                # Its exception, or its result, may carry what it was given into the events of its parent.
+                for definition in self.layer or ():
+                    self.root.keep_credential(definition)
+                if "configurable" in self.settings:
+                    self.root.keep_secret(Configurable(self.settings["configurable"]))
+
+
+def as_seen_by(app: AppScope, config: RunConfig) -> Scope:
+    """The layers that a run continuing `config` would have, to read without opening one."""
+    run = RunScope(app, None, NOTHING, config, EMPTY, None, False)
+    run.place_under(app if config.tenant is None else app.tenants.peek(config.tenant))
+    return run

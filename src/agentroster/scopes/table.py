@@ -1,0 +1,209 @@
+"""A table: what each name means under one set of layers, worked out once and remembered.
+
+Scopes that add nothing share the table of the scope outside them, so a plain run starts warm.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from agentroster.components.access import admits
+from agentroster.components.ids import ADDITIVE, ComponentId
+from agentroster.scopes.definition import Definition
+
+if TYPE_CHECKING:
+    from agentroster.scopes.app import AppScope
+    from agentroster.scopes.scope import Scope
+
+# A question is a reference such as "tool:refund", or one of these.
+LIST = "list "  # + a kind
+AT_ROOT = "root "  # + a question, put to the app's own layer
+EVERYTHING = "everything"  # the same only under the very same layers
+
+MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are not remembered for ever
+
+
+class Lookup:
+    """A question with its answer. Equal lookups are one object, so sets of them compare quickly."""
+
+    __slots__ = ("__weakref__", "aliased", "declared", "definition", "fakes", "home", "parts", "question")
+
+    question: str
+    definition: Definition | None
+    """What supplies the instance."""
+    declared: Definition | None
+    """What describes it: the same, or the real component behind a fake."""
+    home: Scope
+    """The innermost tenant or run that had a say in the answer, else the app."""
+    fakes: tuple[Scope, ...]
+    """The overrides that had a say."""
+    parts: tuple[Lookup, ...]
+    aliased: bool
+
+
+class Table:
+    __slots__ = ("__weakref__", "_app", "_chain", "_misses", "answers", "known", "memo", "overrides", "stale")
+
+    def __init__(self, app: AppScope, chain: Sequence[Scope], overrides: Iterable[Scope]) -> None:
+        """`chain` has the app, the tenant and the runs, outermost first. `overrides` has the oldest first."""
+        self._app = app
+        self._chain = [scope for scope in chain if scope.layer]
+        self.overrides = tuple(overrides)
+        self._misses = 0
+        self.answers: dict[str, Lookup] = {}
+        self.known: set[Lookup] = set()
+        self.memo: dict[str, Any] = {}  # for what the registry derives from these layers
+        self.stale = False
+
+    def answer(self, question: str) -> Lookup:
+        if lookup := self.answers.get(question):
+            return lookup
+        with self._app.lock:
+            lookup = self.answers[question] = self._work_out(question)
+            self.known.add(lookup)
+            if question != lookup.question or not (lookup.definition or lookup.parts):
+                self._misses += 1
+                if self._misses > MAX_MISSES:
+                    self._misses, self.answers, self.known = 0, {}, set()
+        return lookup
+
+    def agrees(self, lookups: set[Lookup]) -> bool:
+        """Whether each of `lookups` would get the same answer here."""
+        return lookups <= self.known or all(self.answer(x.question) is x for x in tuple(lookups))
+
+    def visible(self, kind: str) -> list[Lookup]:
+        return listed(self.answer(LIST + kind))
+
+    def definitions(self) -> list[Definition]:
+        """Every definition in the layers, outermost first, whether or not it is shadowed or filtered."""
+        with self._app.lock:
+            return [definition for scope in (*self._chain, *self.overrides) for definition in scope.own()]
+
+    def stack(self, kind: str) -> list[tuple[Definition, Definition]]:
+        """All listeners or middleware, outermost first, each with what declares it: the real one, for a fake."""
+        with self._app.lock:
+            stack: list[tuple[Definition, Definition]] = []
+            for scope in (*self._chain, *self.overrides):
+                layer = scope.own()
+                for key in [key for key in layer.entries if key.startswith(f"{kind}:")]:
+                    own = layer.pick([key], None)
+                    assert own is not None
+                    if scope.role == "override" and any(real.id.key == key for _, real in stack):
+                        stack = [(own if real.id.key == key else old, real) for old, real in stack]
+                    else:
+                        stack = [(old, real) for old, real in stack if not (old.required and real.id.key == key)]
+                        stack.append((own, own))
+            return stack
+
+    def resolvers(self, id: ComponentId) -> list[Scope]:
+        """The scopes whose resolver may supply an unregistered id: none, if any filter hides it."""
+        scopes = [scope for scope in self._chain if scope.own().resolver]
+        if not scopes or id.kind in ADDITIVE:
+            return []
+        former = [old.key for old in self.aliases() if self.follow(old)[-1].key == id.key]
+        return scopes if all(admits(s.own().allow, s.own().deny, id, former) for s in self._chain) else []
+
+    def aliases(self) -> dict[ComponentId, tuple[ComponentId, str]]:
+        with self._app.lock:
+            return {old: new for scope in self._chain for old, new in scope.own().aliases.items()}
+
+    def follow(self, id: ComponentId) -> list[ComponentId]:
+        """`id`, and then each id that aliases lead it to."""
+        path, aliases = [id], self.aliases()
+        while step := aliases.get(id) or aliases.get(ComponentId(id.key)):
+            new = step[0]
+            keeps_version = id.version and not new.version and id not in aliases
+            id = ComponentId(f"{new}@{id.version}") if keeps_version else new
+            if id in path:  # possible when the app adds an alias that closes a loop with a run's
+                break
+            path.append(id)
+        return path
+
+    def _work_out(self, question: str) -> Lookup:
+        app = self._app
+        if question.startswith(AT_ROOT):
+            return at_root(app, Table(app, [app], self.overrides).answer(question.removeprefix(AT_ROOT)))
+        if question == EVERYTHING:
+            editions = tuple(scope.own().edition for scope in self._chain)
+            return _intern(app, question, scopes=self._chain, fakes=self.overrides, detail=editions)
+        if question.startswith(LIST):
+            kind = question.removeprefix(LIST)
+            ids = sorted({d.id for d in self.definitions() if d.id.kind == kind}, key=lambda id: id.order)
+            return _intern(app, question, parts=tuple(self.answer(str(id)) for id in ids))
+        return self._find(ComponentId(question))
+
+    def _find(self, asked: ComponentId) -> Lookup:
+        *renamed, id = self.follow(asked)
+        deciders = [s for s in self._chain if any(old.key == a.key for a in s.own().aliases for old in renamed)]
+        found: Definition | None = None
+        refuser = None  # the scope whose filter hides the name
+        keys = [id.key]  # the name, and the former names that mean it so far
+        for scope in self._chain:
+            layer = scope.own()
+            if refuser is None and not admits(layer.allow, layer.deny, id, keys[1:]):
+                deciders += [scope] if found else []
+                found, refuser = None, scope
+            for key in keys:  # grows as it goes, to take in chains
+                keys += [
+                    old.key
+                    for old, (new, _) in layer.aliases.items()
+                    if new.key == key and not old.version and old.key not in keys
+                ]
+            if (own := layer.pick(keys, id.version)) and not (found and id.kind in ADDITIVE and not found.required):
+                found, refuser = own, None
+                deciders.append(scope)
+        if found is None and (resolvers := self.resolvers(id)):
+            deciders += resolvers
+            found = next(filter(None, (scope.own().accepted.get(id) for scope in resolvers)), None)
+        fakes = (s.own().pick(keys, id.version) or s.own().pick(keys, None) for s in reversed(self.overrides))
+        fake = next(filter(None, fakes), None)
+        if fake and refuser:
+            fake = None
+            deciders.append(refuser)
+        return _intern(
+            self._app,
+            str(asked),
+            fake or found,
+            found or fake,
+            deciders,
+            fakes=(fake.scope,) if fake else (),
+            aliased=bool(renamed),
+        )
+
+
+def listed(listing: Lookup) -> list[Lookup]:
+    """One lookup for each component that a `LIST` question finds, in the order of their ids."""
+    found = {part.declared: part for part in listing.parts if part.declared}
+    return [found[declared] for declared in sorted(found, key=lambda definition: definition.id.order)]
+
+
+def at_root(app: AppScope, lookup: Lookup) -> Lookup:
+    """`lookup` as one made through `registry.root`, which tenants and runs cannot change."""
+    if lookup.question.startswith(AT_ROOT):
+        return lookup
+    with app.lock:
+        return _intern(app, AT_ROOT + lookup.question, parts=(lookup,))
+
+
+def _intern(
+    app: AppScope,
+    question: str,
+    definition: Definition | None = None,
+    declared: Definition | None = None,
+    scopes: Sequence[Scope] = (),
+    *,
+    fakes: tuple[Scope, ...] = (),
+    parts: tuple[Lookup, ...] = (),
+    aliased: bool = False,
+    detail: Hashable = None,
+) -> Lookup:
+    home = max((app, *scopes, *(part.home for part in parts)), key=lambda scope: scope.depth)
+    fakes = tuple(dict.fromkeys((*fakes, *(fake for part in parts for fake in part.fakes))))
+    # The key holds ids, so that it keeps nothing alive. The lookup does, for as long as the key lasts.
+    key = (question, aliased, detail, *map(id, (definition, declared, home, *fakes, *parts)))
+    if (lookup := app.lookups.get(key)) is None:
+        lookup = app.lookups[key] = Lookup()
+        lookup.question, lookup.definition, lookup.declared = question, definition, declared
+        lookup.home, lookup.fakes, lookup.parts, lookup.aliased = home, fakes, parts, aliased
+    return lookup

@@ -1,0 +1,126 @@
+"""Closing instances: dependents first, each once, and all of them even when one fails."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import TYPE_CHECKING
+
+import anyio
+
+from agentroster.loops import Latch
+from agentroster.scopes.generators import Closer
+
+if TYPE_CHECKING:
+    from agentroster.scopes.app import AppScope
+    from agentroster.scopes.build import Build
+    from agentroster.scopes.scope import Scope
+
+logger = logging.getLogger("agentroster")
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Log where `error` came from. Its message stays out, since it may hold a URL with a key in it."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            log_failure(what, inner)
+        return
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("%s raised %s\n%s", what, type(error).__name__, frames)
+
+
+class Teardown:
+    """One batch of instances and scopes to close. Fill it under the lock, and run it without."""
+
+    def __init__(self, app: AppScope) -> None:
+        self._app = app
+        self._steps: list[tuple[int, Closer, BaseException | None]] = []
+        self._scopes: list[Scope] = []
+        self.after: tuple[Latch, ...] = ()
+        """Batches that may hold dependents of this one's instances."""
+
+    def add(self, build: Build, error: BaseException | None = None) -> None:
+        build.home.to_close.pop(build, None)
+        closers, build.closers = build.closers, ()
+        self._steps += [(build.order, closer, error) for closer in closers]
+
+    def add_scope(self, scope: Scope, error: BaseException | None = None) -> None:
+        """The scope stays readable until the batch is done, for the code after each `yield`."""
+        scope.closing = True
+        self._scopes.append(scope)
+        for build in list(scope.to_close):
+            self.add(build, error)
+
+    @property
+    def needs_loop(self) -> bool:
+        return any(closer.loop for _, closer, _ in self._steps)
+
+    def run(self) -> list[Closer]:
+        """Close everything now, and return the closers that failed.
+
+        If an event loop is needed, the whole batch is left to a task there, which logs its failures.
+        """
+        if loop := next((closer.loop for _, closer, _ in self._steps if closer.loop), None):
+            loop.spawn(partial(self._in_background, self._app.reaper.started()), Context())
+            return []
+        for closer, error in self._in_order():
+            closer.close(error)
+        return self._finish()
+
+    async def arun(self) -> list[Closer]:
+        """Like `run`, but waits. A cancellation takes effect only when everything is closed."""
+        cancelled = None
+        for latch in self.after:
+            cancelled = await latch.outwait() or cancelled
+        for closer, error in self._in_order():
+            if closing := closer.close(error):
+                cancelled = await closing.outwait() or cancelled
+        failed = self._finish()
+        if cancelled:
+            log(failed)
+            raise cancelled
+        return failed
+
+    async def _in_background(self, done: Latch) -> None:
+        try:
+            with suppress(anyio.get_cancelled_exc_class()):
+                log(await self.arun())
+        finally:
+            done.set()
+
+    def _in_order(self) -> Iterator[tuple[Closer, BaseException | None]]:
+        # A dependency finishes building before its dependent does.
+        for _, closer, error in reversed(sorted(self._steps, key=lambda step: step[0])):  # noqa: C413
+            origin = error.__traceback__ if error else None
+            yield closer, error
+            if error:
+                error.__traceback__ = origin  # without the frames of the generator it was thrown into
+
+    def _finish(self) -> list[Closer]:
+        with self._app.lock:
+            for scope in self._scopes:
+                scope.seal()
+        return [closer for _, closer, _ in reversed(self._steps) if closer.failure]
+
+
+def log(failed: Iterable[Closer]) -> None:
+    """For teardowns that no caller is responsible for: they must not fail some other tenant's request."""
+    for closer in failed:
+        if failure := closer.failure:
+            closer.failure = None
+            log_failure(f"closing {closer.id}", failure)
+
+
+def report(failed: list[Closer], error: BaseException | None = None) -> None:
+    """Raise the failures as one group. If the block is raising `error` already, that goes on, with a note."""
+    if not failed:
+        return
+    summary = f"teardown failed for {', '.join(closer.id for closer in failed)}"
+    if error is None:
+        raise BaseExceptionGroup(summary, [closer.failure for closer in failed if closer.failure])
+    error.add_note(f'{summary} too; see the log "agentroster"')
+    log(failed)

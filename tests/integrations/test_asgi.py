@@ -1,0 +1,135 @@
+import subprocess
+import sys
+
+import anyio
+import httpx2
+import pytest
+from dependency_injector import providers
+from fastapi import BackgroundTasks, FastAPI, HTTPException, WebSocket, WebSocketDisconnect
+from fastapi.responses import StreamingResponse
+from fastapi.testclient import TestClient
+
+from agentroster import Ref
+from agentroster.integrations.asgi import RegistryMiddleware
+
+
+def from_header(request):
+    if request.headers.get("x-tenant") == "expired":
+        raise HTTPException(401, "sign in again")
+    return request.headers.get("x-tenant")
+
+
+async def user_from_header(request):
+    return request.headers.get("x-user")
+
+
+def make_app(registry, **options):
+    app = FastAPI()
+    app.add_middleware(RegistryMiddleware, registry=registry, **{"tenant": from_header, **options})
+
+    @app.get("/who")
+    def who():
+        config = registry.config
+        return [config.tenant, config.user, config.parent_run_id]
+
+    @app.websocket("/socket")
+    async def socket(websocket: WebSocket):
+        await websocket.accept()
+        await websocket.send_text(registry.credentials["key"])
+        await websocket.close()
+
+    return app
+
+
+def test_each_request_gets_a_root_run_for_its_tenant_and_user(shared):
+    client = TestClient(make_app(shared, user=user_from_header))
+    with shared.run(tenant="acme", user="u"):
+        assert client.get("/who", headers={"x-tenant": "acme", "x-user": "u"}).json() == ["acme", "u", None]
+        assert client.get("/who", headers={"x-tenant": "globex"}).json() == ["globex", None, None]
+
+
+@pytest.mark.parametrize(
+    ("headers", "options", "status"),
+    [
+        ({"x-tenant": "nobody"}, {}, 403),
+        ({"x-tenant": ""}, {"anonymous": True}, 403),
+        ({}, {}, 403),
+        ({"x-tenant": "acme"}, {"tenant": None}, 403),
+        ({}, {"anonymous": True}, 200),
+        ({"x-tenant": "expired"}, {}, 401),
+    ],
+)
+def test_a_request_without_a_known_tenant_is_refused(shared, headers, options, status):
+    assert TestClient(make_app(shared, **options)).get("/who", headers=headers).status_code == status
+
+
+def test_without_tenants_none_is_needed(registry):
+    assert TestClient(make_app(registry)).get("/who").json() == [None, None, None]
+
+
+def test_a_websocket_has_its_run(shared):
+    client = TestClient(make_app(shared))
+    with client.websocket_connect("/socket", headers={"x-tenant": "acme"}) as socket:
+        assert socket.receive_text() == "acme-key-123"
+    with pytest.raises(WebSocketDisconnect), client.websocket_connect("/socket"):
+        pass
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_the_run_and_an_evicted_tenant_last_through_streaming_and_background_tasks(shared, ledger, backend):
+    shared.stores.register("crm", providers.Factory(ledger.later("crm"), key=Ref("credential:key")), lifetime="tenant")
+    shared.stores.register_factory("pool", ledger.later("pool"), lifetime="app")
+    app, seen = make_app(shared), []
+
+    async def use():
+        await shared.stores.aget("pool")
+        seen.append(((await shared.stores.aget("crm"))["key"], list(ledger.closed)))
+
+    @app.get("/stream")
+    async def stream(tasks: BackgroundTasks):
+        async def chunks():
+            await use()
+            shared.tenants.invalidate("acme")
+            yield "a"
+            await use()
+
+        tasks.add_task(use)
+        return StreamingResponse(chunks())
+
+    with TestClient(app, backend=backend) as client:
+        assert client.get("/stream", headers={"x-tenant": "acme"}).text == "a"
+        assert (seen, ledger.closed) == ([("acme-key-123", [])] * 3, ["crm"])
+    assert ledger.closed == ["crm", "pool"]
+
+
+def test_an_app_without_a_lifespan_still_gets_the_registry_entered(registry, ledger):
+    async def bare(scope, receive, send):
+        assert scope["type"] == "http"
+        await registry.stores.aget("pool")
+        await StreamingResponse(iter(["ok"]))(scope, receive, send)
+
+    registry.stores.register_factory("pool", ledger.later("pool"), lifetime="app")
+    with TestClient(RegistryMiddleware(bare, registry=registry)) as client:
+        assert client.get("/").text == "ok"
+    assert ledger.closed == ["pool"]
+
+
+@pytest.mark.anyio
+async def test_concurrent_requests_do_not_mix(shared):
+    replies = []
+
+    async def ask(tenant):
+        replies.append((await client.get("/who", headers={"x-tenant": tenant})).json()[0] == tenant)
+
+    transport = httpx2.ASGITransport(make_app(shared))
+    async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        async with anyio.create_task_group() as group:
+            for tenant in ["acme", "globex"] * 25:
+                group.start_soon(ask, tenant)
+    assert replies == [True] * 50
+
+
+def test_without_its_extra_it_says_what_to_install():
+    program = "import sys; sys.modules['starlette'] = None; import agentroster, agentroster.integrations.asgi"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "agentroster[asgi]" in result.stderr
