@@ -116,9 +116,9 @@ CONTENDERS = {"agentroster": with_agentroster, "dishka": with_dishka, "wireup": 
 def main():
     describe_machine("dependency-injector", "dishka", "wireup")
     made = {name: make() for name, make in CONTENDERS.items()}
-    report("A request, sync", interleaved({name: (sync, 2000) for name, (sync, _) in made.items()}), "dishka")
+    report("A request, sync", interleaved({name: (sync, 500) for name, (sync, _) in made.items()}), "dishka")
     with asyncio.Runner() as runner:
-        contenders = {name: (lambda n, fn=fn: runner.run(fn(n)), 2000) for name, (_, fn) in made.items()}
+        contenders = {name: (lambda n, fn=fn: runner.run(fn(n)), 500) for name, (_, fn) in made.items()}
         report("A request, async", interleaved(contenders), "dishka")
     print(f"\nMemory left by 100,000 runs: {growth(made['agentroster'][0], 100_000)} bytes")
 

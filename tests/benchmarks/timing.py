@@ -8,21 +8,23 @@ import tracemalloc
 from importlib.metadata import version
 
 
-def interleaved(contenders, *, rounds=31):
-    """`contenders` maps a name to `fn(count)`, with a count. Returns the median seconds per operation."""
+def interleaved(contenders, *, rounds=101):
+    """`contenders` maps a name to `fn(count)`, with a count. Returns each round's seconds per operation."""
     samples = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, (fn, count) in contenders.items():
             start = time.perf_counter()
             fn(count)
             samples[name].append((time.perf_counter() - start) / count)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}  # the first round warms up
+    return {name: times[1:] for name, times in samples.items()}  # the first round warms up
 
 
-def report(title, seconds, baseline):
+def report(title, samples, baseline):
+    """Prints the median time, and the median of the ratios within each round."""
     print(f"\n{title}")
-    for name, each in seconds.items():
-        print(f"  {name:<46}{each * 1e6:>10.2f} us{each / seconds[baseline]:>8.2f} x {baseline}")
+    for name, times in samples.items():
+        ratio = statistics.median(time / base for time, base in zip(times, samples[baseline], strict=True))
+        print(f"  {name:<46}{statistics.median(times) * 1e6:>10.2f} us{ratio:>8.2f} x {baseline}")
 
 
 def growth(fn, count):

@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from agentroster import Component, Ref, Registry, Tenant
 from agentroster.errors import ComponentNotFound, ScopeError
+from agentroster.scopes.plans import SIGHTINGS
 
 NAMES = "abcd"
 TENANTS = ["acme", "globex"]
@@ -25,6 +26,7 @@ class Spec:
     name: str
     lifetime: str  # or "plain"
     needs: list  # (name, "argument" | "inside" | "optional")
+    closes: bool = True
     serial: int = field(default_factory=lambda: next(serials))
 
 
@@ -32,9 +34,10 @@ class Spec:
 def specs(draw, name=None):
     name = name or draw(st.sampled_from(NAMES))
     later = NAMES[NAMES.index(name) + 1 :]  # so that there is no cycle
-    lifetime = draw(st.sampled_from(["app", "app", "app", "tenant", "run", "call", "plain"]))
+    lifetime = draw(st.sampled_from(["app", "app", "tenant", "run", "run", "call", "plain"]))
     names = draw(st.lists(st.sampled_from(later), max_size=2, unique=True)) if later and lifetime != "plain" else []
-    return Spec(name, lifetime, [(n, draw(st.sampled_from(["argument", "inside", "optional"]))) for n in names])
+    hows = st.sampled_from(["argument", "argument", "inside", "optional"])
+    return Spec(name, lifetime, [(needed, draw(hows)) for needed in names], draw(st.booleans()))
 
 
 own_specs = st.lists(specs(), max_size=1)
@@ -90,12 +93,15 @@ class Scopes(RuleBasedStateMachine):
         if spec.lifetime == "plain":
             return Instance(spec, {})
 
-        def factory(**parts):
+        def build(**parts):
             for name, how in spec.needs:
                 if how == "inside" or (how == "optional" and name in self.registry.stores):
                     parts[name] = self.registry.stores.get(name)
                 parts.setdefault(name, None)
-            self.opened.append(instance := Instance(spec, parts))
+            return Instance(spec, parts)
+
+        def factory(**parts):
+            self.opened.append(instance := build(**parts))
             try:
                 yield instance
             finally:
@@ -103,7 +109,7 @@ class Scopes(RuleBasedStateMachine):
                 instance.outlived = [part for part in list(instance.everything())[1:] if part.closed]
 
         arguments = {name: Ref(f"store:{name}") for name, how in spec.needs if how == "argument"}
-        return Component(providers.Factory(factory, **arguments), lifetime=spec.lifetime)
+        return Component(providers.Factory(factory if spec.closes else build, **arguments), lifetime=spec.lifetime)
 
     def options(self, own, deny):
         return {"stores": {spec.name: self.source(spec) for spec in own}, "deny": {"stores": deny} if deny else None}
@@ -196,6 +202,14 @@ class Scopes(RuleBasedStateMachine):
         place.overrides, place.run = here.overrides, place.block.__enter__()
         self.stack.append(place)
 
+    @rule(tenant=st.sampled_from(TENANTS), order=st.permutations(NAMES))
+    def serve_requests(self, tenant, order):
+        """Enough plain runs in a row for the fast path to take over."""
+        for _ in range(SIGHTINGS + 1):
+            self.open_run(tenant, [], [])
+            self.check(order)
+            self.close()
+
     @precondition(lambda self: len(self.stack) < 6)
     @rule(spec=specs())
     def open_override(self, spec):
@@ -212,7 +226,10 @@ class Scopes(RuleBasedStateMachine):
     @precondition(lambda self: self.stack[-1].runs)
     @invariant()
     def get(self):
-        for name in NAMES:
+        self.check(NAMES)
+
+    def check(self, names):
+        for name in names:
             try:
                 spec, _, _ = self.find(name)
                 expected = self.expect(spec) if spec else ComponentNotFound

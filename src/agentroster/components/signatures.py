@@ -25,6 +25,15 @@ def is_async(target: Any) -> bool:
     return any(inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn) for fn in candidates)
 
 
+def positional_names(target: Any) -> tuple[str, ...]:
+    """The parameters that certainly mean the same by position as by name: those of a plain function or class."""
+    is_class = type(target) is type and inspect.getattr_static(target, "__new__") is object.__new__
+    function = target.__init__ if is_class else target
+    if not inspect.isfunction(function) or function.__code__.co_posonlyargcount:
+        return ()
+    return function.__code__.co_varnames[is_class : function.__code__.co_argcount]
+
+
 def signature_of(target: Callable[..., Any]) -> inspect.Signature | None:
     """The signature, with each string annotation evaluated where its names can be found.
 

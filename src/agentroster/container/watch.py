@@ -38,11 +38,13 @@ class Watch:
         self._link = link
         self._tables: list[dict[str, Any]] = []
         self._providers: list[Any] = []
-        self._seen: object = None
+        self._seen: tuple[Any, ...] = (None, None, None, None)
 
     def has_changed(self) -> bool:
-        states = [*map(_overriding_state, self._providers)]
-        return (self._container.parent, self._link.overrides, self._tables, states) != self._seen
+        parent, overrides, tables, states = self._seen
+        if parent is not self._container.parent or overrides is not self._link.overrides or tables != self._tables:
+            return True
+        return bool(states != [*map(_overriding_state, self._providers)])
 
     def check(self) -> None:
         """Guard every singleton, and raise if one is captive."""
@@ -57,7 +59,8 @@ class Watch:
                     tops += map(_container_of, provider.overrides)
         secure(named, names)
         self._tables = tables
-        self._providers = [provider for provider in named if not isinstance(provider, Anchor | Handle)]
+        options = self._container.registry_options  # read once, so not worth watching
+        self._providers = [p for p in named if not isinstance(p, Anchor | Handle) and p is not options]
         states = [*map(_overriding_state, self._providers)]
         self._seen = self._container.parent, self._link.overrides, [dict(table) for table in tables], states
 

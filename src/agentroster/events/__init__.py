@@ -1,1 +1,19 @@
-"""What the registry reports, and how it reaches receivers."""
+"""What the registry reports, how it reaches receivers, and views and listeners to use with it."""
+
+from agentroster.events.sinks import ConsoleListener, JsonlListener, LogListener, read_events
+from agentroster.events.tree import Node, RunTree
+from agentroster.events.views import EventView, GraphChanges, StreamedText, ToolTimeline, Usage
+
+__all__ = [
+    "ConsoleListener",
+    "EventView",
+    "GraphChanges",
+    "JsonlListener",
+    "LogListener",
+    "Node",
+    "RunTree",
+    "StreamedText",
+    "ToolTimeline",
+    "Usage",
+    "read_events",
+]

@@ -28,6 +28,7 @@ _LAST_WORDS = frozenset({
 _ANYWHERE = re.compile("secret|passw|passphrase|apikey|privatekey|accesskey|(?:access|auth|refresh)token")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PLAIN = re.compile(r"[\w.~-]*", re.ASCII)
+_SPECIAL = re.compile(r"([^\w.~-]+)", re.ASCII)
 _PARAMETER = re.compile(r"(?<=[?&;])([\w.-]{1,64})=([^\s&;#\"']+)")
 _AFTER_MARK = re.compile(r"(://[^\s/:@]{0,128}:)[^\s/@]{1,512}(?=@)|(\bBearer )[\w.~+/=-]{8,}")
 
@@ -94,20 +95,25 @@ def _items(value: Any, shortest: int) -> Iterable[tuple[str, Any]]:
 
 
 class Scrubber:
-    """Removes known secrets from text, also in their URL-encoded and escaped spellings."""
+    """Removes known secrets from text, however their special characters have been escaped or URL-encoded."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        spellings = set(secrets)
-        for secret in [secret for secret in spellings if not _PLAIN.fullmatch(secret)]:
+        self._secrets = set(secrets)
+        self._escapable = [secret for secret in self._secrets if not _PLAIN.fullmatch(secret)]
+        for secret in self._escapable:
             raw = secret.encode(errors="replace")
-            spellings |= {quote(raw), quote(raw, safe=""), quote_plus(raw)}
-            spellings |= {json.dumps(secret)[1:-1], repr(secret)[1:-1], repr(raw)[2:-1]}
-        self._secrets = sorted(spellings, key=len, reverse=True)
-        self.longest = len(self._secrets[0]) if self._secrets else 0
+            self._secrets |= {quote(raw), quote(raw, safe=""), quote_plus(raw)}
+            self._secrets |= {json.dumps(secret)[1:-1], repr(secret)[1:-1], repr(raw)[2:-1]}
+        self.longest = max(map(len, self._secrets), default=0) * (4 if self._escapable else 1)
+        """The most text that one secret may take up."""
 
     def __call__(self, text: str) -> str:
-        if found := [secret for secret in self._secrets if secret in text]:
-            text = _without(text, found)
+        # Spans are collected first, so that secrets that overlap go whole.
+        spans = [span for secret in self._secrets if secret in text for span in _exactly(secret, text)]
+        if self._escapable:
+            spans += [span for secret in self._escapable for span in _however_escaped(secret, text)]
+        if spans:
+            text = _without(text, spans)
         if "=" in text:
             text = _PARAMETER.sub(lambda m: f"{m[1]}={REDACTED}" if looks_secret(m[1]) else m[0], text)
         if "://" in text or "Bearer " in text:
@@ -115,22 +121,32 @@ class Scrubber:
         return text
 
 
-def _without(text: str, secrets: list[str]) -> str:
-    """Spans are collected first, so that secrets that overlap go whole."""
-    spans = []
-    for secret in secrets:
-        start = text.find(secret)
-        while start >= 0:
-            end = start + len(secret)
-            if len(secret) >= SHORT or not (text[max(start - 1, 0) : start] + text[end : end + 1]).strip(_GAPS):
-                spans.append((start, end))
-            start = text.find(secret, end)
+def _exactly(secret: str, text: str) -> Iterator[tuple[int, int]]:
+    start = text.find(secret)
+    while start >= 0:
+        end = start + len(secret)
+        if len(secret) >= SHORT or not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()):
+            yield start, end
+        start = text.find(secret, end)
+
+
+def _however_escaped(secret: str, text: str) -> list[tuple[int, int]]:
+    """Where its plain parts follow each other, with room between them for an escape of an escape."""
+    first, *rest = _SPECIAL.split(secret)
+    plain = [first, *rest[1::2]]
+    if (longest := max(plain, key=len)) not in text or len(longest) < SHORT:
+        return []
+    pattern = re.escape(first)
+    for special, part in zip(rest[::2], plain[1:], strict=True):
+        if part:  # atomic, so that it cannot backtrack
+            pattern += f"(?>.{{1,{64 * len(special)}}}?{re.escape(part)})" if pattern else re.escape(part)
+    return [match.span() for match in re.finditer(pattern, text, re.DOTALL)]
+
+
+def _without(text: str, spans: list[tuple[int, int]]) -> str:
     pieces, done = [], 0
     for start, end in sorted(spans):
         if start >= done:
             pieces += [text[done:start], REDACTED]
         done = max(done, end)
     return "".join([*pieces, text[done:]])
-
-
-_GAPS = "".join(chr(code) for code in range(128) if not chr(code).isalnum())

@@ -14,7 +14,7 @@ from agentroster.providers.captive import secure
 from agentroster.providers.recipe import Fillers, ProviderRecipe, takes_config
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component, Required
-from agentroster.scopes.definition import Definition
+from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.scope import Scope
 
 
@@ -53,7 +53,7 @@ def define(id: ComponentId, source: Any, scope: Scope, fillers: Fillers) -> Defi
 
 
 def _is_required(source: Any) -> bool:
-    return source is Required or isinstance(source, Required)
+    return source is NOTHING or source is Required or isinstance(source, Required)
 
 
 def unchanged(old: Tenant, new: Tenant) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from dependency_injector import errors, providers
 
 from agentroster.components.config import RunConfig
-from agentroster.components.signatures import annotated_as, is_async, signature_of
+from agentroster.components.signatures import annotated_as, is_async, positional_names, signature_of
 from agentroster.providers.graph import AnyProvider, called, reached, walk
 from agentroster.providers.link import UNBOUND
 from agentroster.providers.refs import Ref
@@ -51,13 +51,13 @@ class _Referenced:
     """An argument that is a component."""
 
     def __init__(self, ref: Ref) -> None:
-        self._question = ref.label
+        self.question = ref.label
 
     def get(self, build: Build) -> Any:
-        return provide(find(self._question, build.scope, build), build.scope, build)
+        return provide(find(self.question, build.scope, build), build.scope, build)
 
     async def aget(self, build: Build) -> Any:
-        return await aprovide(find(self._question, build.scope, build), build.scope, build)
+        return await aprovide(find(self.question, build.scope, build), build.scope, build)
 
 
 class _Provided:
@@ -162,6 +162,17 @@ class ProviderRecipe:
         if call is None and not self._attributes:
             return self.target(*args, **kwargs)
         return self._call(args, kwargs, {n: a.get(build) for n, a in self._attributes.items()}, call)
+
+    def arguments(self) -> dict[int | str, str | Callable[[Build], Any]] | None:
+        if self.target is None or self._attributes:
+            return None
+        args, kwargs = list(self._args), dict(self._kwargs)
+        for name in positional_names(self.target)[len(args) :]:  # a call by position is the quicker one
+            if name not in kwargs:
+                break
+            args.append(kwargs.pop(name))
+        named: list[tuple[int | str, _Argument]] = [*enumerate(args), *kwargs.items()]
+        return {name: a.question if isinstance(a, _Referenced) else a.get for name, a in named}
 
     async def amake(self, build: Build, call: Arguments | None) -> Any:
         if self.target is None:

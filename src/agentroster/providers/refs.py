@@ -11,6 +11,7 @@ from dependency_injector import providers
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.errors import InvalidDefinition, ScopeError
 from agentroster.providers.link import UNBOUND, FollowsScope, Link
+from agentroster.scopes import plans
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.lookup import aprovide, find, provide
 from agentroster.scopes.position import locate_use
@@ -113,12 +114,15 @@ class Ref(providers.ItemGetter, FollowsScope):
             ref.link, ref._called = Link(lambda: app), True
             return ref
         scope, build = locate_use(app, None, self.label)
-        return provide(find(self.label, scope, build), scope, build, (args, kwargs) if args or kwargs else None)
+        if args or kwargs:
+            return provide(find(self.label, scope, build), scope, build, (args, kwargs))
+        return plans.get(self.label, scope, build)
 
     async def async_(self, *args: Any, **kwargs: Any) -> Any:
         scope, build = locate_use(self._app(), None, self.label)
-        call = (args, kwargs) if args or kwargs else None
-        return await aprovide(find(self.label, scope, build), scope, build, call)
+        if args or kwargs:
+            return await aprovide(find(self.label, scope, build), scope, build, (args, kwargs))
+        return await plans.aget(self.label, scope, build)
 
     @property
     def provider(self) -> Any:

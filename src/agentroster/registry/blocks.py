@@ -11,7 +11,7 @@ from agentroster.errors import ComponentNotFound, ScopeError
 from agentroster.events.bus import Blocked, wait_for_room
 from agentroster.registry.spans import Pair
 from agentroster.scopes.generators import Closer
-from agentroster.scopes.lookup import ask, not_found
+from agentroster.scopes.lookup import not_found
 from agentroster.scopes.overrides import OverrideScope
 from agentroster.scopes.position import ambient, locate
 from agentroster.scopes.runs import RunScope
@@ -55,39 +55,36 @@ class RunBlock:
 
     def __enter__(self) -> Registry:
         scope = self._prepare(False)
-        if scope.tenant_id is None or scope.up:
-            scope.attach()
-        else:
-            scope.owner.tenants.join(scope, scope.tenant_id)
-        try:
-            self._start(None)
-        except BaseException as error:
-            self.__exit__(None, error, None)
-            raise
+        scope.join()
+        scope.enter()
+        if self.agent or self._registry._reporter.bus.heard["run.started"]:
+            try:
+                self._start(None)
+            except BaseException as error:
+                self.__exit__(None, error, None)
+                raise
         return self._registry._bound_to(scope)
 
     async def __aenter__(self) -> Registry:
         scope = self._prepare(True)
-        if scope.tenant_id is None or scope.up:
-            scope.attach()
-        else:
-            await scope.owner.tenants.ajoin(scope, scope.tenant_id)
-        blocked: Blocked = []
-        try:
+        await scope.ajoin()
+        scope.enter()
+        if self.agent or self._registry._reporter.bus.heard["run.started"]:
+            blocked: Blocked = []
             try:
-                self._start(blocked)
-            finally:
-                if blocked:
+                try:
+                    self._start(blocked)
+                finally:
                     await wait_for_room(blocked)
-        except BaseException as error:
-            await self.__aexit__(None, error, None)
-            raise
+            except BaseException as error:
+                await self.__aexit__(None, error, None)
+                raise
         return self._registry._bound_to(scope)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         scope, failed = self.scope, []
         try:
-            if self._pair or self._is_heard():
+            if self._pair or self._registry._reporter.bus.hears_runs_end:
                 failed = scope.wind_down(error or scope.failure).run()
                 self._finish(error, failed, None)
         finally:
@@ -104,7 +101,7 @@ class RunBlock:
         scope, failed = self.scope, []
         blocked: Blocked = []
         try:
-            if self._pair or self._is_heard():
+            if self._pair or self._registry._reporter.bus.hears_runs_end:
                 try:
                     failed = await scope.wind_down(error or scope.failure).arun()
                 except BaseException as cancelled:
@@ -137,15 +134,9 @@ class RunBlock:
         return scope
 
     def _start(self, blocked: Blocked | None) -> None:
-        self.scope.enter()
         if self.agent:
             self.scope.calls += 1
-        if self.agent or self._registry._reporter.bus.heard["run.started"]:
-            self._events().start(self.agent and self.agent[1], blocked)
-
-    def _is_heard(self) -> bool:
-        heard = self._registry._reporter.bus.heard
-        return heard["run.completed"] or heard["run.failed"]
+        self._events().start(self.agent and self.agent[1], blocked)
 
     def _events(self) -> Pair:
         id = self.agent[0] if self.agent else None
@@ -176,11 +167,12 @@ class OverrideBlock:
             raise ScopeError("what override() returns is entered once. Call override() again")
         app, bound = self._registry._app, self._registry._bound
         scope, build = locate(app, bound, "registry.override()")
-        scope.check_open()
+        if scope.run:  # a closed registry may be entered again, with the fakes in place
+            scope.check_open()
         if build:
             build.confine()
         for id in () if self._create else self._sources:
-            if ask(id.key, scope, None).definition is None:
+            if scope.last_table().answer(id.key).definition is None:
                 raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True")
         self._scope = OverrideScope(app if self._everywhere else ambient(app, None)[0], self._sources)
         self._scope.open(everywhere=self._everywhere)

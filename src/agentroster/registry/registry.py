@@ -46,7 +46,9 @@ class _Kind:
     def __get__(self, registry: Any, owner: type) -> Any:
         if registry is None:
             return self
-        return registry.__dict__.setdefault(self._name, View(registry, self._kind))
+        view = View(registry, self._kind)
+        # A run's registry does not keep it, since the cycle would leave both to the garbage collector.
+        return view if registry._bound else vars(registry).setdefault(self._name, view)
 
 
 class Registry:

@@ -13,6 +13,7 @@ from agentroster.errors import InvalidDefinition, ListenerFailed
 from agentroster.events.bus import Blocked, Bus
 from agentroster.events.kinds import RANKS, Level, level_of
 from agentroster.events.signals import OrderedSignal
+from agentroster.events.subscriptions import Subscription
 from agentroster.loops import Loop
 from agentroster.registry.drafts import ScopedDraft
 from agentroster.registry.listeners import Listener
@@ -112,7 +113,8 @@ class Reporter:
             listener.give_up()
         self.loop = None
         for subscription in self.bus.subscriptions.everyone():
-            subscription.close()
+            if isinstance(subscription, Subscription):
+                subscription.close()
 
     def _listeners(self, table: Table) -> OrderedSignal:
         signal: OrderedSignal | None = table.memo.get("listeners")

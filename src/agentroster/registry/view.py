@@ -17,7 +17,7 @@ from agentroster.events.kinds import LEVELS
 from agentroster.providers.sources import Component
 from agentroster.registry.describe import describe
 from agentroster.registry.invoke import invoke
-from agentroster.scopes import changes
+from agentroster.scopes import changes, plans
 from agentroster.scopes.build import Build
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, ask, find, provide
@@ -58,10 +58,9 @@ class View:
         question = self._prefix + ref if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
         scope, build = locate_use(registry._app, registry._bound, question)
         if expected is None and not scope.owner.tracing:
-            return provide(find(question, scope, build), scope, build)
+            return plans.get(question, scope, build)
         with traced(scope, "lookup", question):
-            definition = find(question, scope, build)
-            return _checked(provide(definition, scope, build), expected, definition)
+            return _checked(plans.get(question, scope, build), expected, question, scope)
 
     @overload
     async def aget(self, ref: str) -> Any: ...
@@ -70,9 +69,10 @@ class View:
     async def aget(self, ref: str, expected: Any = None) -> Any:
         """Like `get`, for a component that is async or depends on one that is."""
         question, scope, build = self._use(ref)
+        if expected is None and not scope.owner.tracing:
+            return await plans.aget(question, scope, build)
         with traced(scope, "lookup", question):
-            definition = find(question, scope, build)
-            return _checked(await aprovide(definition, scope, build), expected, definition)
+            return _checked(await plans.aget(question, scope, build), expected, question, scope)
 
     def __getitem__(self, ref: str) -> Any:
         return self.get(ref)
@@ -194,14 +194,12 @@ def _trace(scope: Scope, step: str, id: ComponentId) -> Iterator[None]:
         scope.owner.report(scope, f"registry.{step}_completed", id, {"error": error})
 
 
-def _checked(instance: Any, expected: Any, definition: Definition) -> Any:
-    if expected is None or definition.scope.role == "override":
+def _checked(instance: Any, expected: Any, question: str, scope: Scope) -> Any:
+    cls = expected if isinstance(expected, type | UnionType | None) else get_origin(expected) or expected
+    if cls is None or isinstance(instance, cls) or scope.last_table().answer(question).fakes:
         return instance
-    cls = get_origin(expected) or expected
-    if not isinstance(instance, expected if isinstance(expected, UnionType) else cls):
-        name = getattr(cls, "__name__", expected)
-        raise TypeMismatch(f"{definition.id.label} is a {type(instance).__name__}, not a {name}")
-    return instance
+    name = getattr(cls, "__name__", expected)
+    raise TypeMismatch(f"{ComponentId(question).label} is a {type(instance).__name__}, not a {name}")
 
 
 def _buildable(definition: Definition) -> Definition:

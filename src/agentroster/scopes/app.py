@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from agentroster.components.config import new_id
 from agentroster.components.ids import ComponentId
+from agentroster.loops import Latch
 from agentroster.scopes.definition import Definition
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.reaper import Reaper
@@ -32,7 +33,7 @@ class AppScope(Scope):
         self.lock = threading.RLock()
         super().__init__(self, Layer())
         self.define = define
-        """Turns a source into a definition."""
+        """Turns a source into a definition. `NOTHING` stands for `Required()`."""
         self.new_id: Callable[[], str] = new_id
         self.before_run: Callable[[], None] | None = None
         """Lets a container notice changes to its providers."""
@@ -46,8 +47,8 @@ class AppScope(Scope):
         self.everywhere: list[OverrideScope] = []
         self.open_overrides = 0
         self.lookups: WeakValueDictionary[Hashable, Lookup] = WeakValueDictionary()
-        self.waits: dict[object, tuple[list[Build], Build]] = {}
-        """For each waiting lookup: the builds that it holds up, and the build that it waits for."""
+        self.waits: dict[object, tuple[list[Build], Build, Latch]] = {}
+        """For each waiting lookup: the builds that it holds up, the build that it waits for, and its latch."""
         self.locked = False
         self.entered = 0
         self.entered_async = 0

@@ -45,6 +45,7 @@ class Build(Frame):
         "lookups",
         "order",
         "parent",
+        "path",
         "reads_config",
         "ready",
         "scope",
@@ -62,9 +63,13 @@ class Build(Frame):
         home: Scope,
         config_scope: Scope,
         cached: bool,
+        outer: Frame | None,
+        lookups: frozenset[Lookup] = frozenset(),
+        conditions: frozenset[Condition] = frozenset(),
+        path: tuple[str, ...] = (),
     ) -> None:
         self.owner = scope.owner
-        self.outer = CURRENT.get()
+        self.outer = outer
         self.definition = definition
         self.scope = scope
         self.parent = parent
@@ -72,14 +77,15 @@ class Build(Frame):
         self.config_scope = config_scope
         self.cached = cached
         self.value: Any = NOTHING
-        self.lookups: set[Lookup] = set()
-        self.conditions: set[Condition] = set()
+        self.lookups = lookups
+        self.conditions = conditions
         self.fakes: tuple[OverrideScope, ...] = ()
         self.closers: tuple[Closer, ...] = ()
         self.secrets: tuple[Any, ...] = ()  # credentials that were built for it alone
         self.reads_config = self.is_async = False
         self.order = 0  # when it finished, if it has closers
-        self.unfinished = 0  # builds beneath it that are still going
+        self.unfinished: tuple[Build, ...] = ()  # builds beneath it that are still going
+        self.path = path  # dependents that a plan will build later, for messages
         self.thread = get_ident()
         self.latch: Latch | None = None
         self.ready: dict[Definition, list[Any]] | None = None  # async dependencies, awaited in advance
@@ -90,14 +96,16 @@ class Build(Frame):
             return False
         if self.lookups and not table.agrees(self.lookups):
             return False
-        for condition in self.conditions if self.owner is None else tuple(self.conditions):
-            if not condition.holds():
-                return False
-        return True
+        return all(condition.holds() for condition in self.conditions)
+
+    def depends_on(self, condition: Condition) -> None:
+        with self.scope.owner.lock:
+            self.conditions |= {condition}
 
     def saw(self, lookup: Lookup, scope: Scope) -> None:
         """Record a lookup made in `scope`, which is this build's own or the root."""
-        self.lookups.add(lookup if scope is self.scope else at_root(scope.owner, lookup))
+        with scope.owner.lock:
+            self.lookups |= {lookup if scope is self.scope else at_root(scope.owner, lookup)}
         if lookup.home.depth > self.home.depth:
             self.tie(lookup.home)
 
@@ -105,13 +113,12 @@ class Build(Frame):
         """Take on all that `other`, which was looked up in `scope`, depended on."""
         if self.owner is None:
             return
-        self.conditions |= other.conditions
-        if scope is not self.scope:
-            self.lookups |= {at_root(scope.owner, lookup) for lookup in other.lookups}
-        else:
-            self.lookups |= other.lookups
-            if other.reads_config:
-                self.read_config()
+        own = scope is self.scope
+        with scope.owner.lock:
+            self.conditions |= other.conditions
+            self.lookups |= other.lookups if own else {at_root(scope.owner, lookup) for lookup in other.lookups}
+        if own and other.reads_config:
+            self.read_config()
         if other.is_async:
             self.is_async = True
         if other.home.depth > self.home.depth:
@@ -188,5 +195,5 @@ def builds_in_progress() -> list[Build]:
 
 def needed_by() -> str:
     """A line for a message, with the path that led here. Empty outside a build."""
-    path = " -> ".join(build.definition.id for build in builds_in_progress())
+    path = " -> ".join(id for build in builds_in_progress() for id in (*build.path, build.definition.id))
     return f"\n  needed by {path}" if path else ""

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
@@ -21,6 +21,7 @@ class Frame:
 
     __slots__ = ("outer", "owner")
 
+    role: ClassVar[str] = "frame"
     owner: AppScope | None
     outer: Frame | None
 

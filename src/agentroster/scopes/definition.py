@@ -43,6 +43,9 @@ class Recipe(Condition, Protocol):
 
     def make(self, build: Build, call: Arguments | None) -> Any: ...
 
+    def arguments(self) -> Mapping[int | str, str | Callable[[Build], Any]] | None:
+        """By position, then by name: each a reference or a getter. `None` if it does more than call `target`."""
+
     async def amake(self, build: Build, call: Arguments | None) -> Any: ...
 
 

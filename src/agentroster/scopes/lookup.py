@@ -19,7 +19,7 @@ from agentroster.scopes.sharing import claim, publish, queued_behind, refuse_cyc
 from agentroster.scopes.table import Lookup, Table
 from agentroster.scopes.teardown import Teardown, log
 
-_UNFINISHED = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
+UNFINISHED = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
 
 
 def ask(question: str, scope: Scope, parent: Build | None) -> Lookup:
@@ -87,18 +87,15 @@ def provide(definition: Definition, scope: Scope, parent: Build | None, call: Ar
         if parent is not None:
             refuse_cycle(build)
         recipe = definition.recipe()
-        build.conditions.add(recipe)
+        build.depends_on(recipe)
         if recipe.is_async:
             raise needs_aget(definition)
         value = recipe.make(build, call)
-        if type(value) in _UNFINISHED:
-            if type(value) is not GeneratorType:
-                getattr(value, "close", bool)()  # or Python warns that it was never awaited
-                raise needs_aget(definition)
-            value = _open(build, value)
+        if type(value) in UNFINISHED:
+            value = open_generator(build, value)
         publish(build, value)
     except BaseException as error:
-        log(_abandon(build, error).run())
+        log(abandon(build, error).run())
         raise
     finally:
         CURRENT.reset(token)
@@ -130,7 +127,7 @@ async def aprovide(definition: Definition, scope: Scope, parent: Build | None, c
         if parent is not None:
             refuse_cycle(build)
         recipe = definition.recipe()
-        build.conditions.add(recipe)
+        build.depends_on(recipe)
         build.is_async = recipe.is_async
         for id in definition.options.get("dependencies", ()):
             if _is_async(id, scope.current_table(), set()):
@@ -143,10 +140,10 @@ async def aprovide(definition: Definition, scope: Scope, parent: Build | None, c
             build.is_async = True
             value = await _aopen(build, value)
         elif type(value) is GeneratorType:
-            value = _open(build, value)
+            value = open_generator(build, value)
         publish(build, value)
     except BaseException as error:
-        log(await _abandon(build, error).arun())
+        log(await abandon(build, error).arun())
         raise
     finally:
         if CURRENT.get() is build:  # it is not when the garbage collector closes this coroutine
@@ -191,7 +188,10 @@ def _plain(definition: Definition, scope: Scope) -> Any:
     return definition.value
 
 
-def _open(build: Build, generator: Any) -> Any:
+def open_generator(build: Build, generator: Any) -> Any:
+    if type(generator) is not GeneratorType:
+        getattr(generator, "close", bool)()  # or Python warns that it was never awaited
+        raise needs_aget(build.definition)
     _keeper(build)
     closer = SyncCloser(build.definition.id, build)
     return _opened(build, closer, closer.open(generator))
@@ -227,7 +227,7 @@ def _keeper(build: Build) -> Scope:
 
 def _opened(build: Build, closer: Closer, value: Any) -> Any:
     build.closers += (closer,)
-    build.conditions.add(closer)
+    build.depends_on(closer)
     return value
 
 
@@ -237,7 +237,7 @@ def _evict(closer: Closer, keeper: Scope) -> None:
         keeper.owner.reaper.sweep()
 
 
-def _abandon(build: Build, error: BaseException) -> Teardown:
+def abandon(build: Build, error: BaseException) -> Teardown:
     """Give up a build. Returns the teardown of what it had opened so far."""
     noted = any(note.startswith("while building ") for note in getattr(error, "__notes__", ()))
     if isinstance(error, Exception) and not isinstance(error, RegistryError) and not noted:
@@ -251,7 +251,7 @@ def _abandon(build: Build, error: BaseException) -> Teardown:
 
 def not_found(id: ComponentId, scope: Scope) -> ComponentNotFound:
     """Reads the same whether the component is filtered out or was never there."""
-    table = scope.current_table()
+    table = scope.last_table()
     target = table.follow(id)[-1]
     visible = (lookup.declared for lookup in table.visible(id.kind))
     hint = did_you_mean(id.ref, [d.id.ref for d in visible if d and not d.options.get("hidden")])

@@ -33,8 +33,6 @@ def ambient(app: AppScope, asked: str | None) -> tuple[Scope, Build | None]:
 
 def locate(app: AppScope, bound: Scope | None, asked: str) -> tuple[Scope, Build | None]:
     """Where a lookup happens, for a registry that is `bound` to the app or a run, or follows the context."""
-    if bound is not None and CURRENT.get() is bound:
-        return bound, None
     here, build = ambient(app, None if bound is app else asked)
     if bound is None or (bound is here.keeper and bound is not app):
         return here, build
@@ -48,6 +46,9 @@ def locate(app: AppScope, bound: Scope | None, asked: str) -> tuple[Scope, Build
 
 def locate_use(app: AppScope, bound: Scope | None, asked: str) -> tuple[Scope, Build | None]:
     """Like `locate`, for getting or invoking. A lost context must not pass for the app."""
+    frame: Any = CURRENT.get()
+    if frame is not None and frame.role == "run" and frame.owner is app and not frame.closed and bound in (None, frame):
+        return frame, None
     scope, build = position = locate(app, bound, asked)
     if scope.run is None and bound is None and build is None and not scope.tenant and app.tenants.declared:
         scope.check_open()

@@ -12,6 +12,7 @@ from agentroster.components.ids import ComponentId
 from agentroster.components.settings import Sources
 from agentroster.errors import ScopeClosed, UnknownTenant
 from agentroster.events.secrets import Configurable
+from agentroster.scopes.context import CURRENT
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.position import ambient
@@ -78,8 +79,14 @@ class RunScope(Scope):
             )
         self.tenant_id: str | None = None if tenant is NOTHING else tenant
 
-        detached = parent is not NOTHING or bound is app
-        here, build = ambient(app, None if detached else "registry.run()")
+        if bound is not None or parent is not NOTHING or CURRENT.get() is not None:
+            self._find_parent(bound, parent)
+        if sources or settings or self.continues:
+            self._make_layer(sources or {})
+
+    def _find_parent(self, bound: Scope | None, parent: Any) -> None:
+        detached = parent is not NOTHING or bound is self.owner
+        here, build = ambient(self.owner, None if detached else "registry.run()")
         if build and (not detached or build.scope.current_table().overrides):
             build.confine()  # what is looked up inside the new run is not recorded
         self.overrides = here.overrides
@@ -87,8 +94,6 @@ class RunScope(Scope):
             self._descend_from(bound or here)
         elif parent is not NOTHING and parent is not None:
             self._continue(parent)
-        if sources or settings or self.continues:
-            self._make_layer(sources or {})
 
     def _descend_from(self, here: Scope) -> None:
         if here.overrides is not self.overrides:
@@ -115,29 +120,40 @@ class RunScope(Scope):
         definitions = [self.owner.define(id, source, self) for id, source in sources.items()]
         if config := self.continues:
             allow, deny = intersect(config.allow, allow), unite(config.deny, deny)
-            definitions += [Definition(id, self) for id in brought(config) if id not in sources]
+            definitions += [self.owner.define(id, NOTHING, self) for id in brought(config) if id not in sources]
         if definitions or allow or deny or "resolver" in self.settings:
             self.layer = Layer(definitions, allow, deny, self.settings.get("resolver"))
 
-    def attach(self, parent: Scope | None = None) -> None:
-        """Join the open scopes: under `parent`, a tenant; else under the parent run or the app."""
+    def attach(self, parent: Scope) -> None:
+        """Join the open scopes, under the lock. `parent` is the parent run, else the tenant, else the app."""
         app, up = self.owner, self.up
-        with app.lock:
-            parent = parent or up or app
-            if parent.closing or app.closing:
-                parent.check_open()
-                raise ScopeClosed(f"a run cannot start while the {parent.role} around it is closing")
-            self.place_under(parent)
-            self.run = self
-            if up is None:
-                self.root = self
-                app.reaper.open_runs.add(self)
-            elif up.children is None:
-                up.children = {self}
-            else:
-                up.children.add(self)
-            if self.layer is None and self.overrides == parent.overrides:
-                self.table = parent.table
+        if parent.closing or app.closing:
+            parent.check_open()
+            raise ScopeClosed(f"a run cannot start while the {parent.role} around it is closing")
+        self.parent, self.depth, self.tenant = parent, parent.depth + 1, parent.tenant
+        self.run, self.root = self, parent.root or self
+        if up is None:
+            app.reaper.open_runs.add(self)
+        elif up.children is None:
+            up.children = {self}
+        else:
+            up.children.add(self)
+        if self.layer is None and self.overrides == parent.overrides:
+            self.table = parent.current_table() if parent.table.stale else parent.table
+
+    def join(self) -> None:
+        """Open the run, loading its tenant if need be."""
+        if self.tenant_id is None or self.up:
+            with self.owner.lock:
+                self.attach(self.up or self.owner)
+        else:
+            self.owner.tenants.join(self, self.tenant_id)
+
+    async def ajoin(self) -> None:
+        if self.tenant_id is None or self.up:
+            self.join()
+        else:
+            await self.owner.tenants.ajoin(self, self.tenant_id)
 
     @property
     def config(self) -> RunConfig:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MAX_SECRETS = 1024
 
 UNSET_TABLE: Any = object.__new__(Table)
-UNSET_TABLE.stale = True
+UNSET_TABLE.stale, UNSET_TABLE.plans, UNSET_TABLE.answers = True, {}, {}
 
 
 class Scope(Frame):
@@ -119,7 +119,7 @@ class Scope(Frame):
         app, parent = self.owner, self.parent
         with app.lock:
             self.check_open()
-            if parent and not self.layer and self.role != "override" and self.overrides == parent.overrides:
+            if parent and not self.layer and self.role == "run" and self.overrides == parent.overrides:
                 self.table = parent.current_table()
                 return self.table
             self.table = table = self._new_table()
@@ -140,7 +140,7 @@ class Scope(Frame):
 
     def check_open(self) -> None:
         if self.owner.closed:
-            raise ScopeClosed("the registry is closed")
+            raise ScopeClosed("the registry is closed. To open it again, enter it with `with` or `async with`")
         if self.run and self.run.closed:
             raise ScopeClosed(
                 f"the run has ended{' ' + self.label if self.tenant else ''}. "
@@ -177,7 +177,7 @@ class Scope(Frame):
     def enter(self) -> None:
         """Become the current scope."""
         outer = CURRENT.get()
-        while isinstance(outer, Scope) and outer.owner is self.owner:  # shadowed, so not worth keeping
+        while outer and outer.owner is self.owner and isinstance(outer, Scope):  # shadowed, so not worth keeping
             outer = outer.outer
         self.outer = outer
         self._token = CURRENT.set(self)

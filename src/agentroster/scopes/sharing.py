@@ -10,6 +10,7 @@ from typing import Any
 from agentroster.errors import DependencyCycle, ScopeClosed, ScopeError
 from agentroster.loops import Latch
 from agentroster.scopes.build import Build, builds_in_progress, finished, needed_by
+from agentroster.scopes.context import CURRENT
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.overrides import OverrideScope
 from agentroster.scopes.reaper import outdated
@@ -35,31 +36,39 @@ def claim(
     if definition.scope.depth > widest.depth and definition.scope.role != "override":
         widest = definition.scope
 
-    build = None
-    while build is None:
-        turn = definition.turn
+    while True:
+        turn, others = definition.turn, widest.instances.get(definition)
         home: Any = scope
         while cached:
             for other in home.instances.get(definition, ()):
                 if other.serves(scope.current_table(), config_scope):
-                    if other.value is not NOTHING or (other.owner and other not in ignored):
+                    if (other.owner and other not in ignored) or other.value is not NOTHING:
                         return other, False
-                elif home.run is None and any(c.lapsed() for c in tuple(other.conditions)):
+                elif home.run is None and any(c.lapsed() for c in other.conditions):
                     scope.owner.reaper.sweep()
             if home is widest:
                 break
             home = home.parent
+        build = Build(definition, scope, parent, widest, config_scope, cached, CURRENT.get())
         with scope.owner.lock:
-            if definition.turn == turn:
-                build = Build(definition, scope, parent, widest, config_scope, cached)
-                if cached:
-                    widest.instances[definition] = (*widest.instances.get(definition, ()), build)
-                    definition.turn += 1
-                if parent is not None:
-                    parent.unfinished += 1
+            if cached and not (definition.turn == turn and _enter(build, others)):
+                continue
+            if parent is not None:
+                parent.unfinished += (build,)
+            break
     if parent is not None and widest.depth > parent.home.depth:
         parent.tie(widest)
     return build, True
+
+
+def _enter(build: Build, others: tuple[Build, ...] | None) -> bool:
+    """Put the build in its home's cache, unless that has changed. A plan claims an empty place without the lock."""
+    instances, definition, claim = build.home.instances, build.definition, (*(others or ()), build)
+    if instances.setdefault(definition, claim) not in (claim, others):
+        return False
+    instances[definition] = claim
+    definition.turn += 1
+    return True
 
 
 def refuse_cycle(build: Build) -> None:
@@ -81,14 +90,15 @@ def queued_behind(other: Build, scope: Scope, *, blocking: bool) -> Iterator[Lat
             if path[-1] in mine:
                 raise _cycle([*mine, *path])
             stuck |= blocking and path[-1].thread == get_ident()
-            paths += [[*path, b] for held, b in app.waits.values() if path[-1] in held and b not in path]
-        app.waits[key] = (mine, other)
+            waits = (b for held, b, woken in app.waits.values() if path[-1] in held and not woken.is_set)
+            paths += [[*path, build] for build in waits if build.owner and build not in path]
         if other.home in scope.chain():
             latch = other.latch = other.latch or latch
         if other.owner is None or latch is not other.latch:  # it finished or moved away just now
             latch.set()
+        app.waits[key] = (mine, other, latch)
     try:
-        yield None if stuck else latch
+        yield None if stuck and not latch.is_set else latch
     finally:
         with app.lock:
             del app.waits[key]
@@ -101,7 +111,7 @@ def publish(build: Build, value: Any) -> None:
         build.confine()
     with app.lock:
         if app.open_overrides or build.home.run is None:
-            had_a_say = {build.definition.scope, *(fake for x in tuple(build.lookups) for fake in x.fakes)}
+            had_a_say = {build.definition.scope, *(fake for x in build.lookups for fake in x.fakes)}
             fakes = (scope for scope in had_a_say if isinstance(scope, OverrideScope))
             build.fakes = tuple(sorted(fakes, key=lambda scope: scope.order))
         if build.definition.id.kind == "credential":
@@ -140,7 +150,7 @@ def withdraw(build: Build) -> None:
 
 def _end(build: Build, outer: Any, value: Any) -> None:
     if (parent := build.parent) is not None:
-        parent.unfinished -= 1
+        parent.unfinished = tuple(other for other in parent.unfinished if other is not build)
         parent.used(build, build.scope)  # also after a failure, which the factory above may catch
     build.value = value
     build.outer = outer

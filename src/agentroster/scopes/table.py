@@ -5,7 +5,7 @@ Scopes that add nothing share the table of the scope outside them, so a plain ru
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 from agentroster.components.access import admits
@@ -43,7 +43,19 @@ class Lookup:
 
 
 class Table:
-    __slots__ = ("__weakref__", "_app", "_chain", "_misses", "answers", "known", "memo", "overrides", "stale")
+    __slots__ = (
+        "__weakref__",
+        "_app",
+        "_chain",
+        "_misses",
+        "answers",
+        "is_shared",
+        "known",
+        "memo",
+        "overrides",
+        "plans",
+        "stale",
+    )
 
     def __init__(self, app: AppScope, chain: Sequence[Scope], overrides: Iterable[Scope]) -> None:
         """`chain` has the app, the tenant and the runs, outermost first. `overrides` has the oldest first."""
@@ -54,6 +66,8 @@ class Table:
         self.answers: dict[str, Lookup] = {}
         self.known: set[Lookup] = set()
         self.memo: dict[str, Any] = {}  # for what the registry derives from these layers
+        self.is_shared = not self.overrides and not any(scope.run for scope in self._chain)
+        self.plans: dict[str, Any] = {}
         self.stale = False
 
     def answer(self, question: str) -> Lookup:
@@ -68,9 +82,9 @@ class Table:
                     self._misses, self.answers, self.known = 0, {}, set()
         return lookup
 
-    def agrees(self, lookups: set[Lookup]) -> bool:
+    def agrees(self, lookups: Set[Lookup]) -> bool:
         """Whether each of `lookups` would get the same answer here."""
-        return lookups <= self.known or all(self.answer(x.question) is x for x in tuple(lookups))
+        return lookups <= self.known or all(self.answer(x.question) is x for x in lookups)
 
     def visible(self, kind: str) -> list[Lookup]:
         return listed(self.answer(LIST + kind))

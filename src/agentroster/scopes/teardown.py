@@ -29,8 +29,9 @@ def log_failure(what: str, error: BaseException) -> None:
         for inner in error.exceptions:
             log_failure(what, inner)
         return
-    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    logger.error("%s raised %s\n%s", what, type(error).__name__, frames)
+    steps = traceback.walk_tb(error.__traceback__)
+    where = (f'\n  File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in steps)
+    logger.error("%s raised %s%s", what, type(error).__name__, "".join(where))
 
 
 class Teardown:

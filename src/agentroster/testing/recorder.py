@@ -1,0 +1,107 @@
+"""`EventRecorder`: keeps a registry's events, for assertions."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+from agentroster.components.ids import ComponentId
+from agentroster.events.bus import Blocked, Receiver
+from agentroster.events.envelope import RegistryEvent
+from agentroster.events.filters import EventFilter
+from agentroster.events.tree import RunTree
+from agentroster.registry.registry import Registry
+
+
+class Seen:
+    """A place in the recording. A further `saw` looks only at what came after it."""
+
+    def __init__(self, events: list[RegistryEvent], position: int = -1) -> None:
+        self.events = events
+        self._position = position
+
+    @property
+    def event(self) -> RegistryEvent:
+        """The event that `saw` found."""
+        return self.events[self._position]
+
+    def saw(self, kind: str, component: str | None = None) -> Seen:
+        """Fail unless there was such an event. `kind` may be a pattern, and `component` an id or a bare name."""
+        __tracebackhide__ = True
+        positions = self._find(kind, component)
+        if later := [position for position in positions if position > self._position]:
+            return Seen(self.events, later[0])
+        after = f" after {self.event.kind}, only before it" if positions else ""
+        raise self._failure(f"saw no {_wanted(kind, component)}{after}")
+
+    def never(self, kind: str, component: str | None = None) -> Self:
+        """Fail if there was such an event, anywhere in the recording."""
+        __tracebackhide__ = True
+        if positions := self._find(kind, component):
+            raise self._failure(f"expected no {_wanted(kind, component)}, but saw {len(positions)}")
+        return self
+
+    def _find(self, kind: str, component: str | None) -> list[int]:
+        def is_it(id: ComponentId | None) -> bool:
+            if component is None or id is None:
+                return component is None
+            return ComponentId(component, None if ":" in component else id.kind) in (id, id.key)
+
+        return [n for n, event in enumerate(self.events) if fnmatchcase(event.kind, kind) and is_it(event.component)]
+
+    def _failure(self, message: str) -> AssertionError:
+        outside = [f"{event.kind} {event.component or ''}" for event in self.events if not event.run]
+        return AssertionError("\n".join([message, RunTree(self.events).text(times=False) or "(no runs)", *outside]))
+
+
+def _wanted(kind: str, component: str | None) -> str:
+    return f"{kind} of {component}" if component else kind
+
+
+class _Tap(Receiver):
+    events: list[RegistryEvent]
+
+    def __call__(self, event: RegistryEvent, blocked: Blocked | None) -> None:
+        self.events.append(event)
+
+
+class EventRecorder(Seen):
+    """Records every tenant's events, in every thread, from now until `close()` or the end of its `with` block."""
+
+    def __init__(self, registry: Registry, filter: EventFilter | None = None, *, content: bool = False) -> None:
+        super().__init__([])
+        self._bus = registry._reporter.bus
+        self._tap = _Tap("the recorder", filter, content=content, redact=None)
+        self._tap.events = self.events
+        self._recording = True
+        self._bus.note_interest(self._tap.filter, +1)
+        self._bus.subscriptions.connect(self._tap)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._recording:
+            self._recording = False
+            self._bus.subscriptions.disconnect(self._tap)
+            self._bus.note_interest(self._tap.filter, -1)
+
+    @property
+    def tree(self) -> RunTree:
+        return RunTree(self.events)
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        """The events as JSON that is the same each time: without times or empty fields, and with ids numbered."""
+        numbers: dict[str, int] = {}
+        records = []
+        for event in self.events:
+            record = event.model_dump(mode="json", exclude={"version", "time", "level"})
+            record |= record.pop("run") or {}
+            for name in ("root_run_id", "parent_run_id", "run_id", "parent", "span_id", "id"):
+                if id := record.get(name):
+                    record[name] = numbers.setdefault(id, len(numbers) + 1)
+            records.append({name: value for name, value in record.items() if value})
+        return records
