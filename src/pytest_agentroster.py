@@ -12,9 +12,9 @@ import pytest
 
 if TYPE_CHECKING:
     from agentroster import Registry
-    from agentroster.testing import EventRecorder
+    from agentroster.testing import EventRecorder, plugin
 
-_LOSSES: pytest.StashKey[Losses] = pytest.StashKey()
+_LOSSES: pytest.StashKey[plugin.Losses] = pytest.StashKey()
 
 
 @pytest.fixture

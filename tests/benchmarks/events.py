@@ -43,7 +43,6 @@ async def add(a: int, b: int) -> int:
 
 
 class Handler(BaseCallbackHandler):
-    run_inline = True  # LangChain's quickest way: otherwise each callback goes to a thread
     calls = 0
 
     def on_tool_start(self, *args, **kwargs):
@@ -53,7 +52,7 @@ class Handler(BaseCallbackHandler):
 
 
 def invoking():
-    registry, handler, langchain_tool, heard = make_registry(), Handler(), tool(add), []
+    registry, handler, inline, langchain_tool, heard = make_registry(), Handler(), Handler(), tool(add), []
     registry.tools.register(add)
     registry.listeners.register("count", lambda event: heard.append(None), filter=EventFilter(kinds=["tool.*ed"]))
     heard.clear()
@@ -63,14 +62,19 @@ def invoking():
             for _ in range(count):
                 await registry.tools.invoke("add", {"a": 1, "b": 2})
 
-    async def theirs(count):
+    async def theirs(count, handler):
         for _ in range(count):
             await langchain_tool.ainvoke({"a": 1, "b": 2}, {"callbacks": [handler]})
 
+    inline.run_inline = True  # LangChain's quickest way: by default each callback goes to a thread
     with asyncio.Runner() as runner:
-        contenders = {"agentroster": ours, "LangChain": theirs}
-        samples = interleaved({name: (lambda n, fn=fn: runner.run(fn(n)), 100) for name, fn in contenders.items()})
-    assert len(heard) == handler.calls > 0
+        contenders = {
+            "agentroster": ours,
+            "LangChain": lambda count: theirs(count, handler),
+            "LangChain, with run_inline": lambda count: theirs(count, inline),
+        }
+        samples = interleaved({name: (lambda n, fn=fn: runner.run(fn(n)), 50) for name, fn in contenders.items()})
+    assert len(heard) == handler.calls == inline.calls > 0
     report("Invoking an async tool, with one listener or handler", samples, "LangChain")
 
 

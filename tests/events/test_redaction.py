@@ -265,8 +265,11 @@ async def test_cyclic_huge_and_non_json_payloads_are_bounded_and_crash_nothing(r
 def test_ordinary_values_arrive_as_json(registry, shown):
     payload = {"cost": Decimal("0.10"), "day": date(2000, 1, 2), "m": Model(field={1}), "o": Opaque(1), "c": cyclic()}
     assert shown(registry, payload) == {
-        "cost": "0.10", "day": "2000-01-02", "m": {"field": [1]},
-        "o": {"type": "Opaque", "size": None}, "c": {"list": ["[cycle]"]},
+        "cost": "0.10",
+        "day": "2000-01-02",
+        "m": {"field": [1]},
+        "o": {"type": "Opaque", "size": None},
+        "c": {"list": ["[cycle]"]},
     }
 
 

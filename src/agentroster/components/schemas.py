@@ -26,7 +26,8 @@ class ToolInterface:
     `bound` already, as by `functools.partial`.
     """
 
-    def __init__(self, name: str, signature: Signature, bound: Iterable[str] = ()) -> None:
+    def __init__(self, name: str, signature: Signature, bound: Iterable[str], *, is_async: bool) -> None:
+        self.is_async = is_async
         self._name = name
         self._returns = signature.return_annotation
         parameters = signature.parameters.values()
@@ -41,11 +42,12 @@ class ToolInterface:
     def validate(self, input: Mapping[str, Any]) -> dict[str, Any]:
         """The keyword arguments for a call. Raises pydantic's `ValidationError`."""
         arguments: dict[str, Any] = self._adapter.validate_python(dict(input))
-        if taken := self._reserved.intersection(arguments):  # they can get this far through **kwargs
+        if self._reserved and (taken := self._reserved.intersection(arguments)):  # they get this far by **kwargs
             raise TypeMismatch(f"{self._name} takes no argument {min(taken)!r} from its caller")
-        # Plain defaults are left to the callee, which may be a fake with fewer parameters.
-        unset = [p.name for p in self._parameters if p.name not in input and arguments.get(p.name) is p.default]
-        return {name: value for name, value in arguments.items() if name not in unset}
+        for parameter in self._parameters:  # plain defaults are left to the callee, which may be a simpler fake
+            if parameter.name not in input and arguments.get(parameter.name, self) is parameter.default:
+                del arguments[parameter.name]
+        return arguments
 
     def input_schema(self) -> dict[str, Any]:
         if unknown := [p.annotation for p in self._parameters if isinstance(p.annotation, str)]:

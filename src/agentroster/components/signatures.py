@@ -20,9 +20,8 @@ def function_of(target: Any) -> Any:
 
 
 def is_async(target: Any) -> bool:
-    """Whether calling `target` is known to give a coroutine or an async generator."""
-    candidates = (target, function_of(target))
-    return any(inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn) for fn in candidates)
+    """Whether calling `target` is known to give a coroutine."""
+    return inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(function_of(target))
 
 
 def positional_names(target: Any) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """What the registry reports, how it reaches receivers, and views and listeners to use with it."""
 
 from agentroster.events.sinks import ConsoleListener, JsonlListener, LogListener, read_events
-from agentroster.events.tree import Node, RunTree
+from agentroster.events.tree import Node, RunTree, printable
 from agentroster.events.views import EventView, GraphChanges, StreamedText, ToolTimeline, Usage
 
 __all__ = [
@@ -15,5 +15,6 @@ __all__ = [
     "StreamedText",
     "ToolTimeline",
     "Usage",
+    "printable",
     "read_events",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -33,7 +33,7 @@ class Draft(Heading, Protocol):
 
     def ancestors(self) -> Iterator[str]: ...
 
-    def event(self, *, content: bool) -> RegistryEvent: ...
+    def event(self, content: bool) -> RegistryEvent: ...
 
 
 class Receiver:
@@ -56,7 +56,10 @@ class Receiver:
         self.redact = redact
         self.required = required
 
-    def __call__(self, event: RegistryEvent, blocked: Blocked | None) -> None:
+    def __call__(self, sender: object, event: RegistryEvent) -> None:
+        self.receive(event, None)
+
+    def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
         """Take the event. `blocked` is given if the emitter can wait for room."""
         raise NotImplementedError
 
@@ -114,27 +117,27 @@ class Bus:
             self.failures += 1
 
     def deliver(
-        self, draft: Draft, receivers: Iterable[Receiver], blocked: Blocked | None
+        self, draft: Draft, receivers: list[Receiver], blocked: Blocked | None
     ) -> tuple[list[tuple[str, Exception]], ListenerFailed | None]:
         """Returns who failed and how, and the error for the run if one of them is required."""
         busy = RECEIVING.get()
         sender = draft.component and draft.component.key
-        connected: list[Any] = [fn for signal in self._signals_for(draft.kind) for fn in signal.snapshot(sender)]
+        everyone: list[Any] = receivers
+        if self._signals:
+            everyone = [fn for signal in self._signals_for(draft.kind) for fn in signal.snapshot(sender)] + receivers
         failures: list[tuple[str, Exception]] = []
         fatal = None
-        for receiver in connected + list(receivers):
+        for receiver in everyone:
             own = receiver if isinstance(receiver, Receiver) else None
-            if receiver in busy or (own and not own.filter.matches(draft, draft.ancestors())):
+            if receiver in busy or (own and not own.filter.matches(draft, draft.ancestors)):
                 continue
             token = RECEIVING.set((*busy, receiver))
             try:
-                if own:
-                    own(
-                        redacted(draft.event(content=own.content), [own.redact] if own.redact else ()),
-                        blocked,
-                    )
+                if own is None:
+                    receiver(sender, event=draft.event(False))
                 else:
-                    receiver(sender, event=draft.event(content=False))
+                    event = draft.event(own.content)
+                    own.receive(redacted(event, [own.redact]) if own.redact else event, blocked)
             except Exception as error:
                 name = own.name if own else getattr(receiver, "__qualname__", type(receiver).__name__)
                 if not any(error is earlier for _, earlier in failures):  # one hook fails for all of them

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -22,7 +22,7 @@ _Frozen = Annotated[Mapping[str, Any], WrapValidator(_frozen)]
 class RunInfo(BaseModel):
     """Where in the run tree an event belongs."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True)
 
     run_id: str
     parent_run_id: str | None = None
@@ -35,7 +35,7 @@ class RunInfo(BaseModel):
 class RegistryEvent(BaseModel):
     """One thing that happened. It is frozen throughout, since all receivers share it."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True)
 
     version: Literal[1] = 1
     id: str
@@ -51,3 +51,17 @@ class RegistryEvent(BaseModel):
     tags: tuple[str, ...] = ()
     metadata: _Frozen = FrozenDict()
     payload: _Frozen = FrozenDict()
+
+
+_M = TypeVar("_M", RunInfo, RegistryEvent)
+_set = object.__setattr__
+
+
+def trusted(model: type[_M], fields: dict[str, Any]) -> _M:
+    """A model from all of its fields, in their final form. It skips the work of `model_construct`."""
+    made = object.__new__(model)
+    _set(made, "__dict__", fields)
+    _set(made, "__pydantic_fields_set__", set(fields))
+    _set(made, "__pydantic_extra__", None)
+    _set(made, "__pydantic_private__", None)
+    return made

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Protocol
 
 from agentroster.components.frozen import freeze_strings
@@ -59,12 +60,10 @@ class EventFilter:
             raise InvalidDefinition(f"min_level is one of {', '.join(RANKS)}, not {self.min_level!r}")
 
     def hears(self, kind: str, level: Level) -> bool:
-        if RANKS[level] < RANKS[self.min_level]:
-            return False
-        return self.kinds is None or any(fnmatchcase(kind, pattern) for pattern in self.kinds)
+        return RANKS[level] >= RANKS[self.min_level] and (self.kinds is None or _is_one_of(kind, tuple(self.kinds)))
 
-    def matches(self, event: Heading, ancestors: Iterable[str] = ()) -> bool:
-        """`ancestors` has the ids of the runs above the event's, which names only its parent and root."""
+    def matches(self, event: Heading, ancestors: Callable[[], Iterable[str]] = tuple) -> bool:
+        """`ancestors` gives the ids of the runs above the event's, which names only its parent and root."""
         if not self.hears(event.kind, event.level) or self.tenant not in (None, event.tenant):
             return False
         id = event.component
@@ -79,14 +78,19 @@ class EventFilter:
             return True
         if (run := event.run) is None or self.thread_id not in (None, run.thread_id):
             return False
-        return self.run_id in (None, run.run_id, run.parent_run_id, run.root_run_id) or self.run_id in ancestors
+        return self.run_id in (None, run.run_id, run.parent_run_id, run.root_run_id) or self.run_id in ancestors()
 
     def select(self, events: Iterable[RegistryEvent]) -> Iterator[RegistryEvent]:
         """The matching events of a stored stream."""
-        family = {self.run_id}
+        family, unbound = {self.run_id}, replace(self, run_id=None)
         for event in events:
             if self.run_id and event.run and event.run.parent_run_id in family:
                 family.add(event.run.run_id)
             descends = self.run_id and event.run and event.run.run_id in family
-            if self.matches(event, [self.run_id] if self.run_id and descends else ()):
+            if (unbound if descends else self).matches(event):
                 yield event
+
+
+@lru_cache(maxsize=4096)
+def _is_one_of(kind: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(kind, pattern) for pattern in patterns)

@@ -28,6 +28,8 @@ CONTENT_KEYS = frozenset({
 """In a payload, what is under one of these keys is content."""
 
 _SEQUENCES = (list, tuple, set, frozenset, deque)
+_SIZED = (str, bytes, bytearray, dict, *_SEQUENCES)
+_PLAIN_NAMES = {"FrozenDict": "dict", "FrozenList": "list"}
 _WRITTEN_OUT = (date, time, timedelta, Decimal, UUID, PurePath)
 
 
@@ -39,9 +41,8 @@ class Content:
 
 
 def summary(value: Any) -> FrozenDict:
-    sized = isinstance(value, (str, bytes, bytearray, dict, *_SEQUENCES))
-    name = {"FrozenDict": "dict", "FrozenList": "list"}.get(name := type(value).__name__, name)
-    return FrozenDict(type=name, size=len(value) if sized else None)
+    name = type(value).__name__
+    return FrozenDict(type=_PLAIN_NAMES.get(name, name), size=len(value) if isinstance(value, _SIZED) else None)
 
 
 class Converter:
@@ -128,10 +129,19 @@ class Converter:
         return FrozenDict(items)
 
 
-def as_payload(kind: str, payload: Any) -> Mapping[str, Any]:
-    """A payload that is no mapping is content, and so is all that a delta says."""
+def convert_payload(kind: str, payload: Any, scrub: Scrubber, *, summarise: bool) -> FrozenDict:
     if payload is None:
-        return {}
+        return FrozenDict()
+    if summarise and type(payload) is dict and len(payload) == 1 and payload.keys() <= CONTENT_KEYS:
+        ((key, value),) = payload.items()  # as most are: an input or an output
+        if not isinstance(value, Content):
+            return FrozenDict({key: summary(value)})
+    converted: FrozenDict = Converter(scrub, summarise=summarise).convert(_as_mapping(kind, payload))
+    return converted
+
+
+def _as_mapping(kind: str, payload: Any) -> Mapping[str, Any]:
+    """A payload that is no mapping is content, and so is all that a delta says."""
     if not isinstance(payload, Mapping):
         return {"delta" if kind.endswith(".delta") else "value": payload}
     if kind.endswith(".delta"):

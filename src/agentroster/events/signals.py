@@ -26,14 +26,17 @@ class OrderedSignal(NamedSignal):
         self._lock = threading.RLock()
         self._order: dict[Any, int] = {}
         self._connections = itertools.count()
+        self._for_any: list[Any] | None = None  # the snapshot, while no receiver is weak or has a sender
 
     def connect(self, receiver: F, sender: Any = ANY, weak: bool = False) -> F:
         with self._lock:
             self._order.setdefault(make_id(receiver), next(self._connections))
+            self._for_any = None
             return super().connect(receiver, sender, weak)
 
     def _disconnect(self, receiver_id: Any, sender_id: Any) -> None:
         with self._lock:
+            self._for_any = None
             senders = self._by_receiver.get(receiver_id, set())
             for sender in list(senders) if sender_id == ANY_ID else senders & {sender_id}:
                 senders.remove(sender)
@@ -55,9 +58,13 @@ class OrderedSignal(NamedSignal):
         """The receivers for any of `senders`, in the order of their connection."""
         if not self.receivers or self.is_muted:
             return []
+        if (known := self._for_any) is not None:
+            return known.copy()
         with self._lock:
             keys = {key for s in (ANY_ID, *map(make_id, senders)) for key in self._by_sender.get(s, ())}
             found = [self.receivers[key] for key in sorted(keys, key=self._order.__getitem__)]
+            if self._by_sender.keys() == {ANY_ID} and not any(type(held) in _WEAK for held in found):
+                self._for_any = found
         return [alive for held in found if (alive := held() if type(held) in _WEAK else held) is not None]
 
 

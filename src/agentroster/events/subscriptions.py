@@ -39,7 +39,7 @@ class Subscription(Receiver):
         """How many events it has missed."""
         return self.queue.dropped
 
-    def __call__(self, event: RegistryEvent, blocked: Blocked | None) -> None:
+    def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
         if not self.queue.offer(event, may_wait=blocked is not None) and blocked is not None:
             blocked.append((self.queue, event))
 

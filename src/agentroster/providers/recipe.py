@@ -14,7 +14,7 @@ from typing import Any
 from dependency_injector import errors, providers
 
 from agentroster.components.config import RunConfig
-from agentroster.components.signatures import annotated_as, is_async, positional_names, signature_of
+from agentroster.components.signatures import annotated_as, function_of, is_async, positional_names, signature_of
 from agentroster.providers.graph import AnyProvider, called, reached, walk
 from agentroster.providers.link import UNBOUND
 from agentroster.providers.refs import Ref
@@ -128,7 +128,9 @@ class ProviderRecipe:
             source = source.last_overriding
         self._source: Any = source
         self.target: Any = getattr(source, "provides", None) if type(source) in _FACTORIES else None
-        self.is_async = self.target is not None and is_async(self.target)
+        self.is_async = self.target is not None and (
+            is_async(self.target) or inspect.isasyncgenfunction(function_of(self.target))
+        )
         self._args: list[_Argument] = []
         self._kwargs: dict[str, _Argument] = {}
         self._attributes: dict[str, _Argument] = {}

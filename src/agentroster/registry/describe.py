@@ -12,7 +12,7 @@ from typing import Any
 from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
 from agentroster.components.frozen import thaw
 from agentroster.components.schemas import ToolInterface, description_of
-from agentroster.components.signatures import signature_of
+from agentroster.components.signatures import is_async, signature_of
 from agentroster.errors import InvalidSchema
 from agentroster.events.filters import EventFilter
 from agentroster.scopes.definition import NOTHING, Definition
@@ -79,6 +79,8 @@ def declared_interface(definition: Definition) -> ToolInterface | None:
 
 def interface_of(tool: Any, definition: Definition) -> ToolInterface | None:
     """The interface of an instance that `definition` gave."""
+    if (memo := definition.memo.get("interface")) and memo[0]() is tool:
+        return memo[1]  # type: ignore[no-any-return]
     own = getattr(tool, "__dict__", {})
     by_class = inspect.isfunction(type(tool).__call__) and "__wrapped__" not in own and "__signature__" not in own
     return _remembered(
@@ -92,7 +94,7 @@ def _remembered(definition: Definition, origin: Any, tool: Any) -> ToolInterface
     if memo is None or memo[0]() is not origin:
         signature = signature_of(tool)
         bound = tool.keywords if isinstance(tool, functools.partial) else ()
-        interface = ToolInterface(definition.id.label, signature, bound) if signature else None
+        interface = ToolInterface(definition.id.label, signature, bound, is_async=is_async(tool)) if signature else None
         try:
             memo = definition.memo["interface"] = weakref.ref(origin), interface
         except TypeError:  # it takes no weak reference

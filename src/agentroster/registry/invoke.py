@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,7 @@ from agentroster.errors import LimitExceeded, TypeMismatch
 from agentroster.registry.blocks import RunBlock
 from agentroster.registry.describe import declared_interface, interface_of
 from agentroster.registry.spans import SpanBlock
+from agentroster.scopes.build import Build
 from agentroster.scopes.context import CURRENT, within
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, ask, not_found
@@ -63,41 +63,57 @@ async def invoke(registry: Registry, ref: str, input: Any) -> Any:
     if config.max_concurrency and run.slots is None:
         run.slots = anyio.Semaphore(config.max_concurrency)
     # A nested call takes no slot: its caller holds one, and would wait for it for ever.
-    async with run.slots if run.slots and calls == run.calls else nullcontext():
-        with within(CURRENT.get() if build else scope):
-            if id.kind not in ("agent", "graph"):
-                async with SpanBlock(registry._reporter, scope, id, {"input": input}, f"{id.kind}.", 1) as span:
-                    span.payload["output"] = output = await _call(lookup.definition, lookup.declared, scope, input)
-                return output
-            block = RunBlock(registry._main, NOTHING, NOTHING, EMPTY, None)
-            block.agent = id, {"input": input}
-            async with block:
-                output = await _call(lookup.definition, lookup.declared, block.scope, input)
-                block.result = {"output": output}
-            return output
+    if run.slots and calls == run.calls:
+        async with run.slots:
+            return await _in_span(registry, lookup.definition, lookup.declared, scope, build, input)
+    return await _in_span(registry, lookup.definition, lookup.declared, scope, build, input)
+
+
+async def _in_span(
+    registry: Registry, definition: Definition, declared: Definition, scope: Scope, build: Build | None, input: Any
+) -> Any:
+    if build is None and CURRENT.get() is not scope:  # a run's own registry, used from elsewhere
+        with within(scope):
+            return await _in_span(registry, definition, declared, scope, None, input)
+    if (id := declared.id).kind not in ("agent", "graph"):
+        async with SpanBlock(registry._reporter, scope, id, {"input": input}, f"{id.kind}.", 1) as span:
+            span.payload["output"] = output = await _call(definition, declared, scope, input)
+        return output
+    block = RunBlock(registry._main, NOTHING, NOTHING, EMPTY, None)
+    block.agent = id, {"input": input}
+    async with block:
+        output = await _call(definition, declared, block.scope, input)
+        block.result = {"output": output}
+    return output
 
 
 async def _call(definition: Definition, declared: Definition, scope: Scope, input: Any) -> Any:
     assert scope.run is not None
-    id, config = declared.id, scope.run.config
+    id, config, table = declared.id, scope.run.config, scope.current_table()
     target = await aprovide(definition, scope, None)
     prepare = _tool_call if id.kind == "tool" else _runnable_call
-    checked, run_it = prepare(target, definition, declared, config, input)
+    checked, start = prepare(target, definition, declared, config, input)
+    if (stack := table.memo.get("middleware")) is None:
+        stack = table.memo["middleware"] = table.stack("middleware")[::-1]
+    if not stack:
+        return await start()
 
     async def innermost(call: Call) -> Any:
         if call.id != id:
             raise TypeMismatch(f"middleware may change the input of {id.label}, but not the id of the call")
-        fn = run_it if call.input is checked else prepare(target, definition, declared, config, call.input)[1]
-        result = fn() if is_async(fn) else await anyio.to_thread.run_sync(fn)
-        return await result if inspect.isawaitable(result) else result
+        return await (
+            start if call.input is checked else prepare(target, definition, declared, config, call.input)[1]
+        )()
 
-    table = scope.current_table()
-    if (stack := table.memo.get("middleware")) is None:
-        stack = table.memo["middleware"] = table.stack("middleware")[::-1]
     step: Next = innermost
     for middleware, _ in stack:
         step = partial(_through, await aprovide(middleware, scope, None), step)
     return await step(Call(id, checked, config))
+
+
+async def _in_thread(fn: Callable[[], Any]) -> Any:
+    result = await anyio.to_thread.run_sync(fn)
+    return await result if inspect.isawaitable(result) else result
 
 
 def _through(middleware: Callable[[Call, Next], Awaitable[Any]], step: Next, call: Call) -> Awaitable[Any]:
@@ -107,17 +123,18 @@ def _through(middleware: Callable[[Call, Next], Awaitable[Any]], step: Next, cal
 def _tool_call(
     tool: Any, definition: Definition, declared: Definition, config: RunConfig, input: Any
 ) -> tuple[Any, Callable[[], Any]]:
-    label = declared.id.label
     if not callable(tool):
-        raise TypeMismatch(f"{label} is a {type(tool).__name__}, which cannot be called")
-    if not isinstance(input, Mapping | None):
-        raise TypeMismatch(f"{label} takes a mapping of arguments, not a {type(input).__name__}")
+        raise TypeMismatch(f"{declared.id.label} is a {type(tool).__name__}, which cannot be called")
+    if not (type(input) is dict or input is None or isinstance(input, Mapping)):
+        raise TypeMismatch(f"{declared.id.label} takes a mapping of arguments, not a {type(input).__name__}")
     own = interface_of(tool, definition)
     # A fake is held to the real tool's signature, so that a test fails where production would.
     interface = (declared is not definition and declared_interface(declared)) or own
     arguments = interface.validate(input or {}) if interface else dict(input or {})
-    filled = dict.fromkeys(own.config_names, config) if own else {}
-    return FrozenDict(arguments), partial(tool, **{**arguments, **filled})
+    fn = partial(
+        tool, **(arguments | dict.fromkeys(own.config_names, config) if own and own.config_names else arguments)
+    )
+    return FrozenDict(arguments), fn if own and own.is_async else partial(_in_thread, fn)
 
 
 def _runnable_call(
@@ -128,4 +145,4 @@ def _runnable_call(
         raise TypeMismatch(
             f"{declared.id.label} is a {type(target).__name__}, which has no ainvoke or invoke and is not callable"
         )
-    return input, partial(fn, input)
+    return input, partial(fn, input) if is_async(fn) else partial(_in_thread, partial(fn, input))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import Context
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -17,7 +17,7 @@ from agentroster.events.envelope import RegistryEvent
 from agentroster.events.queues import DEFAULT_BUFFER, EventQueue
 from agentroster.loops import Latch, Loop
 from agentroster.scopes.context import within
-from agentroster.scopes.definition import Definition
+from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.generators import Closer
 from agentroster.scopes.lookup import provide
 
@@ -44,17 +44,20 @@ class Listener(Receiver):
         self._lock = threading.Lock()
         self._idle: Latch | None = None  # set when the consumer, if there is one, has stopped
         self._stop: Callable[[], None] = lambda: None
-        if not definition.compile and not definition.required:
-            self._is_queued(definition.value)
+        self._known: tuple[Any, bool] = (NOTHING, False)  # the function last seen, and whether it is async
+        if definition.value is not NOTHING:
+            self._known = definition.value, self._is_queued(definition.value)
 
-    def __call__(self, event: RegistryEvent, blocked: Blocked | None) -> None:
-        definition = self._definition
-        if (definition.required and event.run is None) or (definition.compile and definition.scope.closed):
-            return
-        with within(None):
-            fn = provide(definition, definition.scope, None)
-        if not self._is_queued(fn):
-            if inspect.iscoroutine(result := fn(event)):
+    def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
+        definition, (fn, queued) = self._definition, self._known
+        if definition.value is NOTHING:
+            if (definition.required and event.run is None) or (definition.compile and definition.scope.closed):
+                return
+            with within(None):
+                if (built := provide(definition, definition.scope, None)) is not fn:
+                    self._known = fn, queued = built, self._is_queued(built)
+        if not queued:
+            if type(result := fn(event)) is CoroutineType:
                 result.close()
                 raise InvalidDefinition(f"{self.name} returned a coroutine. Declare it with `async def`")
             return

@@ -11,7 +11,7 @@ from agentroster.components.descriptors import Lifetime
 from agentroster.components.ids import KINDS, ComponentId
 from agentroster.events.secrets import REDACTED, Scrubber, looks_secret
 from agentroster.registry.describe import describe
-from agentroster.registry.drafts import scrubber
+from agentroster.registry.redaction import redaction_for
 from agentroster.scopes.build import Build
 from agentroster.scopes.lookup import ask
 from agentroster.scopes.scope import Scope
@@ -63,7 +63,7 @@ def take_snapshot(scope: Scope, build: Build | None) -> Snapshot:
     if build and build.scope is scope:
         build.confine()  # the snapshot names the tenant
     table = scope.current_table()
-    scrub, records = scrubber(scope, table), []
+    scrub, records = redaction_for(scope, table).scrub, []
     for kind in sorted(KINDS.values()):
         for lookup in listed(ask(LIST + kind, scope, build)):
             assert lookup.declared is not None

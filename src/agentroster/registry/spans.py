@@ -60,7 +60,8 @@ class SpanBlock:
         """Fill this in, and it becomes the payload of the `completed` event."""
 
     def __enter__(self) -> Self:
-        self._token = SPAN.set(self._span)
+        self._outer = SPAN.get()
+        SPAN.set(self._span)
         try:
             self._pair.start(self._started)
         except BaseException as error:
@@ -72,13 +73,15 @@ class SpanBlock:
         self._end(error, None)
 
     async def __aenter__(self) -> Self:
-        self._token = SPAN.set(self._span)
+        self._outer = SPAN.get()
+        SPAN.set(self._span)
         blocked: Blocked = []
         try:
             try:
                 self._pair.start(self._started, blocked)
             finally:
-                await wait_for_room(blocked)
+                if blocked:
+                    await wait_for_room(blocked)
         except BaseException as error:
             self._end(error, None)
             raise
@@ -89,10 +92,10 @@ class SpanBlock:
         try:
             self._end(error, blocked)
         finally:
-            await wait_for_room(blocked)
+            if blocked:
+                await wait_for_room(blocked)
 
     def _end(self, error: BaseException | None, blocked: Blocked | None) -> None:
         if SPAN.get() is self._span:
-            with suppress(ValueError):  # the block is ending in another context
-                SPAN.reset(self._token)
+            SPAN.set(self._outer)  # not `reset`, which raises if the block ends in another context
         self._pair.end(error, self.payload, blocked)

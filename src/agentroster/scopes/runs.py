@@ -13,7 +13,7 @@ from agentroster.components.settings import Sources
 from agentroster.errors import ScopeClosed, UnknownTenant
 from agentroster.events.secrets import Configurable
 from agentroster.scopes.context import CURRENT
-from agentroster.scopes.definition import NOTHING, Definition
+from agentroster.scopes.definition import NOTHING
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.position import ambient
 from agentroster.scopes.scope import Scope
@@ -23,6 +23,7 @@ from agentroster.scopes.teardown import Teardown
 if TYPE_CHECKING:
     import anyio
 
+    from agentroster.events.envelope import RunInfo
     from agentroster.scopes.app import AppScope
 
 
@@ -35,7 +36,9 @@ class RunScope(Scope):
         "continues",
         "enclosing",
         "failure",
+        "info",
         "is_async",
+        "redaction",
         "settings",
         "slots",
         "tenant_id",
@@ -70,6 +73,8 @@ class RunScope(Scope):
         self.failure: Exception | None = None
         """What the run must end with, even if the code that it was raised in has caught it."""
         self.slots: anyio.Semaphore | None = None
+        self.info: RunInfo | None = None  # these two are what its events have in common
+        self.redaction: Any = None
         self._config: RunConfig | None = None
         self.user: str | None = settings.get("user")
         if tenant is not NOTHING and not isinstance(tenant, str):

@@ -6,17 +6,19 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from agentroster.events.envelope import RunInfo
     from agentroster.scopes.scope import Scope
 
 
 class Span:
-    __slots__ = ("_id", "calls", "enclosing", "keeper")
+    __slots__ = ("_id", "calls", "enclosing", "info", "keeper")
 
     def __init__(self, keeper: Scope, enclosing: Span | None, calls: int) -> None:
         self.keeper = keeper
         self.enclosing = enclosing
         self.calls = calls
         """How many invocations enclose the code in it."""
+        self.info: RunInfo | None = None
         self._id: str | None = None
 
     @property

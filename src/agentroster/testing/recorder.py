@@ -61,7 +61,7 @@ def _wanted(kind: str, component: str | None) -> str:
 class _Tap(Receiver):
     events: list[RegistryEvent]
 
-    def __call__(self, event: RegistryEvent, blocked: Blocked | None) -> None:
+    def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
         self.events.append(event)
 
 

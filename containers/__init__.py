@@ -1,0 +1,1 @@
+"""Ready-made containers that the examples, tests and docs use."""

@@ -1,0 +1,1 @@
+"""Programs that use agentroster. Run each with `python -m examples.<name>`."""

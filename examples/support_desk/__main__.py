@@ -1,0 +1,85 @@
+"""Serve a file of tickets through the desk, concurrently, and print each reply with its run tree."""
+
+import argparse
+import sys
+from collections import defaultdict
+from pathlib import Path
+from textwrap import indent
+
+import anyio
+import httpx2
+
+from agentroster import Registry, RegistryEvent
+from agentroster.events import RunTree, printable
+from containers.support_desk import SupportDesk
+from examples.support_desk.tickets import BUNDLED, Ticket, read_tickets
+from examples.support_desk.web import TOKENS, Reply, create_app
+
+AT_ONCE = 50
+
+
+async def serve(registry: Registry, tickets: dict[int, Ticket]) -> dict[int, tuple[str, RunTree] | str]:
+    """For each line number, the reply and its events, or else why there is none."""
+    trees: dict[str, RunTree] = defaultdict(RunTree)
+    results: dict[int, tuple[str, RunTree] | str] = {}
+    waiting = iter(tickets.items())
+
+    def keep(event: RegistryEvent) -> None:
+        if event.run:
+            trees[event.run.root_run_id](event)
+
+    async def work(client: httpx2.AsyncClient) -> None:
+        for line, ticket in waiting:
+            headers = {"authorization": f"Bearer {TOKENS[ticket.tenant]}"} if ticket.tenant in TOKENS else {}
+            request = {"params": {"customer": ticket.customer}, "json": {"text": ticket.text}, "headers": headers}
+            response = await client.post("/tickets", **request)  # type: ignore[arg-type]
+            if response.is_success:
+                reply = Reply(**response.json())
+                results[line] = reply.text, trees.pop(reply.run_id)
+            elif response.status_code == 403:
+                results[line] = f"unknown tenant {ticket.tenant!r}. The desk serves {' and '.join(TOKENS)}"
+            else:
+                results[line] = f"the desk answered {response.status_code}"
+
+    registry.listeners.register("trees", keep)
+    transport = httpx2.ASGITransport(create_app(registry), raise_app_exceptions=False)  # in process, with no socket
+    async with registry, httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        async with anyio.create_task_group() as group:
+            for _ in range(AT_ONCE):
+                group.start_soon(work, client)
+    return results
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m examples.support_desk", description=__doc__)
+    parser.add_argument("file", nargs="?", type=Path, default=BUNDLED, help="JSON Lines of tenant, customer and text")
+    path = parser.parse_args(arguments).file
+    try:
+        tickets, problems = read_tickets(path)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {path}: {getattr(error, 'strerror', error)}")
+
+    desk = SupportDesk()
+    desk.init_resources()
+    try:
+        results = anyio.run(serve, desk.registry(), tickets)
+    finally:
+        desk.shutdown_resources()
+
+    served = 0
+    for line, result in sorted(results.items()):
+        if isinstance(result, str):
+            problems[line] = result
+            continue
+        ticket, (reply, tree), served = tickets[line], result, served + 1
+        print(printable(f"[{ticket.tenant}] {ticket.customer}: {ticket.text}"))
+        print(indent(f"-> {reply}\n{tree}\n", "    "))
+    for line, problem in sorted(problems.items()):
+        print(printable(f"{path.name}, line {line}: {problem}"), file=sys.stderr)
+    print(f"Tickets served: {served}. Bad lines: {len(problems)}.")
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a pipe on Windows has no "└"
+    sys.exit(main())

@@ -1,0 +1,32 @@
+"""A rule-based agent. One instance serves every tenant, and finds out per call which tools it has."""
+
+import re
+
+from agentroster import Registry
+
+_ORDER = re.compile(r"(?:\border\b\D{0,12}|#)(\d{1,12})\b", re.IGNORECASE)
+_WANTS_REFUND = re.compile(r"refund|money back", re.IGNORECASE)
+
+
+class SupportAgent:
+    def __init__(self, registry: Registry) -> None:
+        self._tools = registry.tools
+
+    async def ainvoke(self, text: str) -> str:
+        if not (mention := _ORDER.search(text)):
+            answer: str | None = await self._tools.invoke("search_faq", {"question": text})
+            return answer or "I can help with an order, if you give me its number."
+        which = {"number": int(mention[1])}
+        order = await self._tools.invoke("lookup_order", which)
+        if order is None:
+            return f"I cannot find order {which['number']} in your account."
+        named = f"Order {order.number} ({order.item})"
+        if not _WANTS_REFUND.search(text):
+            return f"{named} is {order.status}."
+        if "refund" in self._tools:
+            is_new = await self._tools.invoke("refund", which)
+            return f"{named} is now refunded." if is_new else f"{named} was refunded earlier."
+        if "escalate" in self._tools:
+            await self._tools.invoke("escalate", which)
+            return f"{named}: I cannot pay it back myself, so I have passed it to our staff."
+        return f"{named}: I cannot pay it back."

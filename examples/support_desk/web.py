@@ -1,0 +1,40 @@
+"""The desk as a FastAPI app."""
+
+from fastapi import FastAPI, Request
+from pydantic import BaseModel
+
+from agentroster import Registry
+from agentroster.integrations.asgi import RegistryMiddleware
+
+TOKENS = {"acme": "sample-token-of-acme", "globex": "sample-token-of-globex"}
+"""What each tenant's own site sends to prove who it is. Sample data."""
+
+_TENANT_BY_HEADER = {f"Bearer {token}": tenant for tenant, token in TOKENS.items()}
+
+
+class Question(BaseModel):
+    text: str
+
+
+class Reply(BaseModel):
+    text: str
+    run_id: str
+
+
+def tenant_of(request: Request) -> str | None:
+    return _TENANT_BY_HEADER.get(request.headers.get("authorization", ""))
+
+
+def customer_of(request: Request) -> str | None:
+    return request.query_params.get("customer")  # a tenant's site vouches for its own customers
+
+
+def create_app(registry: Registry) -> FastAPI:
+    app = FastAPI(title="Support desk")
+    app.add_middleware(RegistryMiddleware, registry=registry, tenant=tenant_of, user=customer_of)
+
+    @app.post("/tickets")
+    async def answer(question: Question) -> Reply:
+        return Reply(text=await registry.agents.invoke("support", question.text), run_id=registry.config.run_id)
+
+    return app

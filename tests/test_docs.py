@@ -1,0 +1,40 @@
+"""Each page's Python blocks run in order, as one program. A `text` block right after one is what it prints."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import agentroster
+from agentroster import errors, events, testing
+from agentroster.events.kinds import LEVELS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    code, output = ("".join(part) for part in zip(*BLOCK.findall(page.read_text("utf-8")), strict=True))
+    (program := tmp_path / "test_page.py").write_text(code, "utf-8")
+    is_suite = "def test_" in code
+    runner = ["-m", "pytest", "-p", "no:asyncio", "-p", "no:langsmith_plugin"] if is_suite else []
+    command = [sys.executable, "-X", "utf8", "-W", "error", *runner, program]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path, timeout=60)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert is_suite or (result.stdout, result.stderr) == (output, "")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\w\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_event_kind_and_public_name_is_documented():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    names = [*agentroster.__all__, *events.__all__, *testing.__all__, *(n for n in vars(errors) if n[0].isupper())]
+    assert [name for name in [*LEVELS, *names] if not re.search(rf"`{re.escape(name)}\b", text)] == []
