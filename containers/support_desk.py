@@ -1,10 +1,19 @@
-"""The support desk's container: one database, one agent, and a key and a tool set for each tenant."""
+"""The support desk's container: one database, one agent, and a key, a tool set and a plan for each tenant."""
 
 from dependency_injector import providers
 
-from agentroster import Component, Components, RegistryContainer, Required, Tenant
+from agentroster import (
+    AgentModelPolicy,
+    Component,
+    Components,
+    ModelResolverPolicy,
+    RegistryContainer,
+    Required,
+    Tenant,
+)
 from examples.support_desk.agent import SupportAgent
 from examples.support_desk.crm import KEYS, Crm, connect, create_database
+from examples.support_desk.models import CATALOG, PROVIDER, StandInModel
 from examples.support_desk.tools import Escalate, LookupOrder, Refund, SearchFaq
 
 
@@ -21,7 +30,18 @@ class SupportDesk(RegistryContainer):
         refund=providers.Factory(Refund, stores["crm"], stores["connection"]),
         search_faq=providers.Factory(SearchFaq, stores["crm"], stores["connection"]),
     )
-    agents = Components(support=Component(providers.Factory(SupportAgent), lifetime="app"))
+    models = Components(
+        large_stand_in=Component(StandInModel(), provider=PROVIDER, model_id="large"),
+        small_stand_in=Component(StandInModel(), provider=PROVIDER, model_id="small"),
+    )
+    agents = Components(
+        support=Component(
+            providers.Factory(SupportAgent),
+            lifetime="app",
+            model_policy=AgentModelPolicy(default_model="large_stand_in", fallback_models=["small_stand_in"]),
+        )
+    )
+    registry_options = providers.Dict(catalog=CATALOG)
 
     tenants = providers.Object(
         {
@@ -30,6 +50,7 @@ class SupportDesk(RegistryContainer):
                 credentials={"crm_key": KEYS["globex"]},
                 tools={"escalate": providers.Factory(Escalate, stores["crm"], stores["connection"])},
                 deny={"tools": ["refund"]},
+                model_policy=ModelResolverPolicy(denied_models=["large_stand_in"]),
             ),
         }
     )

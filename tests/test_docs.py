@@ -36,5 +36,10 @@ def test_links_lead_somewhere(page):
 
 def test_every_event_kind_and_public_name_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [*agentroster.__all__, *events.__all__, *testing.__all__, *(n for n in vars(errors) if n[0].isupper())]
+    names = [
+        *agentroster.__all__,
+        *events.__all__,
+        *testing.__all__,
+        *(cls.__name__ for cls in errors.RegistryError.__subclasses__()),
+    ]
     assert [name for name in [*LEVELS, *names] if not re.search(rf"`{re.escape(name)}\b", text)] == []

@@ -6,7 +6,16 @@ from typing import Any, assert_type
 from dependency_injector import providers
 from mypy import api
 
-from agentroster import Component, ComponentDescriptor, Components, Registry, RegistryContainer, RunConfig, View
+from agentroster import (
+    Component,
+    ComponentDescriptor,
+    Components,
+    Registry,
+    RegistryContainer,
+    ResolvedModel,
+    RunConfig,
+    View,
+)
 
 
 class Crm:
@@ -38,6 +47,7 @@ async def usage(app: App) -> None:
     assert_type(registry.stores.get("crm", Crm), Crm)
     assert_type(registry.stores.get("crm", Store), Store)
     assert_type(await registry.stores.aget("crm", Crm), Crm)
+    assert_type(registry.models.resolve("support"), tuple[Any, ResolvedModel])
     assert_type(registry.tools.list(), list[ComponentDescriptor])
     assert_type(registry.tools.register(refund)(1), str)
     assert_type(registry.tools.register(tags=["billing"])(refund)(1), str)

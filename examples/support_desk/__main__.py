@@ -3,15 +3,17 @@
 import argparse
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
 
 import anyio
 import httpx2
 
-from agentroster import Registry, RegistryEvent
+from agentroster import EventFilter, Registry, RegistryEvent
 from agentroster.events import RunTree, printable
 from containers.support_desk import SupportDesk
+from examples.support_desk.models import PROVIDER
 from examples.support_desk.tickets import BUNDLED, Ticket, read_tickets
 from examples.support_desk.web import TOKENS, Reply, create_app
 
@@ -41,7 +43,8 @@ async def serve(registry: Registry, tickets: dict[int, Ticket]) -> dict[int, tup
             else:
                 results[line] = f"the desk answered {response.status_code}"
 
-    registry.listeners.register("trees", keep)
+    registry.listeners.register("trees", keep, filter=EventFilter(min_level="info"))
+    registry.root.catalog.entry(PROVIDER, "small")  # loads the price data now, and not during the first ticket
     transport = httpx2.ASGITransport(create_app(registry), raise_app_exceptions=False)  # in process, with no socket
     async with registry, httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
         async with anyio.create_task_group() as group:
@@ -66,6 +69,7 @@ def main(arguments: list[str] | None = None) -> int:
     finally:
         desk.shutdown_resources()
 
+    print("The models are offline stand-ins: they follow rules, and their prices are made up.\n")
     served = 0
     for line, result in sorted(results.items()):
         if isinstance(result, str):
@@ -82,4 +86,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # a pipe on Windows has no "└"
-    sys.exit(main())
+    with suppress(BrokenPipeError):  # as into `head`
+        sys.exit(main())

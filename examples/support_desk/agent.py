@@ -1,15 +1,15 @@
-"""A rule-based agent. One instance serves every tenant, and finds out per call which tools it has."""
+"""A rule-based agent. One instance serves every tenant, and finds out per call which tools and model it has."""
 
 import re
 
 from agentroster import Registry
 
 _ORDER = re.compile(r"(?:\border\b\D{0,12}|#)(\d{1,12})\b", re.IGNORECASE)
-_WANTS_REFUND = re.compile(r"refund|money back", re.IGNORECASE)
 
 
 class SupportAgent:
     def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._tools = registry.tools
 
     async def ainvoke(self, text: str) -> str:
@@ -21,7 +21,7 @@ class SupportAgent:
         if order is None:
             return f"I cannot find order {which['number']} in your account."
         named = f"Order {order.number} ({order.item})"
-        if not _WANTS_REFUND.search(text):
+        if await self._intent(text) != "refund":
             return f"{named} is {order.status}."
         if "refund" in self._tools:
             is_new = await self._tools.invoke("refund", which)
@@ -30,3 +30,13 @@ class SupportAgent:
             await self._tools.invoke("escalate", which)
             return f"{named}: I cannot pay it back myself, so I have passed it to our staff."
         return f"{named}: I cannot pay it back."
+
+    async def _intent(self, text: str) -> str:
+        model, chosen = await self._registry.models.aresolve("support")
+        async with self._registry.span(f"model:{chosen.name}", {"prompt": text}) as span:
+            reply = await model.ainvoke(text)
+            usage = {"input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens}
+            span.payload.update(
+                usage=usage, cost=self._registry.catalog.cost(chosen.provider, chosen.model_id, **usage)
+            )
+        return str(reply.text)

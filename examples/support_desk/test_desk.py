@@ -7,10 +7,11 @@ from contextlib import closing
 import pytest
 from fastapi.testclient import TestClient
 
-from agentroster.testing import FakeTool
+from agentroster.testing import FakeModel, FakeTool
 from containers.support_desk import SupportDesk
 from examples.support_desk.__main__ import main, serve
 from examples.support_desk.crm import KEYS
+from examples.support_desk.models import Completion
 from examples.support_desk.tickets import BUNDLED, Ticket, read_tickets
 from examples.support_desk.tools import Order
 from examples.support_desk.web import TOKENS, create_app
@@ -49,6 +50,28 @@ def test_a_tool_is_faked_in_one_line(ask, override, recorder):
     recorder.saw("agent.started", "support").saw("tool.completed", "lookup_order").never("*.failed")
 
 
+def test_a_model_is_faked_in_one_line(ask, override):
+    override(models={"large_stand_in": (model := FakeModel(Completion("refund")))})
+
+    assert ask("acme", "Order 1001 is not what I hoped for.").endswith("is now refunded.")
+    assert model.calls == ["Order 1001 is not what I hoped for."]
+
+
+@pytest.mark.parametrize(
+    ("tenant", "model", "source", "cost"),
+    [
+        ("acme", "large_stand_in", "agent_default", "0.000027"),
+        ("globex", "small_stand_in", "agent_fallback", "0.0000016"),
+    ],
+)
+def test_the_tenants_get_different_models_from_one_agent(ask, recorder, tenant, model, source, cost):
+    ask(tenant, "Where is order 1001?")  # four words in, and one out
+
+    assert recorder.saw("model.resolved", model).event.payload["source"] == source
+    assert f"model:{model} completed ${cost}" in recorder.tree.text(times=False)
+    assert ("the tenant's policy denies it" in recorder.tree.text()) == (tenant == "globex")
+
+
 def test_a_fake_does_not_lift_a_tenants_deny_list(ask, override, recorder):
     override(tools={"refund": (refund := FakeTool(True))})
 
@@ -58,6 +81,7 @@ def test_a_fake_does_not_lift_a_tenants_deny_list(ask, override, recorder):
 
 
 def test_a_customer_reaches_only_their_own_orders_and_is_refunded_once(ask):
+    assert ask("acme", "I don't want a refund, where is order 1001?").endswith("is shipped.")
     assert "cannot find" in ask("acme", "Refund order 1002")
     assert ask("acme", "Refund order 1002", "c2") == "Order 1002 (Acme anvil) is now refunded."
     assert ask("acme", "Refund order 1002", "c2") == "Order 1002 (Acme anvil) was refunded earlier."

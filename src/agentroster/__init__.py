@@ -3,12 +3,16 @@
 from agentroster.components.config import RunConfig
 from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
 from agentroster.components.ids import ComponentId
+from agentroster.components.policies import AgentModelPolicy, ModelHint, ModelResolverPolicy
 from agentroster.components.tenant import Tenant
 from agentroster.container.components import Components
 from agentroster.container.container import RegistryContainer
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.payloads import Content
+from agentroster.models.entries import CatalogEntry, Prices, PriceTier
+from agentroster.models.resolver import ResolvedModel
+from agentroster.models.snapshots import CatalogSnapshot
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component, Required
 from agentroster.registry.invoke import Call
@@ -18,7 +22,10 @@ from agentroster.registry.stores import ObservedStore
 from agentroster.registry.view import View
 
 __all__ = [
+    "AgentModelPolicy",
     "Call",
+    "CatalogEntry",
+    "CatalogSnapshot",
     "Component",
     "ComponentDescriptor",
     "ComponentId",
@@ -26,12 +33,17 @@ __all__ = [
     "Components",
     "Content",
     "EventFilter",
+    "ModelHint",
+    "ModelResolverPolicy",
     "ObservedStore",
+    "PriceTier",
+    "Prices",
     "Ref",
     "Registry",
     "RegistryContainer",
     "RegistryEvent",
     "Required",
+    "ResolvedModel",
     "RunConfig",
     "Snapshot",
     "Tenant",

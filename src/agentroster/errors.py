@@ -1,5 +1,8 @@
 """Every error that the registry raises."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class RegistryError(Exception):
     """The base of all errors in this module."""
@@ -76,4 +79,12 @@ class RedactionFailed(RegistryError):
 
 
 class NoModelAvailable(RegistryError):
-    """Every candidate model was rejected."""
+    """Every candidate model was rejected. Each of `rejections` has a `model`, `source`, `reason` and `detail`."""
+
+    def __init__(self, message: str, rejections: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.rejections = tuple(rejections)
+
+
+class CatalogStale(RegistryError):
+    """The catalog's snapshot is older than its `max_age`, and was loaded with `on_stale="fail"`."""

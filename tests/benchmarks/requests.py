@@ -110,13 +110,40 @@ def scoped_by(enter, async_enter):
     return sync, later
 
 
+def open_session(client):
+    yield Session(client)
+
+
+def off_the_fast_path():
+    """The same request with a session that has a teardown, and with a run that brings a credential."""
+    closing, plain = App().registry(), App().registry()
+    closing.stores.register("session", per_run(open_session, "client"), replace=True)
+
+    def requests(registry, **options):
+        def sync(count):
+            for _ in range(count):
+                with registry.run(tenant="acme", **options) as run:
+                    run.stores.get("handler")
+
+        return sync
+
+    return {
+        "agentroster, with a teardown": (requests(closing), 100),
+        "agentroster, with a layer of the run's own": (requests(plain, credentials={"token": "t"}), 50),
+    }
+
+
 CONTENDERS = {"agentroster": with_agentroster, "dishka": with_dishka, "wireup": with_wireup}
 
 
 def main():
     describe_machine("dependency-injector", "dishka", "wireup")
     made = {name: make() for name, make in CONTENDERS.items()}
-    report("A request, sync", interleaved({name: (sync, 500) for name, (sync, _) in made.items()}), "dishka")
+    report(
+        "A request, sync",
+        interleaved({name: (sync, 500) for name, (sync, _) in made.items()} | off_the_fast_path()),
+        "dishka",
+    )
     with asyncio.Runner() as runner:
         contenders = {name: (lambda n, fn=fn: runner.run(fn(n)), 500) for name, (_, fn) in made.items()}
         report("A request, async", interleaved(contenders), "dishka")

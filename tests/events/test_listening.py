@@ -220,7 +220,26 @@ async def test_a_subscription_hears_its_root_run_its_tenant_or_outside_a_run_eve
                     emit(shared, number)
     assert [numbers(await rest_of(each)) for each in (everything, tenant, nosy)] == [[0, 1], [0], []]
     with shared.run(), pytest.raises(ScopeError, match="needs a tenant"):
-        shared.events.subscribe(scope="tenant")
+        await shared.events.subscribe(scope="tenant").__aenter__()
+
+
+async def test_outside_a_run_every_tenants_content_takes_root(shared):
+    with pytest.raises(ScopeError, match=r"registry\.root\.events"):
+        await shared.events.subscribe(content=True).__aenter__()
+    async with shared.root.events.subscribe(MINE, content=True) as events:
+        with shared.run(tenant="acme"):
+            emit(shared, 1)
+    assert numbers(await rest_of(events)) == [1]
+
+
+async def test_a_subscription_entered_in_a_run_hears_only_that_run_and_ends_with_it(shared):
+    subscription = shared.events.subscribe(content=True)
+    async with shared.run(tenant="acme"):
+        events = await subscription.__aenter__()
+        with shared.run(tenant="globex"):
+            emit(shared, 1)
+    with anyio.fail_after(5):
+        assert [event.kind async for event in events] == ["run.completed"]
 
 
 async def test_a_worker_threads_event_wakes_a_subscriber(registry):
@@ -420,6 +439,8 @@ async def test_a_required_listener_fails_the_run_even_if_the_error_is_caught(reg
     [
         (anyio.sleep, {"required": True}, "must be sync"),
         ("text", {}, "must be callable"),
+        (dict, {}, "Register an instance"),
+        (print, {"content": "false"}, "True or False"),
         (print, {"overflow": "drop"}, "drop_oldest"),
         (print, {"buffer": 0}, "at least 1"),
     ],
@@ -427,6 +448,11 @@ async def test_a_required_listener_fails_the_run_even_if_the_error_is_caught(reg
 def test_a_listener_that_cannot_work_is_refused(registry, source, options, message):
     with pytest.raises(InvalidDefinition, match=message):
         registry.listeners.register("x", source, **options)
+
+
+def test_the_log_has_the_registrys_own_explanation(registry, caplog):
+    registry.listeners.register("x", lambda event: anyio.sleep(0))
+    assert "Declare it with `async def`" in caplog.text
 
 
 def test_a_continued_run_fails_without_the_listener_that_it_had(registry):

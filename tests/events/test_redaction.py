@@ -1,3 +1,4 @@
+import contextvars
 import dataclasses
 import io
 import itertools
@@ -75,6 +76,10 @@ def test_secret_looking_keys_and_secret_strs_are_redacted_and_token_counts_are_n
         "sent Authorization: Bearer s3cret-value",
         "the setting was s3cret-in-configurable",
         "the pin was s3cret",
+        "redirected to https://app.test/#access_token=s3cret-value",
+        "host=db.test password=s3cret-value",
+        "cannot reach postgres://app:p@s3cret-value@db.test/main",
+        "sent Authorization: Basic s3cretvalue==",
     ],
 )
 async def test_a_key_in_configurable_or_in_a_url_is_in_no_event_or_log_line(registry, hear, caplog, message):
@@ -113,6 +118,43 @@ def test_a_credential_of_any_shape_is_found_in_any_spelling(registry, shown, cre
     with registry.run(credentials={"x": credential}):
         payload = shown(registry, {"note": ["a p@ss word/+1 b", quote("p@ss word/+1", safe="")], "p@ss word/+1": 1})
     assert payload == {"note": ["a [redacted] b", "[redacted]"], "[redacted]": 1}
+
+
+@pytest.mark.parametrize(
+    "credential",
+    [
+        "postgres://app:inner-part@db.test",
+        "Bearer inner-part",
+        '{"private_key": "inner-part"}',
+        "pwd=inner%2Dpart;db=x",
+    ],
+)
+def test_the_secret_part_of_a_credential_is_found_by_itself(registry, shown, credential):
+    with registry.run(credentials={"x": credential}):
+        assert shown(registry, {"note": "bad inner-part"}) == {"note": "bad [redacted]"}
+
+
+def test_pairs_of_header_and_value_are_redacted(registry, shown):
+    payload = shown(registry, {"headers": [("Cookie", "a"), ["accept", "b"]]})
+    assert payload == {"headers": [["Cookie", "[redacted]"], ["accept", "b"]]}
+
+
+def test_a_credential_from_a_resolver_is_redacted(registry, shown):
+    with registry.run(resolver=lambda id: "from-the-vault"):
+        assert shown(registry, {"note": registry.credentials["crm"]}) == {"note": "[redacted]"}
+
+
+def test_an_event_that_has_lost_its_run_still_holds_no_credential(shared, shown):
+    with shared.run(tenant="acme", credentials={"token": "the-runs-token"}, configurable={"password": "configured"}):
+        payload = contextvars.Context().run(shown, shared, {"note": "acme-key-123 the-runs-token configured"})
+    assert payload == {"note": "[redacted] [redacted] [redacted]"}
+
+
+@pytest.mark.parametrize("content", [False, True])
+def test_usage_survives_a_huge_output_and_is_no_content(registry, hear, content):
+    events = hear(registry, content=content)
+    registry.emit("my.event", None, {"output": [[0.5] * 2000] * 4, "usage": {"input": 3, "output_tokens": 4}})
+    assert events[0].payload["usage"] == {"input": 3, "output_tokens": 4}
 
 
 def test_short_and_overlapping_credentials_go_whole_and_garble_nothing_else(registry, shown):
@@ -194,7 +236,7 @@ def test_a_planted_credential_reaches_no_receiver(backend, tail, wrappers, depth
         return value
 
     async def main():
-        async with registry, registry.events.subscribe(content=True) as events, registry.run(tenant="acme"):
+        async with registry, registry.root.events.subscribe(content=True) as events, registry.run(tenant="acme"):
             registry.credentials.get("key") if place == "built" else None
             async with registry.run(tags=[f"for {secret}"], metadata={"m": planted}, **own if place == "run" else {}):
                 await registry.tools.invoke("echo", {"value": planted, "fails": False})

@@ -1,5 +1,7 @@
 """Which events the registry emits, and where they belong."""
 
+import contextlib
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,7 @@ from pydantic import ValidationError
 
 from agentroster import EventFilter, ObservedStore, RegistryEvent, RunConfig
 from agentroster.errors import ComponentNotFound
-from agentroster.events import RunTree
+from agentroster.events import RunTree, StreamedText
 
 pytestmark = pytest.mark.anyio
 
@@ -131,10 +133,25 @@ def test_spans_nest_carry_payloads_and_end_even_after_their_run(registry, hear):
     assert RunTree(events).text(times=False).splitlines() == [
         "run completed",
         "├─ graph.node graph:flow completed",
-        "│  └─ model:fast completed",
+        "│  └─ model:fast completed cost unknown",
         "└─ tool:stray completed",
     ]
     assert events[3].payload == {"usage": {"input_tokens": 3}}
+
+
+@pytest.mark.parametrize(("names", "by_span"), [("ab", False), ("aa", True)])
+def test_generators_that_hold_spans_keep_their_own_events_and_leave_nothing_current(registry, hear, names, by_span):
+    def stream(name, text):
+        with registry.span(f"model:{name}") as span:
+            for _ in range(2):
+                yield span.emit("model.delta", text) if by_span else registry.emit("model.delta", f"model:{name}", text)
+
+    events = hear(registry, content=True)
+    with registry.run() as run:
+        list(itertools.zip_longest(*map(stream, names, "xy")))
+        registry.emit("my.event")
+    assert list(StreamedText(events).by_span.values()) == ["xx", "yy"]
+    assert events[-2].parent == run.config.run_id
 
 
 def test_a_run_emits_from_a_thread_without_the_context(shared, hear):
@@ -242,3 +259,18 @@ async def test_an_observed_store_reports_reads_writes_and_failures(registry, hea
         *[("store.read", "aget"), ("store.read", "__contains__"), ("store.failed", "aget")],
     ]
     assert not any("private" in event.model_dump_json() for event in events)
+
+
+def test_an_observed_store_can_be_entered_and_reports_a_stream_that_fails(registry, hear):
+    class Index(contextlib.AbstractContextManager):
+        def __exit__(self, *details): ...
+
+        def search(self):
+            yield 1
+            raise OSError
+
+    registry.stores.register("index", providers.Factory(ObservedStore, Index()))
+    events = hear(registry, filter=EventFilter(kinds=["store.*"]))
+    with registry.stores["index"] as index, pytest.raises(OSError):
+        list(index.search())
+    assert kinds(events) == ["store.read", "store.failed"]

@@ -42,12 +42,12 @@ def test_the_run_tree_as_text_and_json(view):
     tree = view(RunTree)
     assert tree.roots[0].text().splitlines() == [
         "run tenant=acme completed 14.0 ms",
-        "├─ model:fast completed 3.0 ms",
+        "├─ model:fast completed 3.0 ms $0.1",
         "│  └─ model.delta x2",
         "└─ run completed 8.0 ms",
         "   └─ graph.node graph:flow completed 6.0 ms",
         "      ├─ tool:lookup failed (KeyError) 1.0 ms",
-        "      └─ model:fast completed 2.0 ms",
+        "      └─ model:fast completed 2.0 ms $0.2",
         "         └─ model.delta",
     ]
     (tool,) = tree.json()[1]["children"]

@@ -171,3 +171,13 @@ async def test_a_generator_must_yield_once(registry, is_async):
             with pytest.raises(InvalidDefinition, match="yielded nothing"):
                 await registry.stores.aget("x0")
             await registry.stores.aget("x2")
+
+
+def test_a_factory_that_the_configuration_selects_receives_the_config(registry):
+    config = providers.Configuration(default={"kind": "a"})
+    selector = providers.Selector(config.kind, a=providers.Factory(function), b=providers.Factory(Holder, "b"))
+    registry.stores.register("x", selector, lifetime="run")
+    with registry.run(user="u"):
+        assert registry.stores["x"].part == "u"
+        with config.kind.override("b"):
+            assert registry.stores["x"].part == "b"

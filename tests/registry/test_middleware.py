@@ -77,3 +77,12 @@ async def test_built_middleware_follows_the_tenant_and_a_required_one_must_be_gi
                 await shared.tools.invoke("double", {"number": 1})
             async with shared.run(middleware={"guard": wraps("given")}):
                 assert await shared.tools.invoke("double", {"number": 1}) == f"{key}(given(2))"
+
+
+async def test_middleware_that_forgets_to_await_still_runs_the_call(registry):
+    async def forgetful(call, next):
+        return next(call)
+
+    registry.tools.register(double)
+    registry.middleware.register(forgetful)
+    assert await registry.tools.invoke("double", {"number": 2}) == 4

@@ -5,7 +5,7 @@ import anyio
 import pytest
 from dependency_injector import providers
 
-from agentroster import Ref, Registry, Tenant
+from agentroster import Ref, Registry, RunConfig, Tenant
 from agentroster.errors import ComponentNotFound, ScopeClosed, ScopeError, UnknownTenant
 
 
@@ -202,3 +202,32 @@ def test_two_registries_keep_their_own_runs(tenants):
     one, other = Registry(tenants=tenants), Registry(tenants={"initech": Tenant(credentials={"key": "i"})})
     with one.run(tenant="acme"), other.run(tenant="initech"), one.run():
         assert (one.credentials["key"], other.credentials["key"]) == ("acme-key-123", "i")
+
+
+def test_naming_the_user_later_keeps_the_requests_filters(shared):
+    shared.tools.register("refund", print)
+    with shared.run(tenant="acme", deny={"tools": ["refund"]}), shared.run(user="u") as run:
+        assert ("refund" in shared.tools, run.config.parent_run_id) == (False, None)
+        assert run.config.deny == {"tools": ("refund",)}
+
+
+@pytest.mark.parametrize("other", [{"user": "worker"}, {"tenant": "globex"}])
+def test_a_continued_run_cannot_shed_its_parent_by_naming_someone_else(shared, other):
+    with pytest.raises(ScopeError, match="parent=None"), shared.run(parent=RunConfig(tenant="acme"), **other):
+        pass
+
+
+def test_a_pinned_version_does_not_get_past_a_tenants_own(shared):
+    shared.credentials.register("key@2", "the app's")
+    with shared.run(tenant="acme"):
+        assert shared.credentials["key@2"] == "acme-key-123"
+        assert ("key@3" in shared.credentials, len(shared.credentials.list())) == (False, 1)
+
+
+def test_generators_that_take_turns_stay_apart_through_their_runs(shared):
+    def stream(tenant):
+        with shared.run(tenant=tenant, parent=None) as run:
+            for _ in range(2):
+                yield run.credentials["key"]
+
+    assert list(zip(stream("acme"), stream("globex"), strict=True)) == [("acme-key-123", "globex-key-456")] * 2

@@ -1,6 +1,7 @@
 import contextlib
 import contextvars
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from dependency_injector import providers
 
 from agentroster import Component, Ref, Registry, RunConfig, Tenant
 from agentroster.errors import ComponentNotFound, DependencyCycle, RegistryError, ScopeError, TypeMismatch
+from agentroster.scopes.build import Build
 
 
 class Box:
@@ -360,3 +362,55 @@ async def test_a_build_that_a_replacement_overtakes_is_not_kept(registry):
     registry.models.remove("fast")
     with pytest.raises(ComponentNotFound):
         await registry.agents.aget("x")
+
+
+@pytest.mark.parametrize("lifetime", ["call", "run", "tenant"])
+@pytest.mark.parametrize("paused", ["before", "after"])
+def test_a_build_that_turns_out_to_be_anothers_while_it_is_being_checked_is_not_reused(
+    shared, monkeypatch, lifetime, paused
+):
+    """acme's build narrows and finishes at the worst moment of globex's search of the cache."""
+    started, go_on, serves = threading.Event(), threading.Event(), Build.serves
+
+    def make():
+        started.set()
+        assert go_on.wait(5)
+        return shared.graphs["inner"].content.tenant
+
+    def pausing(build, *arguments):
+        early = serves(build, *arguments)
+        if not go_on.is_set():
+            go_on.set()
+            acme.result(5)
+        return early if paused == "after" else serves(build, *arguments)
+
+    shared.graphs.register_factory("inner", take_config, lifetime=lifetime)
+    shared.agents.register_factory("x", make, lifetime="app")
+    with ThreadPoolExecutor(1) as pool:
+        acme = pool.submit(get_as, shared, "acme")
+        assert started.wait(5)
+        monkeypatch.setattr(Build, "serves", pausing)
+        assert (get_as(shared, "globex"), acme.result()) == ("globex", "acme")
+
+
+def test_threads_that_switch_constantly_never_get_each_others_instances(shared):
+    for lifetime in ("call", "run", "tenant"):
+        shared.graphs.register_factory(lifetime, take_config, lifetime=lifetime)
+        shared.agents.register(lifetime, providers.Factory(Box, Ref(f"graph:{lifetime}")), lifetime="app")
+
+    def requests(number):
+        tenant = ["acme", "globex"][number % 2]
+        for turn in range(300):
+            with shared.run(tenant=tenant, user=f"{number} {turn}") as run:
+                assert shared.agents["call"].content.content is shared.agents["run"].content.content is run.config
+                assert shared.agents["tenant"].content.content.tenant == tenant
+            if turn % 10 == 0:
+                shared.tenants.invalidate(tenant)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(requests, range(8)))
+    finally:
+        sys.setswitchinterval(interval)

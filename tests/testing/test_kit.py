@@ -12,6 +12,7 @@ async def record():
     registry = Registry()
     registry.tools.register("crm/search@2", FakeTool("found"))
     registry.agents.register("support", FakeAgent(lambda input: registry.tools.invoke("crm/search", {"q": input})))
+    registry.tools.alias("old", "crm/search", reason="")
     registry.lock()
     with EventRecorder(registry) as recorder:
         await registry.agents.invoke("support", "x")
@@ -33,6 +34,8 @@ async def test_saw_chains_in_order():
         (lambda r: r.saw("tool.started", "agent:crm/search"), "saw no tool.started of agent"),
         (lambda r: r.saw("tool.completed").saw("tool.started"), "after tool.completed, only before it"),
         (lambda r: r.saw("tool.started").saw("tool.started"), "only before it"),
+        (lambda r: r.never("tool.started", "old"), "but saw 1"),
+        (lambda r: r.never("tool.started", "search"), "but saw 1"),
         (lambda r: r.never("tool.*"), "expected no tool.*, but saw 2"),
     ],
 )
@@ -41,6 +44,11 @@ async def test_a_failed_check_prints_the_run_tree(check, message):
         check(await record())
     assert message in str(raised.value)
     assert "└─ agent:support completed\n   └─ tool:crm/search@2 completed" in str(raised.value)
+
+
+async def test_never_refuses_a_mistyped_kind():
+    with pytest.raises(ValueError, match=r'Did you mean "tool\.started"'):
+        (await record()).never("tool.start")
 
 
 async def test_a_snapshot_is_the_same_each_time():

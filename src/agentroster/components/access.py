@@ -37,7 +37,7 @@ def _pattern(text: str, kind: str) -> str:
     return f"{path}/*" if text.endswith("/*") else path
 
 
-def _covers(patterns: Iterable[str], path: str) -> bool:
+def covers(patterns: Iterable[str], path: str) -> bool:
     return any(path.startswith(p[:-1]) if p.endswith("*") else path == p for p in patterns)
 
 
@@ -45,9 +45,9 @@ def admits(allow: Patterns, deny: Patterns, id: ComponentId, former_keys: Collec
     """Whether the lists let `id` through. A list written before a rename still means the component."""
     view = VIEWS[id.kind]
     paths = [key.partition(":")[2] for key in (id.key, *former_keys)]
-    if any(_covers(deny.get(view, ()), path) for path in paths):
+    if any(covers(deny.get(view, ()), path) for path in paths):
         return False
-    return view not in allow or _covers(allow[view], paths[0]) or any(path in allow[view] for path in paths)
+    return view not in allow or covers(allow[view], paths[0]) or any(path in allow[view] for path in paths)
 
 
 def intersect(outer: Patterns, inner: Patterns) -> Patterns:
@@ -55,7 +55,7 @@ def intersect(outer: Patterns, inner: Patterns) -> Patterns:
     merged = {**outer, **inner}
     for view in outer.keys() & inner.keys():
         a, b = outer[view], inner[view]
-        merged[view] = tuple(sorted({p for p in a if _covers(b, p)} | {p for p in b if _covers(a, p)}))
+        merged[view] = tuple(sorted({p for p in a if covers(b, p)} | {p for p in b if covers(a, p)}))
     return FrozenDict(merged) if merged else EMPTY
 
 

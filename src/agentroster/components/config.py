@@ -13,6 +13,7 @@ from pydantic_core import PydanticSerializationError, core_schema
 from agentroster.components.access import Patterns, intersect, unite
 from agentroster.components.frozen import EMPTY, FrozenDict
 from agentroster.components.ids import ComponentId
+from agentroster.components.policies import ModelResolverPolicy
 from agentroster.components.settings import CHECKS
 from agentroster.errors import InvalidDefinition
 
@@ -44,11 +45,13 @@ class RunConfig:
     configurable: Mapping[str, Any] = field(default_factory=_empty, repr=False)
     allow: Patterns = field(default_factory=_empty)
     deny: Patterns = field(default_factory=_empty)
-    model_policy: Any = None
+    model_policy: ModelResolverPolicy | None = None
     max_concurrency: int | None = None
     recursion_limit: int = DEFAULT_RECURSION_LIMIT
     # One collection per enclosing run. They are live, because a run can register more after this is made.
     _brought: tuple[Collection[ComponentId], ...] = field(default=(), repr=False, compare=False)
+    # Those of every enclosing run, the outermost first. `model_policy` is the last.
+    _policies: tuple[ModelResolverPolicy, ...] = field(default=(), repr=False, compare=False)
     # How many invocations enclose the run.
     _depth: int = field(default=0, repr=False, compare=False)
 
@@ -56,6 +59,8 @@ class RunConfig:
         values = vars(self)
         values.update({name: check(name, values[name]) for name, check in CHECKS.items()})
         values["root_run_id"] = self.root_run_id or self.run_id
+        if self.model_policy and self._policies[-1:] != (self.model_policy,):
+            values["_policies"] = (*self._policies, self.model_policy)
 
     def __hash__(self) -> int:
         return hash(self.run_id)
@@ -82,11 +87,15 @@ class RunConfig:
             problems = (f"{'.'.join(map(str, e['loc'])) or 'text'}: {e['msg']}" for e in error.errors())
             raise InvalidDefinition(f"not a RunConfig of version 1. {'; '.join(problems)}") from None
         del values["version"]
+        if policies := tuple(values.pop("model_policies")):
+            values |= {"_policies": policies, "model_policy": policies[-1]}
         return cls(_brought=(values.pop("components"),), _depth=values.pop("depth"), **values)
 
     def _stored(self) -> _Stored:
         shared = {name: value for name, value in vars(self).items() if name in _Stored.model_fields}
-        return _Stored(version=1, components=brought(self), depth=self._depth, **shared)
+        return _Stored(
+            version=1, components=brought(self), depth=self._depth, model_policies=list(self._policies), **shared
+        )
 
 
 class _Stored(BaseModel):
@@ -107,7 +116,7 @@ class _Stored(BaseModel):
     local_metadata: dict[str, Any]
     allow: dict[str, list[str]]
     deny: dict[str, list[str]]
-    model_policy: Any
+    model_policies: list[ModelResolverPolicy]
     max_concurrency: int | None
     recursion_limit: int
     components: list[ComponentId]
@@ -117,6 +126,12 @@ class _Stored(BaseModel):
 def brought(config: RunConfig) -> list[ComponentId]:
     """The components that the run and the runs around it added."""
     return sorted({id for ids in config._brought for id in tuple(ids)})
+
+
+def narrowed(settings: Mapping[str, Any], outer: RunConfig) -> dict[str, Any]:
+    """A new root's settings, under the filters and model policies of a run that is not its parent."""
+    allow, deny = intersect(outer.allow, settings.get("allow", EMPTY)), unite(outer.deny, settings.get("deny", EMPTY))
+    return {**settings, "allow": allow, "deny": deny, "_policies": outer._policies}
 
 
 def derive(
@@ -148,6 +163,7 @@ def derive(
         allow=intersect(inherited.get("allow", EMPTY), own.get("allow", EMPTY)),
         deny=unite(inherited.get("deny", EMPTY), own.get("deny", EMPTY)),
         model_policy=own.get("model_policy", inherited.get("model_policy")),
+        _policies=(*inherited.get("_policies", own.get("_policies", ())), *filter(None, [own.get("model_policy")])),
         max_concurrency=lowest("max_concurrency"),
         recursion_limit=lowest("recursion_limit") or DEFAULT_RECURSION_LIMIT,
     )

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from agentroster.components.frozen import freeze_mapping, freeze_strings
 from agentroster.components.ids import ComponentId
+from agentroster.components.policies import AgentModelPolicy
 from agentroster.components.settings import did_you_mean
 from agentroster.errors import InvalidDefinition
 
@@ -28,6 +29,10 @@ class ComponentMetadata:
     created_by: str | None = None
     provider: str | None = None
     hidden: bool = False
+    model_id: str | None = None
+    context_window: int | None = None
+    request_defaults: dict[str, Any] | None = None
+    model_policy: AgentModelPolicy | None = None
     filter: dict[str, Any] | None = None
     """A listener's `EventFilter`, field by field."""
 
@@ -64,7 +69,10 @@ class ComponentOptions(TypedDict, total=False):
     created_by: str
     provider: str
     redact: Callable[[Any], Any]
-    # For listeners only:
+    model_id: str
+    context_window: int
+    request_defaults: Mapping[str, Any]
+    model_policy: AgentModelPolicy
     filter: Any
     content: bool
     required: bool
@@ -72,7 +80,12 @@ class ComponentOptions(TypedDict, total=False):
     overflow: Literal["block", "drop_oldest", "drop_newest", "fail"]
 
 
-LISTENER_OPTIONS = ("filter", "content", "required", "buffer", "overflow")
+ONLY_FOR = {
+    **dict.fromkeys(["filter", "content", "required", "buffer", "overflow"], "listener"),
+    **dict.fromkeys(["model_id", "context_window", "request_defaults"], "model"),
+    "model_policy": "agent",
+}
+"""The options that only one kind takes."""
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,11 +98,17 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if name == "lifetime" and value not in get_args(Lifetime):
             raise InvalidDefinition(f'lifetime is "call", "run", "tenant" or "app", not {value!r}')
+        if name == "model_policy" and not isinstance(value, AgentModelPolicy):
+            raise InvalidDefinition(f"an agent's model_policy is an AgentModelPolicy, not a {type(value).__name__}")
+        if name in ("hidden", "content", "required") and not isinstance(value, bool):
+            raise InvalidDefinition(f"{name} is True or False, not {value!r}")
+        if name == "context_window" and (type(value) is not int or value < 1):
+            raise InvalidDefinition(f"context_window is a number of tokens, not {value!r}")
         if name == "dependencies":
             value = tuple(map(ComponentId, freeze_strings(name, value)))
         elif name in ("event_kinds", "tags", "capabilities"):
             value = freeze_strings(name, value)
-        elif name in ("schema", "output_schema"):
+        elif name in ("schema", "output_schema", "request_defaults"):
             value = freeze_mapping(name, value)
         checked[name] = value
     return checked

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from agentroster.components.access import parse_patterns
 from agentroster.components.frozen import freeze_mapping, freeze_strings
 from agentroster.components.ids import KINDS, ComponentId
+from agentroster.components.policies import ModelResolverPolicy
 from agentroster.components.signatures import is_async
 from agentroster.errors import DuplicateComponent, InvalidDefinition
 
@@ -28,21 +29,30 @@ class ComponentsByKind(TypedDict, total=False):
     credentials: Mapping[str, Any]
 
 
-class TenantOptions(ComponentsByKind, total=False):
-    """The keywords of `Tenant`."""
+class OverrideOptions(ComponentsByKind, total=False):
+    """The keywords of `Registry.override`, beside `everywhere` and `create`."""
 
+    model_policy: ModelResolverPolicy | None
+
+
+class _ScopeOptions(OverrideOptions, total=False):
     tags: Iterable[str] | None
     metadata: Mapping[str, Any] | None
     configurable: Mapping[str, Any] | None
     allow: Mapping[str, Iterable[str]] | None
     deny: Mapping[str, Iterable[str]] | None
     resolver: Callable[[ComponentId], Any] | None
-    model_policy: Any
     max_concurrency: int | None
     recursion_limit: int | None
 
 
-class RunOptions(TenantOptions, total=False):
+class TenantOptions(_ScopeOptions, total=False):
+    """The keywords of `Tenant`."""
+
+    catalog: Iterable[Any] | None
+
+
+class RunOptions(_ScopeOptions, total=False):
     """The keywords of `Registry.run`, beside `tenant` and `parent`."""
 
     user: str | None
@@ -63,6 +73,12 @@ def _limit(name: str, value: object) -> object:
     return value
 
 
+def check_policy(name: str, value: Any) -> Any:
+    if not isinstance(value, ModelResolverPolicy | None):
+        raise InvalidDefinition(f"{name} must be a ModelResolverPolicy here, not a {type(value).__name__}")
+    return value
+
+
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "user": _text,
     "thread_id": _text,
@@ -73,7 +89,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "configurable": freeze_mapping,
     "allow": parse_patterns,
     "deny": parse_patterns,
-    "model_policy": lambda name, value: value,
+    "model_policy": check_policy,
     "max_concurrency": _limit,
     "recursion_limit": _limit,
 }
@@ -90,6 +106,8 @@ def split_options(caller: str, options: Mapping[str, Any], accepted: type) -> tu
             continue
         if name in KINDS:
             sources.update(parse_sources(KINDS[name], value))
+        elif name == "catalog":
+            settings[name] = tuple(value)
         elif name == "resolver":
             if not callable(value) or is_async(value):
                 raise InvalidDefinition("resolver must be a sync function from an id to a source or None")

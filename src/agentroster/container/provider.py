@@ -18,6 +18,7 @@ from agentroster.providers.link import UNBOUND, FollowsScope
 from agentroster.providers.refs import Anchor
 from agentroster.registry.registry import Registry
 from agentroster.scopes.app import AppScope
+from agentroster.scopes.model_rules import refuse_label_clash
 
 
 class NoTenants(providers.Object[Any]):
@@ -112,6 +113,7 @@ class RegistryProvider(Handle):
                 for view in KINDS:
                     for id, source in getattr(container, view).sources().items():
                         app.own().put(define(id, source, app))
+                refuse_label_clash([app])
                 for view in KINDS:
                     getattr(container, view).open_overrides()
                 self._follow_tenants(app)

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Protocol
 
-from agentroster.errors import ListenerFailed, RedactionFailed
+from agentroster.errors import InvalidDefinition, ListenerFailed, RedactionFailed
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter, Heading
 from agentroster.events.kinds import TRACED, level_of
@@ -50,6 +50,8 @@ class Receiver:
     ) -> None:
         if not isinstance(filter, EventFilter | None):
             raise TypeError(f"filter must be an EventFilter, not {type(filter).__name__}")
+        if not isinstance(content, bool):
+            raise InvalidDefinition(f"content is True or False, not {content!r}")
         self.name = name
         self.filter = filter or EventFilter()
         self.content = content
@@ -171,10 +173,12 @@ def redacted(event: RegistryEvent, hooks: Sequence[Hook]) -> RegistryEvent:
     for hook in hooks:
         try:
             changed = hook(event)
-            if not isinstance(changed, RegistryEvent):
-                raise TypeError(f"a redaction hook must return an event, not {type(changed).__name__}")
         except Exception as error:
             raise RedactionFailed(f"a hook raised {type(error).__name__}, so {event.kind} is withheld") from error
+        if not isinstance(changed, RegistryEvent):
+            raise RedactionFailed(
+                f"a hook returned {type(changed).__name__}, not an event, so {event.kind} is withheld"
+            )
         event = changed
     return event
 

@@ -13,7 +13,8 @@ TRACED = tuple(
 
 _KINDS: dict[Level, str] = {
     "debug": """registry.alias_resolved tool.progress model.delta store.read store.write
-        model.resolution_started graph.step_started graph.route_selected graph.checkpoint_saved""",
+        model.resolution_started graph.step_started graph.route_selected graph.checkpoint_saved
+        catalog.override_applied""",
     "info": """registry.component_registered registry.component_replaced registry.component_removed
         run.started run.completed
         agent.registered agent.started agent.completed agent.child_started agent.child_completed
@@ -21,10 +22,10 @@ _KINDS: dict[Level, str] = {
         tool.registered tool.started tool.completed
         model.registered model.alias_registered model.resolution_candidate_rejected model.resolved
         model.started model.completed store.registered listener.registered listener.removed
-        catalog.snapshot_loaded catalog.override_applied catalog.refresh_started catalog.refresh_completed""",
+        catalog.snapshot_loaded catalog.refresh_started catalog.refresh_completed""",
     "warn": "registry.validation_failed model.override_skipped catalog.lookup_failed catalog.stale",
     "error": """run.failed agent.failed graph.failed graph.node_failed tool.failed model.failed store.failed
-        listener.failed catalog.snapshot_failed catalog.refresh_failed""",
+        model.resolution_failed listener.failed catalog.snapshot_failed catalog.refresh_failed""",
 }
 
 LEVELS: dict[str, Level] = {
@@ -36,3 +37,8 @@ LEVELS: dict[str, Level] = {
 
 def level_of(kind: str) -> Level:
     return LEVELS.get(kind) or ("error" if kind.endswith("failed") else "info")
+
+
+def is_bookkeeping(kind: str) -> bool:
+    """Whether the registry itself reports this kind, about itself."""
+    return kind in LEVELS and (kind.startswith(("registry.", "listener.", "catalog.")) or kind.endswith("registered"))

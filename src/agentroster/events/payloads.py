@@ -14,7 +14,7 @@ from typing import Any
 from uuid import UUID
 
 from agentroster.components.frozen import FrozenDict, FrozenList
-from agentroster.events.secrets import REDACTED, SECRET_TYPES, Scrubber, fields_of, looks_secret
+from agentroster.events.secrets import REDACTED, SECRET_TYPES, Scrubber, fields_of, is_secret_pair, looks_secret
 
 MAX_DEPTH = 32
 MAX_VALUES = 5_000
@@ -22,8 +22,8 @@ MAX_CHARACTERS = 200_000
 TRUNCATED = "[truncated]"
 
 CONTENT_KEYS = frozenset({
-    "args", "arguments", "content", "delta", "error_message", "input", "instructions", "kwargs", "messages",
-    "output", "prompt", "response", "result", "state", "text", "update", "value",
+    "args", "arguments", "content", "delta", "error_message", "input", "inputs", "instructions", "kwargs", "messages",
+    "output", "outputs", "prompt", "response", "result", "state", "text", "update", "value",
 })  # fmt: skip
 """In a payload, what is under one of these keys is content."""
 
@@ -100,6 +100,8 @@ class Converter:
         if (fields := fields_of(value)) is not None:
             return self._mapping(fields)
         if isinstance(value, _SEQUENCES):
+            if is_secret_pair(value):
+                return FrozenList([self.convert(value[0]), REDACTED])  # type: ignore[index]
             items: list[Any] = []
             for item in value:
                 if self._values <= 0:
@@ -108,24 +110,30 @@ class Converter:
             return FrozenList(items)
         if isinstance(value, BaseException):
             return self._mapping({"error": type(value).__name__, "error_message": str(value)})
+        if isinstance(value, Decimal) and value.is_finite() and abs(value.adjusted()) < 50:
+            return self.text(f"{value:f}")  # 0.0000002, and not 2E-7
         if isinstance(value, _WRITTEN_OUT):
             return self.text(value.isoformat() if isinstance(value, date | time) else str(value))
         return summary(value)
 
-    def _mapping(self, fields: Mapping[Any, Any]) -> FrozenDict:
+    def _mapping(self, fields: Mapping[Any, Any], *, of_counts: bool = False) -> FrozenDict:
         items: dict[str, Any] = {}
+        is_top = len(self._path) == 1 and not of_counts
         for key, item in fields.items():
-            # The top level is finished in any case: a huge argument must not push out the usage.
-            if self._values <= (0 if len(self._path) > 1 else -100):
-                items[TRUNCATED] = len(fields) - len(items)
+            if is_top and len(items) < 50:  # a huge argument must not push out the usage
+                self._values = max(self._values, 50)
+            if self._values <= 0:
+                items[TRUNCATED] = f"{len(fields) - len(items)} more"
                 break
             name = self.text(key) if isinstance(key, str) else str(self.convert(key))
             if looks_secret(name[-128:]) or (name.endswith("tokens") and isinstance(item, str | list)):
-                self._values -= 1
-                items[name] = REDACTED
-            else:
-                is_content = name in CONTENT_KEYS and not isinstance(item, Content)
-                items[name] = self.convert(Content(item) if is_content else item)
+                item = REDACTED
+            elif (
+                name.lower() in CONTENT_KEYS and not isinstance(item, Content) and not (of_counts and type(item) is int)
+            ):
+                item = Content(item)
+            counts = fields_of(item) if is_top and name == "usage" else None
+            items[name] = self.convert(item) if counts is None else self._mapping(counts, of_counts=True)
         return FrozenDict(items)
 
 

@@ -6,10 +6,11 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
@@ -27,10 +28,12 @@ _LAST_WORDS = frozenset({
 })  # fmt: skip
 _ANYWHERE = re.compile("secret|passw|passphrase|apikey|privatekey|accesskey|(?:access|auth|refresh)token")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_PLAIN = re.compile(r"[\w.~-]*", re.ASCII)
+is_plain = re.compile(r"[\w.~-]+", re.ASCII).fullmatch
 _SPECIAL = re.compile(r"([^\w.~-]+)", re.ASCII)
-_PARAMETER = re.compile(r"(?<=[?&;])([\w.-]{1,64})=([^\s&;#\"']+)")
-_AFTER_MARK = re.compile(r"(://[^\s/:@]{0,128}:)[^\s/@]{1,512}(?=@)|(\bBearer )[\w.~+/=-]{8,}")
+_PARAMETER = re.compile(r"(?<![\w.-])([\w.-]{1,64})=([^\s&;#\"']+)")
+_AFTER_MARK = re.compile(
+    r"(://[^\s/:@]{0,128}:)[^\s/]{1,512}(?=@)|(\bBearer |(?i:authorization)\W{1,4}Basic )[\w.~+/=-]{8,}"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +77,30 @@ def strings_in(credential: Any) -> Iterator[str]:
         elif isinstance(value, str):
             if len(value.strip()) >= shortest:
                 yield value.strip()
+                stack += [(part, 1) for part in _parts(value.strip())]
         elif type(value) is int:
             if 10 ** (max(SHORT, shortest) - 1) <= value < 10**100:
                 yield str(value)
         elif id(value) not in seen:
             seen.add(id(value))
             stack += [(item, 1 if looks_secret(key[:128]) else shortest) for key, item in _items(value, shortest)]
+
+
+def _parts(text: str) -> list[Any]:
+    """What is secret by itself inside a credential: a URL's password, a bearer's token, or the keys in JSON."""
+    if text.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            return [value for key, value in json.loads(text).items() if looks_secret(key[:128])]
+    parts = [match[2] for match in _PARAMETER.finditer(text) if looks_secret(match[1])]
+    parts += [match[0].removeprefix(match[1] or match[2]) for match in _AFTER_MARK.finditer(text)]
+    return [spelling for part in parts for spelling in {part, unquote(part)} if spelling != text]
+
+
+def is_secret_pair(value: Any) -> bool:
+    """As in a list of headers: `("Authorization", "...")`."""
+    if len(value) != 2 or not isinstance(value, list | tuple) or not isinstance(name := value[0], str | bytes):
+        return False
+    return looks_secret((name.decode("latin-1") if isinstance(name, bytes) else name)[-128:])
 
 
 def _items(value: Any, shortest: int) -> Iterable[tuple[str, Any]]:
@@ -99,7 +120,7 @@ class Scrubber:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = set(secrets)
-        self._escapable = [secret for secret in self._secrets if not _PLAIN.fullmatch(secret)]
+        self._escapable = [secret for secret in self._secrets if not is_plain(secret)]
         for secret in self._escapable:
             raw = secret.encode(errors="replace")
             self._secrets |= {quote(raw), quote(raw, safe=""), quote_plus(raw)}
@@ -116,7 +137,7 @@ class Scrubber:
             text = _without(text, spans)
         if "=" in text:
             text = _PARAMETER.sub(lambda m: f"{m[1]}={REDACTED}" if looks_secret(m[1]) else m[0], text)
-        if "://" in text or "Bearer " in text:
+        if "://" in text or "Bearer " in text or "Basic " in text:
             text = _AFTER_MARK.sub(lambda m: (m[1] or m[2]) + REDACTED, text)
         return text
 

@@ -54,7 +54,7 @@ class ConsoleListener:
 
 
 class JsonlListener:
-    """Appends each event to a file that only its owner may read.
+    """Appends each event to a file. If it creates the file, only the owner may read it.
 
     The file is opened for each event. So there is nothing to close, and it can be rotated at any time.
     """

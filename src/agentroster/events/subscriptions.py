@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
 import anyio.lowlevel
 from blinker import ANY
@@ -20,7 +21,7 @@ class Subscription(Receiver):
     def __init__(
         self,
         bus: Bus,
-        sender: Any,
+        bind: Callable[[Subscription], str | None],
         filter: EventFilter | None,
         *,
         buffer: int,
@@ -30,7 +31,7 @@ class Subscription(Receiver):
     ) -> None:
         super().__init__("a subscription", filter, content=content, redact=redact)
         self._bus = bus
-        self._sender = ANY if sender is None else sender
+        self._bind = bind  # gives the sender that it hears, or `None` for all
         self._entered = False
         self.queue: EventQueue[RegistryEvent] = EventQueue(buffer, overflow, bus.count_drops)
 
@@ -46,9 +47,10 @@ class Subscription(Receiver):
     async def __aenter__(self) -> Self:
         if self._entered:
             raise ScopeError("a subscription is entered once. Call subscribe() again")
+        sender = self._bind(self)
         self._entered = True
         self._bus.note_interest(self.filter, +1)
-        self._bus.subscriptions.connect(self, self._sender)
+        self._bus.subscriptions.connect(self, ANY if sender is None else sender)
         return self
 
     async def __aexit__(self, *details: object) -> None:

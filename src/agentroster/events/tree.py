@@ -84,6 +84,9 @@ class Node:
             words.append(f"({self.ended.payload.get('error')})")
         if times and self.seconds is not None:
             words.append(f"{self.seconds * 1000:.1f} ms")
+        if self.ended and "usage" in self.ended.payload:
+            cost = self.ended.payload.get("cost")
+            words.append("cost unknown" if cost is None else f"${cost}")
         yield printable(" ".join(words))
         entries = [(child._time(), list(child._lines([], times))) for child in self.children]
         entries += [(time, [line]) for time, line in self._other_events()]
@@ -97,7 +100,8 @@ class Node:
         groups: dict[str, list[RegistryEvent]] = {}
         for event in self.events:
             own = event.component is None or event.component == self.name
-            groups.setdefault(event.kind if own else f"{event.kind} {event.component}", []).append(event)
+            line = event.kind if own else f"{event.kind} {event.component}"
+            groups.setdefault(line + _why(event), []).append(event)
         for line, events in groups.items():
             yield events[0].time, printable(f"{line} x{len(events)}" if len(events) > 1 else line)
 
@@ -144,6 +148,13 @@ class RunTree:
         return [root.json() for root in self.roots]
 
     __str__ = text
+
+
+def _why(event: RegistryEvent) -> str:
+    """For the events of model resolution, the step that led to the model, and what was wrong with it."""
+    if not event.kind.startswith("model.") or "source" not in event.payload:
+        return ""
+    return f" ({': '.join(str(event.payload[key]) for key in ('source', 'detail') if key in event.payload)})"
 
 
 def _prefix(kind: str) -> str:

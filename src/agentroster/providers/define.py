@@ -6,8 +6,9 @@ from typing import Any
 
 from dependency_injector import providers
 
+from agentroster.components.descriptors import ONLY_FOR
 from agentroster.components.frozen import EMPTY
-from agentroster.components.ids import ComponentId
+from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.components.tenant import Tenant
 from agentroster.errors import InvalidDefinition
 from agentroster.providers.captive import secure
@@ -19,7 +20,10 @@ from agentroster.scopes.scope import Scope
 
 
 def check_source(id: ComponentId, source: Any) -> None:
-    """Refuse a lifetime that the source cannot have."""
+    """Refuse options that the source or its kind cannot have."""
+    for name in source.options if isinstance(source, Component) else ():
+        if ONLY_FOR.get(name, id.kind) != id.kind:
+            raise InvalidDefinition(f"only {VIEWS[ONLY_FOR[name]]} take {name}=..., and not {id.label}")
     if not isinstance(source, Component) or _is_required(source.source):
         return
     lifetime, source = source.options.get("lifetime"), source.source

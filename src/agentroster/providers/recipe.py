@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from dependency_injector import errors, providers
@@ -124,8 +124,7 @@ class ProviderRecipe:
             if isinstance(provider, Ref) and _is_local(provider, app)
         ]
 
-        while source.last_overriding is not None:
-            source = source.last_overriding
+        source = _in_effect(source)
         self._source: Any = source
         self.target: Any = getattr(source, "provides", None) if type(source) in _FACTORIES else None
         self.is_async = self.target is not None and (
@@ -217,6 +216,17 @@ class ProviderRecipe:
         if isinstance(value, Ref) and value.request.gives != "provider" and _is_local(value, self._app):
             return _Referenced(value)
         return _Provided(value)
+
+
+def _in_effect(source: Any) -> Any:
+    """The provider that `source` hands its calls to, as far as the recipe will notice if that changes."""
+    if source.last_overriding is not None:
+        return _in_effect(source.last_overriding)
+    if isinstance(source, providers.Selector) and isinstance(option := source.selector, providers.ConfigurationOption):
+        choice = None if list(reached(option)) else _value_of(option)
+        if isinstance(choice, Hashable) and choice in source.providers:
+            return _in_effect(source.providers[choice])
+    return source
 
 
 def takes_config(source: Any) -> bool:

@@ -91,6 +91,8 @@ class RunBlock:
             if batch := scope.end(error or scope.failure):
                 failed += batch.run()
             scope.leave()
+            for close in scope.at_end:
+                close()
             reaper = scope.owner.reaper
             if reaper.retired or reaper.evicted:
                 reaper.reap()
@@ -115,12 +117,18 @@ class RunBlock:
             finally:
                 scope.leave()
                 reaper = scope.owner.reaper
-                if reaper.retired or reaper.evicted:
-                    await reaper.areap()
-                if blocked:
-                    await wait_for_room(blocked)
+                if reaper.retired or reaper.evicted or blocked or scope.at_end:
+                    await self._settle(blocked)
         if failed or scope.failure:
             self._raise(error, failed)
+
+    async def _settle(self, blocked: Blocked) -> None:
+        try:
+            await self.scope.owner.reaper.areap()
+            await wait_for_room(blocked)
+        finally:
+            for close in self.scope.at_end:
+                close()
 
     def _prepare(self, is_async: bool) -> RunScope:
         if self.scope is not None:
@@ -157,8 +165,10 @@ class RunBlock:
 class OverrideBlock:
     """What `registry.override(...)` returns."""
 
-    def __init__(self, registry: Registry, sources: Sources, *, everywhere: bool, create: bool) -> None:
-        self._registry, self._sources = registry, sources
+    def __init__(
+        self, registry: Registry, sources: Sources, policy: Any = None, *, everywhere: bool, create: bool
+    ) -> None:
+        self._registry, self._sources, self._policy = registry, sources, policy
         self._everywhere, self._create = everywhere, create
         self._scope: OverrideScope | None = None
 
@@ -174,7 +184,7 @@ class OverrideBlock:
         for id in () if self._create else self._sources:
             if scope.last_table().answer(id.key).definition is None:
                 raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True")
-        self._scope = OverrideScope(app if self._everywhere else ambient(app, None)[0], self._sources)
+        self._scope = OverrideScope(app if self._everywhere else ambient(app, None)[0], self._sources, self._policy)
         self._scope.open(everywhere=self._everywhere)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

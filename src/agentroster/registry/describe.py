@@ -17,15 +17,15 @@ from agentroster.errors import InvalidSchema
 from agentroster.events.filters import EventFilter
 from agentroster.scopes.definition import NOTHING, Definition
 
-_COPIED = ("display_name", "description", "tags", "capabilities", "created_by", "provider", "hidden")
+_COPIED = {field.name for field in dataclasses.fields(ComponentMetadata)} - {"filter"}
 
 
 def describe(declared: Definition, supplier: Definition | None = None) -> ComponentDescriptor:
     """`supplier` is the fake that stands in for `declared`, if there is one."""
     supplier, options = supplier or declared, declared.options
     fields = {"display_name": declared.id.spelling, **_from_signature(declared)}
-    fields.update({name: options[name] for name in (*_COPIED, "schema", "output_schema") if name in options})
-    for name in fields.keys() & {"schema", "output_schema"}:
+    fields.update({name: value for name, value in options.items() if name in _COPIED})
+    for name in fields.keys() & {"schema", "output_schema", "request_defaults"}:
         fields[name] = thaw(fields[name])
     if declared.id.kind == "listener":
         fields["filter"] = thaw(dataclasses.asdict(options.get("filter") or EventFilter()))

@@ -9,7 +9,7 @@ from agentroster.components.ids import ComponentId
 from agentroster.errors import RedactionFailed
 from agentroster.events.bus import Bus, redacted
 from agentroster.events.envelope import RegistryEvent, RunInfo, trusted
-from agentroster.events.kinds import Level
+from agentroster.events.kinds import Level, is_bookkeeping
 from agentroster.events.payloads import convert_payload
 from agentroster.registry.redaction import Redaction, raw_labels, redaction_for
 from agentroster.scopes.scope import Scope
@@ -89,7 +89,8 @@ class ScopedDraft:
 
     def _make_envelope(self) -> dict[str, Any]:
         scope, span, run, info = self._scope, self._span, self._scope.run, self.run
-        redaction = self._redaction = redaction_for(scope, self._table)
+        # Without a run, the emitter may be any run's code that has lost its context.
+        redaction = self._redaction = redaction_for(scope, self._table, wide=not run and not is_bookkeeping(self.kind))
         if not self._opens:
             id, parent = scope.owner.new_id(), span.id if span else info and info.run_id
         elif span:

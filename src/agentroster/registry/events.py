@@ -55,15 +55,32 @@ class Events:
         """Events as an async iterator, for `async with`. Inside a run, only its root run's or its tenant's."""
         if scope not in (None, "run", "tenant"):
             raise InvalidDefinition(f'scope is "run" or "tenant", not {scope!r}')
+        made_in = self._position()
+
+        def bind(subscription: Subscription) -> str | None:
+            here = made_in if made_in.keeper is not self._app else self._position()
+            here.check_open()
+            if scope and not getattr(here, scope):
+                raise ScopeError(f'subscribe(scope="{scope}") needs a {scope}, and there is none here')
+            if here.root and scope != "tenant":
+                here.root.at_end = (*here.root.at_end, subscription.close)
+            if senders := audiences(here):
+                return senders[0 if scope == "tenant" else -1]
+            chosen = subscription.filter.tenant or subscription.filter.run_id
+            if content and not chosen and self._bound is None and self._app.tenants.declared:
+                raise ScopeError(
+                    "outside any run, this would get every tenant's content. If that is meant, use "
+                    "registry.root.events. In a thread that lacks the context, use run.events"
+                )
+            return None
+
+        return Subscription(self._bus, bind, filter, buffer=buffer, overflow=overflow, content=content, redact=redact)
+
+    def _position(self) -> Scope:
         here, build = locate(self._app, self._bound, "a subscription")
-        here.check_open()
         if build and self._bound is not self._app:
             build.confine()
-        if scope and not getattr(here, scope):
-            raise ScopeError(f'subscribe(scope="{scope}") needs a {scope}, and there is none here')
-        senders = audiences(here)
-        sender = senders[0 if scope == "tenant" else -1] if senders else None
-        return Subscription(self._bus, sender, filter, buffer=buffer, overflow=overflow, content=content, redact=redact)
+        return here
 
     def _require_app(self, call: str) -> None:
         if (self._bound or ambient(self._app, None)[0].keeper) is not self._app:

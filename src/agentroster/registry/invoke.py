@@ -116,8 +116,9 @@ async def _in_thread(fn: Callable[[], Any]) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def _through(middleware: Callable[[Call, Next], Awaitable[Any]], step: Next, call: Call) -> Awaitable[Any]:
-    return middleware(call, step)
+async def _through(middleware: Callable[[Call, Next], Awaitable[Any]], step: Next, call: Call) -> Any:
+    result = await middleware(call, step)
+    return await result if inspect.iscoroutine(result) else result  # `return next(call)` must still run the call
 
 
 def _tool_call(

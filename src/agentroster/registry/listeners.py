@@ -92,6 +92,8 @@ class Listener(Receiver):
         self._reporter.busy.pop(self, None)
 
     def _is_queued(self, fn: Any) -> bool:
+        if isinstance(fn, type):
+            raise InvalidDefinition(f"{self.name} is the class {fn.__name__}. Register an instance of it")
         if not callable(fn):
             raise InvalidDefinition(f"{self.name} must be callable, not a {type(fn).__name__}")
         if (queued := is_async(fn)) and self.required:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from agentroster.components.frozen import EMPTY
 from agentroster.events.payloads import Converter
-from agentroster.events.secrets import Configurable, Scrubber, strings_in
-from agentroster.scopes.definition import NOTHING
+from agentroster.events.secrets import Configurable, Scrubber, is_plain, strings_in
+from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import Table
 
@@ -30,19 +30,23 @@ class Redaction:
         self.metadata: Mapping[str, Any] = converter.convert(metadata) if metadata else EMPTY
 
 
-def redaction_for(scope: Scope, table: Table) -> Redaction:
+def redaction_for(scope: Scope, table: Table, *, wide: bool = False) -> Redaction:
+    """With `wide`, it knows the secrets of every scope inside `scope` too."""
     if (declared := table.memo.get("credentials")) is None:
-        declared = table.memo["credentials"] = [d for d in table.definitions() if d.id.kind == "credential"]
+        with scope.owner.lock:
+            declared = table.memo["credentials"] = _credentials([*scope.chain(), *table.overrides])
     values = [d.recipe().constant() if d.compile else d.value for d in declared]
     around: Scope | None = scope
     while around is not None:
         if around.secrets:
             values += around.secrets.copy().values()
         around = around.parent
+    if wide:
+        values += _inside(scope.keeper)
     secrets = []
     for value in values:  # read each time, since a token may be refreshed in place
-        if type(value) is str and (text := value.strip()):
-            secrets.append(text)
+        if type(value) is str and is_plain(value):
+            secrets.append(value)
         elif value is not NOTHING:
             secrets += strings_in(value)
     if (run := scope.run) is None:
@@ -50,6 +54,20 @@ def redaction_for(scope: Scope, table: Table) -> Redaction:
     if run.redaction is None or run.redaction.secrets != secrets:
         run.redaction = Redaction(scope, secrets)
     return run.redaction  # type: ignore[no-any-return]
+
+
+def _credentials(scopes: Iterable[Scope]) -> list[Definition]:
+    return [d for scope in scopes if scope.layer for d in scope.layer.supplied() if d.id.kind == "credential"]
+
+
+def _inside(keeper: Scope) -> list[Any]:
+    app = keeper.owner
+    with app.lock:
+        runs = [run for root in app.reaper.open_runs for run in root.family()]
+        scopes: list[Any] = [each for each in (*app.tenant_scopes, *runs) if keeper in (app, each.tenant)]
+        values = [definition.value for definition in _credentials(scopes)]
+        values += [value for each in scopes for value in (each.secrets or {}).values()]
+    return values + [Configurable(each.settings["configurable"]) for each in scopes if "configurable" in each.settings]
 
 
 def raw_labels(scope: Scope) -> tuple[tuple[str, ...], Mapping[str, Any]]:

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Self, Unpack, overload
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from agentroster.components.config import RunConfig
 from agentroster.components.descriptors import ComponentDescriptor
 from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import KINDS, ComponentId
-from agentroster.components.settings import ComponentsByKind, RunOptions, split_options
+from agentroster.components.policies import ModelResolverPolicy
+from agentroster.components.settings import OverrideOptions, RunOptions, check_policy, split_options
 from agentroster.errors import RegistryError, ScopeError
 from agentroster.events.bus import Blocked, Hook, wait_for_room
 from agentroster.events.kinds import Level
+from agentroster.models.entries import CatalogEntry, index
 from agentroster.providers.define import define, unchanged
 from agentroster.providers.recipe import Fillers
 from agentroster.registry import lifecycle
 from agentroster.registry.blocks import OverrideBlock, RunBlock
+from agentroster.registry.catalog import Catalog
 from agentroster.registry.describe import describe
 from agentroster.registry.events import Events
+from agentroster.registry.models import ModelView
 from agentroster.registry.reporter import Reporter
 from agentroster.registry.snapshot import Snapshot, take_snapshot
 from agentroster.registry.spans import SpanBlock
@@ -26,15 +30,21 @@ from agentroster.registry.validation import validate
 from agentroster.registry.view import View, traced
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.definition import NOTHING, Definition
+from agentroster.scopes.layer import Layer
 from agentroster.scopes.lookup import ask, not_found
 from agentroster.scopes.position import locate, whereabouts
 from agentroster.scopes.runs import as_seen_by
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.tenants import Tenants, TenantSource
 
+V = TypeVar("V", bound=View)
 
-class _Kind:
+
+class _Kind(Generic[V]):
     """Makes a view on first use, since a run's registry uses few of its eight."""
+
+    def __init__(self, view: type[V]) -> None:
+        self._view = view
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name, self._kind = name, KINDS[name]
@@ -42,11 +52,11 @@ class _Kind:
     @overload
     def __get__(self, registry: None, owner: type) -> Self: ...
     @overload
-    def __get__(self, registry: Registry, owner: type) -> View: ...
+    def __get__(self, registry: Registry, owner: type) -> V: ...
     def __get__(self, registry: Any, owner: type) -> Any:
         if registry is None:
             return self
-        view = View(registry, self._kind)
+        view = self._view(registry, self._kind)
         # A run's registry does not keep it, since the cycle would leave both to the garbage collector.
         return view if registry._bound else vars(registry).setdefault(self._name, view)
 
@@ -58,14 +68,14 @@ class Registry:
     and do not follow the context.
     """
 
-    agents = _Kind()
-    graphs = _Kind()
-    models = _Kind()
-    tools = _Kind()
-    stores = _Kind()
-    middleware = _Kind()
-    listeners = _Kind()
-    credentials = _Kind()
+    agents = _Kind(View)
+    graphs = _Kind(View)
+    models = _Kind(ModelView)
+    tools = _Kind(View)
+    stores = _Kind(View)
+    middleware = _Kind(View)
+    listeners = _Kind(View)
+    credentials = _Kind(View)
 
     def __init__(
         self,
@@ -74,6 +84,8 @@ class Registry:
         max_age: float = 300,
         max_idle: float = 1800,
         max_tenants: int = 1000,
+        model_policy: ModelResolverPolicy | None = None,
+        catalog: Iterable[CatalogEntry] = (),
         redact: Hook | None = None,
         drain_timeout: float = 5,
     ) -> None:
@@ -88,6 +100,8 @@ class Registry:
             Registry: lambda build: self,
             ComponentDescriptor: lambda build: describe(build.definition),
         }
+        app.layer = Layer(policies=[check_policy("model_policy", model_policy)])
+        app.layer.catalog = index(catalog)
         app.tenants = Tenants(app, unchanged, max_age=max_age, max_idle=max_idle, max_tenants=max_tenants)
         if tenants is not None:
             app.tenants.use(lambda: tenants)
@@ -122,6 +136,10 @@ class Registry:
     def events(self) -> Events:
         return Events(self._app, self._reporter, self._bound)
 
+    @property
+    def catalog(self) -> Catalog:
+        return Catalog(self._app, self._reporter, self._bound)
+
     def run(
         self, *, tenant: str = NOTHING, parent: RunConfig | None = NOTHING, **options: Unpack[RunOptions]
     ) -> RunBlock:
@@ -131,11 +149,11 @@ class Registry:
         return RunBlock(self, tenant, parent, *split_options("run()", options, RunOptions))
 
     def override(
-        self, *, everywhere: bool = False, create: bool = False, **components: Unpack[ComponentsByKind]
+        self, *, everywhere: bool = False, create: bool = False, **options: Unpack[OverrideOptions]
     ) -> OverrideBlock:
         """Fakes that beat every layer, for `with` or `async with`: in this task, or with `everywhere` in all."""
-        _, sources = split_options("override()", components, ComponentsByKind)
-        return OverrideBlock(self, sources, everywhere=everywhere, create=create)
+        settings, sources = split_options("override()", options, OverrideOptions)
+        return OverrideBlock(self, sources, settings.get("model_policy"), everywhere=everywhere, create=create)
 
     def resolve(self, ref: str, config: RunConfig | None = None) -> ComponentDescriptor:
         """Describe `"kind:name"` as the current scope sees it, or as a run with `config` would."""
@@ -231,7 +249,8 @@ class Registry:
 
     def _define(self, id: ComponentId, source: Any, scope: Scope) -> Definition:
         definition = define(id, source, scope, self._fillers)
-        self._reporter.admit(definition)
+        if id.kind == "listener":
+            self._reporter.admit(definition)
         return definition
 
     def _whole(self, method: str) -> AppScope:

@@ -7,7 +7,6 @@ from typing import Any
 
 import anyio
 
-from agentroster.components.descriptors import LISTENER_OPTIONS
 from agentroster.components.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ListenerFailed
 from agentroster.events.bus import Blocked, Bus
@@ -56,7 +55,7 @@ class Reporter:
         if level is not None and level not in RANKS:
             raise InvalidDefinition(f"level is one of {', '.join(RANKS)}, not {level!r}")
         table = scope.last_table()
-        span = current_span(scope.keeper) if span is NOTHING else span
+        span = current_span(scope.keeper, component) if span is NOTHING else span
         draft = ScopedDraft(bus, scope, table, kind, level or level_of(kind), component, payload, span, opens)
         receivers = self._listeners(table).snapshot()
         if bus.subscriptions.receivers:
@@ -84,11 +83,7 @@ class Reporter:
                 self.emit(scope, "listener.failed", component, payload)
 
     def admit(self, definition: Definition) -> None:
-        """Check a new definition's options, and prepare for it if it is a listener."""
-        if definition.id.kind != "listener":
-            if misplaced := [name for name in LISTENER_OPTIONS if name in definition.options]:
-                raise InvalidDefinition(f"only listeners take {misplaced[0]}=..., and not {definition.id.label}")
-            return
+        """Prepare for a new listener."""
         # It is built once, for the scope that declares it.
         role = definition.scope.role
         definition.lifetime = "app" if role == "override" else role

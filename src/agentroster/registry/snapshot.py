@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from agentroster.components.descriptors import Lifetime
 from agentroster.components.ids import KINDS, ComponentId
+from agentroster.components.policies import AgentModelPolicy
 from agentroster.events.secrets import REDACTED, Scrubber, looks_secret
 from agentroster.registry.describe import describe
 from agentroster.registry.redaction import redaction_for
@@ -79,9 +81,15 @@ def take_snapshot(scope: Scope, build: Build | None) -> Snapshot:
 
 
 def _scrubbed(value: Any, scrub: Scrubber, key: str = "") -> Any:
+    if isinstance(value, AgentModelPolicy):
+        value = dataclasses.asdict(value)
+    if key and looks_secret(key) and not isinstance(value, dict):  # as in the headers of `request_defaults`
+        return REDACTED
     if isinstance(value, dict):
         hides = looks_secret(key)  # the schema of a parameter such as `api_key`
         return {k: REDACTED if hides and k == "default" and v else _scrubbed(v, scrub, k) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_scrubbed(item, scrub) for item in value]
-    return scrub(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return scrub(value)
+    return value if isinstance(value, int | float | None) else f"<{type(value).__name__}>"

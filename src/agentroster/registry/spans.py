@@ -24,18 +24,17 @@ class Pair:
         self._prefix = prefix
 
     def start(self, payload: Any, blocked: Blocked | None = None) -> None:
-        self._emit("started", payload, blocked, opens=True)
+        self.emit(self._prefix + "started", payload, blocked, opens=True)
 
     def end(self, error: BaseException | None, payload: Any, blocked: Blocked | None = None) -> None:
         if error is None:
-            self._emit("completed", payload, blocked)
+            self.emit(self._prefix + "completed", payload, blocked)
         elif self._reporter.bus.heard[self._prefix + "failed"]:
             details = failure(error)
             with suppress(ListenerFailed):  # the error that is on its way says more
-                self._emit("failed", details, None if details["cancelled"] else blocked)
+                self.emit(self._prefix + "failed", details, None if details["cancelled"] else blocked)
 
-    def _emit(self, end: str, payload: Any, blocked: Blocked | None, opens: bool = False) -> None:
-        kind = self._prefix + end
+    def emit(self, kind: str, payload: Any, blocked: Blocked | None, opens: bool = False) -> None:
         self._reporter.emit(self._scope, kind, self._component, payload, span=self._span, opens=opens, blocked=blocked)
 
 
@@ -53,11 +52,15 @@ class SpanBlock:
     ) -> None:
         enclosing = current_span(scope.keeper)
         calls += enclosing.calls if enclosing else scope.run.calls if scope.run else 0
-        self._span = Span(scope.keeper, enclosing, calls)
+        self._span = Span(scope.keeper, enclosing, calls, component)
         self._pair = Pair(reporter, scope, prefix, component, self._span)
         self._started = payload
         self.payload: dict[str, Any] = {}
         """Fill this in, and it becomes the payload of the `completed` event."""
+
+    def emit(self, kind: str, payload: Any = None) -> None:
+        """Report an event of this span, whichever is current. That matters in a generator."""
+        self._pair.emit(kind, payload, None)
 
     def __enter__(self) -> Self:
         self._outer = SPAN.get()
@@ -96,6 +99,7 @@ class SpanBlock:
                 await wait_for_room(blocked)
 
     def _end(self, error: BaseException | None, blocked: Blocked | None) -> None:
+        self._span.ended = True
         if SPAN.get() is self._span:
             SPAN.set(self._outer)  # not `reset`, which raises if the block ends in another context
         self._pair.end(error, self.payload, blocked)

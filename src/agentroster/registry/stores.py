@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from agentroster.components.descriptors import ComponentDescriptor
@@ -69,6 +69,21 @@ class ObservedStore:
     def __iter__(self) -> Iterator[Any]:
         yield from self.__getattr__("__iter__")()
 
+    def __enter__(self) -> Any:
+        return self._rewrapped(self.__wrapped__.__enter__())
+
+    def __exit__(self, *details: Any) -> Any:
+        return self.__wrapped__.__exit__(*details)
+
+    async def __aenter__(self) -> Any:
+        return self._rewrapped(await self.__wrapped__.__aenter__())
+
+    async def __aexit__(self, *details: Any) -> Any:
+        return await self.__wrapped__.__aexit__(*details)
+
+    def _rewrapped(self, entered: Any) -> Any:
+        return self if entered is self.__wrapped__ else entered
+
     def __len__(self) -> int:
         return len(self.__wrapped__)
 
@@ -87,7 +102,23 @@ class ObservedStore:
         def done(result: Any, args: Any, kwargs: Any) -> Any:
             payload = {"operation": name, "args": args, "kwargs": kwargs, "result": result}
             self._registry.emit(kind, self._id, payload)
-            return result
+            return (
+                streamed(result)
+                if inspect.isgenerator(result)
+                else astreamed(result)
+                if inspect.isasyncgen(result)
+                else result
+            )
+
+        def streamed(items: Iterator[Any]) -> Iterator[Any]:
+            with reporting_failure():
+                yield from items
+
+        async def astreamed(items: Any) -> AsyncGenerator[Any]:
+            with reporting_failure():
+                async with aclosing(items):
+                    async for item in items:
+                        yield item
 
         async def awaited(pending: Awaitable[Any], args: Any, kwargs: Any) -> Any:
             with reporting_failure():

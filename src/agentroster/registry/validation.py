@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 from agentroster.components.frozen import thaw
 from agentroster.components.ids import KINDS, ComponentId
@@ -20,6 +21,7 @@ from agentroster.registry.describe import declared_interface
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.definition import Definition
 from agentroster.scopes.lookup import not_found, unfilled
+from agentroster.scopes.model_rules import names_in, provided_as, tags_of
 from agentroster.scopes.scope import Scope
 
 _Found = Iterator[tuple[Hashable, RegistryError]]
@@ -59,6 +61,7 @@ def _in_scope(scope: Scope) -> _Found:
     for cycle in _cycles(graph):
         yield frozenset(cycle), DependencyCycle(f"a cycle {scope.label}: {' -> '.join(cycle)}")
     yield from _dangling(scope)
+    yield from _unknown_models(scope)
 
 
 def _schema_problems(definition: Definition) -> Iterator[InvalidSchema]:
@@ -100,3 +103,22 @@ def _dangling(scope: Scope) -> _Found:
                     hint = did_you_mean(id.ref, (known.ref for known in ids if known.kind == id.kind))
                     message = f"{name} names {id.label} {scope.label}, which is not registered.{hint}"
                     yield (scope, name, id), ComponentNotFound(message)
+
+
+def _unknown_models(scope: Scope) -> _Found:
+    """Words in model policies that mean nothing here. A typo in `denied_models` would leave the model allowed."""
+    table = scope.current_table()
+    if any(around.own().resolver for around in scope.chain()):
+        return
+    known = names_in(scope.chain()) | {label for policy in table.policies() for label in policy.labels}
+    for model in (definition for definition in table.definitions() if definition.id.kind == "model"):
+        known |= {*tags_of(model), *provided_as(model)}
+    owners: list[tuple[Hashable, str, Any]] = [
+        (around, around.label, policy) for around in scope.chain() for policy in around.own().policies
+    ]
+    owners += [(d, f"of {d.id.label}", p) for d in table.definitions() if (p := d.options.get("model_policy"))]
+    for owner, whose, policy in owners:
+        for word in policy.words():
+            if "*" not in word and word.partition("@")[0] not in known:
+                problem = f'the model policy {whose} names "{word}", which is no model, alias, label or tag.'
+                yield (owner, word), ComponentNotFound(problem + did_you_mean(word, known))

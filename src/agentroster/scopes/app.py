@@ -49,6 +49,8 @@ class AppScope(Scope):
         self.lookups: WeakValueDictionary[Hashable, Lookup] = WeakValueDictionary()
         self.waits: dict[object, tuple[list[Build], Build, Latch]] = {}
         """For each waiting lookup: the builds that it holds up, the build that it waits for, and its latch."""
+        self.loaded_catalog: Any = None
+        self.catalog_edition = 0
         self.locked = False
         self.entered = 0
         self.entered_async = 0

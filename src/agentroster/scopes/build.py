@@ -90,8 +90,14 @@ class Build(Frame):
         self.latch: Latch | None = None
         self.ready: dict[Definition, list[Any]] | None = None  # async dependencies, awaited in advance
 
-    def serves(self, table: Table, config_scope: Scope) -> bool:
-        """Whether a requester would get this very instance by building it, as far as it has got."""
+    def serves(self, found_in: Scope, table: Table, config_scope: Scope) -> bool:
+        """Whether a requester would get this very instance by building it, as far as it has got.
+
+        The answer is final only if it had its value before the call. Until then another thread may be
+        adding to the record, or moving it out of the cache that it was `found_in`.
+        """
+        if self.home is not found_in:
+            return False
         if self.reads_config and self.config_scope is not config_scope:
             return False
         if self.lookups and not table.agrees(self.lookups):

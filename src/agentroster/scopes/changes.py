@@ -16,6 +16,7 @@ from agentroster.errors import (
 from agentroster.scopes.definition import Definition
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.lookup import not_found
+from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import Table
 
@@ -26,6 +27,7 @@ def add(definition: Definition, *, replace: bool) -> bool:
     with _changing(scope, id) as (layer, table):
         if (target := table.follow(id)[-1]) != id:
             raise DuplicateComponent(f'{id.label} is an alias of "{target.ref}". Register under that name')
+        refuse_label_clash(scope.chain(), id.key)
         if old := layer.exact(id):
             if id.version:
                 raise DuplicateComponent(f"{id.label} is already registered, and a version is never replaced")
@@ -58,12 +60,13 @@ def remove(scope: Scope, id: ComponentId) -> ComponentId:
 
 def alias(scope: Scope, old: ComponentId, new: ComponentId, reason: str) -> None:
     with _changing(scope, old) as (layer, table):
+        refuse_label_clash(scope.chain(), old.key)
         path = table.follow(new)
         if any(old in (id, id.key) for id in path):
             raise DependencyCycle(f"the alias would make a loop: {' -> '.join([old, *path])}")
         if old in table.aliases():
             raise DuplicateComponent(f'{old.label} is already an alias of "{table.follow(old)[1].ref}"')
-        if table.answer(old).definition:
+        if (shadowed := table.answer(old)).definition or shadowed.refused:
             raise DuplicateComponent(f"{old.label} is registered, and an alias would shadow it. Remove it first")
         if scope.run and table.answer(new).definition is None:  # only the app's may wait for its target
             raise ComponentNotFound(f"cannot make the alias: {not_found(new, scope)}")

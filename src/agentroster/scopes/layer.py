@@ -10,6 +10,8 @@ from weakref import WeakSet
 from agentroster.components.access import Patterns
 from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import ComponentId
+from agentroster.components.policies import ModelResolverPolicy
+from agentroster.models.catalog import Entries
 from agentroster.scopes.definition import Definition
 
 if TYPE_CHECKING:
@@ -21,7 +23,18 @@ _editions = itertools.count()
 class Layer:
     """Once its scope is open, a layer is read and changed only under the app's lock."""
 
-    __slots__ = ("accepted", "aliases", "allow", "deny", "edition", "entries", "resolver", "tables")
+    __slots__ = (
+        "accepted",
+        "aliases",
+        "allow",
+        "catalog",
+        "deny",
+        "edition",
+        "entries",
+        "policies",
+        "resolver",
+        "tables",
+    )
 
     def __init__(
         self,
@@ -29,12 +42,15 @@ class Layer:
         allow: Patterns = EMPTY,
         deny: Patterns = EMPTY,
         resolver: Callable[[ComponentId], Any] | None = None,
+        policies: Iterable[ModelResolverPolicy | None] = (),
     ) -> None:
         self.entries: dict[str, dict[str | None, Definition]] = {}  # by key, then by version
         self.aliases: dict[ComponentId, tuple[ComponentId, str]] = {}  # old id: new id and reason
         self.allow = allow
         self.deny = deny
         self.resolver = resolver
+        self.policies = tuple(filter(None, policies))  # several, in a run that continues nested ones
+        self.catalog: Entries = {}
         self.accepted: dict[ComponentId, Definition] = {}  # what the resolver has supplied
         self.edition = next(_editions)
         self.tables: WeakSet[Table] = WeakSet()
@@ -42,10 +58,18 @@ class Layer:
             self.put(definition)
 
     def __bool__(self) -> bool:
-        return bool(self.entries or self.aliases or self.allow or self.deny or self.resolver)
+        return bool(self.entries or self.aliases or self.allow or self.deny or self.resolver or self.has_model_rules)
 
     def __iter__(self) -> Iterator[Definition]:
         return (definition for versions in self.entries.values() for definition in versions.values())
+
+    @property
+    def has_model_rules(self) -> bool:
+        return bool(self.policies or self.catalog)
+
+    def supplied(self) -> list[Definition]:
+        """Its own definitions, and those that its resolver has given."""
+        return [*self, *self.accepted.values()]
 
     def exact(self, id: ComponentId) -> Definition | None:
         return self.entries.get(id.key, {}).get(id.version)
@@ -59,6 +83,9 @@ class Layer:
             if versions and version is None:
                 return max(versions.values(), key=lambda definition: definition.id.order)
         return None
+
+    def unversioned(self, keys: Iterable[str]) -> Definition | None:
+        return next(filter(None, (self.entries.get(key, {}).get(None) for key in keys)), None)
 
     def put(self, definition: Definition) -> None:
         self.entries.setdefault(definition.id.key, {})[definition.id.version] = definition

@@ -36,7 +36,7 @@ def ask(question: str, scope: Scope, parent: Build | None) -> Lookup:
 
 
 def _unusual(lookup: Lookup, scope: Scope, table: Table) -> Lookup:
-    if lookup.parts or " " in lookup.question:
+    if lookup.refused or " " in lookup.question:
         return lookup
     asked = ComponentId(lookup.question)
     id = table.follow(asked)[-1]
@@ -63,10 +63,10 @@ def provide(definition: Definition, scope: Scope, parent: Build | None, call: Ar
     cached = call is None and definition.lifetime != "call"
     ignored: tuple[Build, ...] = ()
     while True:
-        build, mine = claim(definition, scope, parent, cached, ignored)
-        if mine:
+        build, action = claim(definition, scope, parent, cached, ignored)
+        if action == "build":
             break
-        if build.value is not NOTHING:
+        if action == "reuse":
             value = _reuse(build, scope, parent)
             if build.is_async:
                 raise needs_aget(definition)
@@ -110,10 +110,10 @@ async def aprovide(definition: Definition, scope: Scope, parent: Build | None, c
         return _plain(definition, scope)
     cached = call is None and definition.lifetime != "call"
     while True:
-        build, mine = claim(definition, scope, parent, cached)
-        if mine:
+        build, action = claim(definition, scope, parent, cached)
+        if action == "build":
             break
-        if build.value is not NOTHING:
+        if action == "reuse":
             return _reuse(build, scope, parent)
         with queued_behind(build, scope, blocking=False) as latch:
             assert latch is not None

@@ -6,8 +6,10 @@ import itertools
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from agentroster.components.policies import ModelResolverPolicy
 from agentroster.components.settings import Sources
 from agentroster.scopes.layer import Layer
+from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.teardown import Teardown
 
@@ -22,14 +24,16 @@ class OverrideScope(Scope):
 
     __slots__ = ("order", "tied")
 
-    def __init__(self, parent: Scope, sources: Sources) -> None:
+    def __init__(self, parent: Scope, sources: Sources, policy: ModelResolverPolicy | None) -> None:
         app = parent.owner
         super().__init__(app)
         self.place_under(parent)
         self.overrides = (*(scope for scope in parent.overrides if not scope.closed), self)
         self.order = next(_opened)
         self.tied: WeakSet[Build] = WeakSet()
-        self.layer = Layer(app.define(id, source, self) for id, source in sources.items())
+        self.layer = Layer([app.define(id, source, self) for id, source in sources.items()], policies=[policy])
+        with app.lock:
+            refuse_label_clash([*parent.chain(), self])
 
     def open(self, *, everywhere: bool) -> None:
         app = self.owner

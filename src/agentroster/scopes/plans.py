@@ -158,9 +158,11 @@ class Plan:
         return value
 
     def _fits(self, build: Build, step: _Step, run: Scope) -> bool:
-        if build.value is NOTHING or build.is_async:
+        if build.value is NOTHING or build.is_async or build.home is not run:
             return False
-        return (build.lookups is step.lookups and build.conditions is step.conditions) or build.serves(self._table, run)
+        return (build.lookups is step.lookups and build.conditions is step.conditions) or build.serves(
+            run, self._table, run
+        )
 
     def _drop(self) -> Any:
         self._table.plans.pop(self._question, None)
@@ -186,7 +188,7 @@ class Plan:
     def _cached(self, definition: Definition, run: Scope) -> Build:
         for home in reversed(run.chain()):
             for build in home.instances.get(definition, ()):
-                if build.value is not NOTHING and not build.is_async and build.serves(self._table, run):
+                if build.value is not NOTHING and not build.is_async and build.serves(home, self._table, run):
                     return build
         raise _Unplannable
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from agentroster.components.access import intersect, unite
-from agentroster.components.config import RunConfig, brought, derive
+from agentroster.components.config import RunConfig, brought, derive, narrowed
 from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import ComponentId
 from agentroster.components.settings import Sources
-from agentroster.errors import ScopeClosed, UnknownTenant
+from agentroster.errors import ScopeClosed, ScopeError, UnknownTenant
 from agentroster.events.secrets import Configurable
 from agentroster.scopes.context import CURRENT
 from agentroster.scopes.definition import NOTHING
 from agentroster.scopes.layer import Layer
+from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.position import ambient
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.spans import Span, current_span
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 class RunScope(Scope):
     __slots__ = (
         "_config",
+        "at_end",
         "brought",
         "calls",
         "children",
@@ -70,6 +72,7 @@ class RunScope(Scope):
         self.brought: list[ComponentId] = list(sources) if sources else []
         self.enclosing: Span | None = None
         self.calls = 0
+        self.at_end: tuple[Callable[[], None], ...] = ()
         self.failure: Exception | None = None
         """What the run must end with, even if the code that it was raised in has caught it."""
         self.slots: anyio.Semaphore | None = None
@@ -86,7 +89,7 @@ class RunScope(Scope):
 
         if bound is not None or parent is not NOTHING or CURRENT.get() is not None:
             self._find_parent(bound, parent)
-        if sources or settings or self.continues:
+        if sources or self.settings or self.continues:
             self._make_layer(sources or {})
 
     def _find_parent(self, bound: Scope | None, parent: Any) -> None:
@@ -108,12 +111,16 @@ class RunScope(Scope):
             self.up, self.user = up, up.user
             self.enclosing = current_span(up)
             self.calls = (self.enclosing or up).calls
+        elif up and up.user is None and up.tenant_id == self.tenant_id:
+            up.check_open()  # what was refused to the whole request stays refused once it is known whose it is
+            self.settings = narrowed(self.settings, up.config)
 
     def _continue(self, parent: object) -> None:
         if not isinstance(parent, RunConfig):
             raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
-        if self._is_child_of(parent.tenant, parent.user):
-            self.continues, self.user, self.calls = parent, parent.user, parent._depth
+        if not self._is_child_of(parent.tenant, parent.user):
+            raise ScopeError("a run that continues another has its tenant and user. For a new root, pass parent=None")
+        self.continues, self.user, self.calls = parent, parent.user, parent._depth
 
     def _is_child_of(self, tenant: str | None, user: str | None) -> bool:
         if self.tenant_id is None:
@@ -126,8 +133,12 @@ class RunScope(Scope):
         if config := self.continues:
             allow, deny = intersect(config.allow, allow), unite(config.deny, deny)
             definitions += [self.owner.define(id, NOTHING, self) for id in brought(config) if id not in sources]
-        if definitions or allow or deny or "resolver" in self.settings:
-            self.layer = Layer(definitions, allow, deny, self.settings.get("resolver"))
+        policies = [
+            *(config._policies if config else self.settings.get("_policies", ())),
+            self.settings.get("model_policy"),
+        ]
+        if definitions or allow or deny or "resolver" in self.settings or any(policies):
+            self.layer = Layer(definitions, allow, deny, self.settings.get("resolver"), policies)
 
     def attach(self, parent: Scope) -> None:
         """Join the open scopes, under the lock. `parent` is the parent run, else the tenant, else the app."""
@@ -135,6 +146,8 @@ class RunScope(Scope):
         if parent.closing or app.closing:
             parent.check_open()
             raise ScopeClosed(f"a run cannot start while the {parent.role} around it is closing")
+        if self.layer is not None:
+            refuse_label_clash([*parent.chain(), self])
         self.parent, self.depth, self.tenant = parent, parent.depth + 1, parent.tenant
         self.run, self.root = self, parent.root or self
         if up is None:
@@ -216,7 +229,7 @@ class RunScope(Scope):
             elif self.up.children and self.root:
                 self.up.children.discard(self)
                 # Its exception, or its result, may carry what it was given into the events of its parent.
-                for definition in self.layer or ():
+                for definition in self.layer.supplied() if self.layer else ():
                     self.root.keep_credential(definition)
                 if "configurable" in self.settings:
                     self.root.keep_secret(Configurable(self.settings["configurable"]))

@@ -119,10 +119,13 @@ class Scope(Frame):
         app, parent = self.owner, self.parent
         with app.lock:
             self.check_open()
-            if parent and not self.layer and self.role == "run" and self.overrides == parent.overrides:
+            adds_only_its_layer = parent and self.role == "run" and self.overrides == parent.overrides
+            if parent and adds_only_its_layer and not self.layer:
                 self.table = parent.current_table()
                 return self.table
             self.table = table = self._new_table()
+            if parent and adds_only_its_layer:
+                table.inherit(parent.current_table(), self.own())
             for scope in (*self.chain(), *table.overrides):
                 scope.own().tables.add(table)
             return table
@@ -202,4 +205,6 @@ class Scope(Frame):
         except (ValueError, RuntimeError):
             return False
         self._token = None
+        if isinstance(before := token.old_value, Scope) and before.closed:  # it ended while this one was current
+            before.leave()
         return True

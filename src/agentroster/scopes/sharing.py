@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import get_ident
-from typing import Any
+from typing import Any, Literal
 
 from agentroster.errors import DependencyCycle, ScopeClosed, ScopeError
 from agentroster.loops import Latch
@@ -19,8 +19,8 @@ from agentroster.scopes.scope import Scope
 
 def claim(
     definition: Definition, scope: Scope, parent: Build | None, cached: bool, ignored: tuple[Build, ...] = ()
-) -> tuple[Build, bool]:
-    """An instance to reuse, or someone's build to wait for; or, with `True`, a build for the caller to do."""
+) -> tuple[Build, Literal["reuse", "wait", "build"]]:
+    """A build, and what the caller must do with it. After waiting it must claim again, however that build ended."""
     lifetime = definition.lifetime if cached else "call"
     widest: Scope | None
     config_scope: Scope | None
@@ -41,9 +41,10 @@ def claim(
         home: Any = scope
         while cached:
             for other in home.instances.get(definition, ()):
-                if other.serves(scope.current_table(), config_scope):
-                    if (other.owner and other not in ignored) or other.value is not NOTHING:
-                        return other, False
+                is_finished = other.value is not NOTHING
+                if other.serves(home, scope.current_table(), config_scope):
+                    if is_finished or other not in ignored:
+                        return other, "reuse" if is_finished else "wait"
                 elif home.run is None and any(c.lapsed() for c in other.conditions):
                     scope.owner.reaper.sweep()
             if home is widest:
@@ -58,7 +59,7 @@ def claim(
             break
     if parent is not None and widest.depth > parent.home.depth:
         parent.tie(widest)
-    return build, True
+    return build, "build"
 
 
 def _enter(build: Build, others: tuple[Build, ...] | None) -> bool:

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
 
 
 class Span:
-    __slots__ = ("_id", "calls", "enclosing", "info", "keeper")
+    __slots__ = ("_id", "calls", "component", "enclosing", "ended", "info", "keeper")
 
-    def __init__(self, keeper: Scope, enclosing: Span | None, calls: int) -> None:
+    def __init__(self, keeper: Scope, enclosing: Span | None, calls: int, component: str) -> None:
+        self.component = component
+        self.ended = False
         self.keeper = keeper
         self.enclosing = enclosing
         self.calls = calls
@@ -33,7 +35,16 @@ class Span:
 SPAN: ContextVar[Span | None] = ContextVar("agentroster.span", default=None)
 
 
-def current_span(keeper: Scope) -> Span | None:
-    """The context's innermost span in that run. A task may have inherited some other run's."""
-    span = SPAN.get()
-    return span if span is not None and span.keeper is keeper else None
+def current_span(keeper: Scope, of: str | None = None) -> Span | None:
+    """The context's innermost open span in that run, or the innermost `of` a component, if it has one.
+
+    A task may have inherited some other run's, and a generator leaves its own in its consumer's context.
+    """
+    span, innermost = SPAN.get(), None
+    while span is not None and span.keeper is keeper:
+        if not span.ended:
+            if of in (None, span.component):
+                return span
+            innermost = innermost or span
+        span = span.enclosing
+    return innermost

@@ -5,20 +5,25 @@ Scopes that add nothing share the table of the scope outside them, so a plain ru
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 from agentroster.components.access import admits
-from agentroster.components.ids import ADDITIVE, ComponentId
+from agentroster.components.ids import ADDITIVE, KINDS, VIEWS, ComponentId
+from agentroster.components.policies import ModelResolverPolicy
+from agentroster.scopes import model_rules
 from agentroster.scopes.definition import Definition
 
 if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
+    from agentroster.scopes.layer import Layer
     from agentroster.scopes.scope import Scope
 
 # A question is a reference such as "tool:refund", or one of these.
 LIST = "list "  # + a kind
 AT_ROOT = "root "  # + a question, put to the app's own layer
+MODEL_RULES = "model rules"  # the policies and the catalog
 EVERYTHING = "everything"  # the same only under the very same layers
 
 MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are not remembered for ever
@@ -27,7 +32,18 @@ MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are n
 class Lookup:
     """A question with its answer. Equal lookups are one object, so sets of them compare quickly."""
 
-    __slots__ = ("__weakref__", "aliased", "declared", "definition", "fakes", "home", "parts", "question")
+    __slots__ = (
+        "__weakref__",
+        "aliased",
+        "declared",
+        "definition",
+        "fakes",
+        "home",
+        "parts",
+        "question",
+        "refusal",
+        "refused",
+    )
 
     question: str
     definition: Definition | None
@@ -40,12 +56,17 @@ class Lookup:
     """The overrides that had a say."""
     parts: tuple[Lookup, ...]
     aliased: bool
+    refused: Definition | None
+    """The model that would have been found but for a policy."""
+    refusal: tuple[str, str] | None
+    """The role of that policy's scope, and the reason."""
 
 
 class Table:
     __slots__ = (
         "__weakref__",
         "_app",
+        "_base",
         "_chain",
         "_misses",
         "answers",
@@ -62,6 +83,7 @@ class Table:
         self._app = app
         self._chain = [scope for scope in chain if scope.layer]
         self.overrides = tuple(overrides)
+        self._base: tuple[Table, set[str]] | None = None
         self._misses = 0
         self.answers: dict[str, Lookup] = {}
         self.known: set[Lookup] = set()
@@ -81,6 +103,12 @@ class Table:
                 if self._misses > MAX_MISSES:
                     self._misses, self.answers, self.known = 0, {}, set()
         return lookup
+
+    def inherit(self, base: Table, layer: Layer) -> None:
+        """This table is `base` plus `layer`. For the kinds that `layer` leaves alone, take the answers of `base`."""
+        if not (layer.aliases or layer.resolver or layer.policies):
+            touched = {key.partition(":")[0] for key in layer.entries}
+            self._base = base, VIEWS.keys() - touched - {KINDS[view] for view in (*layer.allow, *layer.deny)}
 
     def agrees(self, lookups: Set[Lookup]) -> bool:
         """Whether each of `lookups` would get the same answer here."""
@@ -110,6 +138,9 @@ class Table:
                         stack.append((own, own))
             return stack
 
+    def policies(self) -> list[ModelResolverPolicy]:
+        return [policy for scope in (*self._chain, *self.overrides) for policy in scope.own().policies]
+
     def resolvers(self, id: ComponentId) -> list[Scope]:
         """The scopes whose resolver may supply an unregistered id: none, if any filter hides it."""
         scopes = [scope for scope in self._chain if scope.own().resolver]
@@ -136,11 +167,18 @@ class Table:
 
     def _work_out(self, question: str) -> Lookup:
         app = self._app
+        if self._base and question.partition(":")[0] in self._base[1]:
+            return self._base[0].answer(question)
         if question.startswith(AT_ROOT):
             return at_root(app, Table(app, [app], self.overrides).answer(question.removeprefix(AT_ROOT)))
         if question == EVERYTHING:
             editions = tuple(scope.own().edition for scope in self._chain)
             return _intern(app, question, scopes=self._chain, fakes=self.overrides, detail=editions)
+        if question == MODEL_RULES:
+            scopes, fakes = ([s for s in each if s.own().has_model_rules] for each in (self._chain, self.overrides))
+            # A scope's rules are fixed, all but the app's catalog.
+            detail = app.catalog_edition, *map(id, scopes)
+            return _intern(app, question, scopes=scopes, fakes=tuple(fakes), detail=detail)
         if question.startswith(LIST):
             kind = question.removeprefix(LIST)
             ids = sorted({d.id for d in self.definitions() if d.id.kind == kind}, key=lambda id: id.order)
@@ -153,6 +191,7 @@ class Table:
         found: Definition | None = None
         refuser = None  # the scope whose filter hides the name
         keys = [id.key]  # the name, and the former names that mean it so far
+        keys_at = {}
         for scope in self._chain:
             layer = scope.own()
             if refuser is None and not admits(layer.allow, layer.deny, id, keys[1:]):
@@ -164,7 +203,10 @@ class Table:
                     for old, (new, _) in layer.aliases.items()
                     if new.key == key and not old.version and old.key not in keys
                 ]
-            if (own := layer.pick(keys, id.version)) and not (found and id.kind in ADDITIVE and not found.required):
+            keys_at[scope] = list(keys)
+            # An unversioned entry stands for every version that its layer inherits, or a pin would get past it.
+            own = layer.pick(keys, id.version) or (layer.unversioned(keys) if found else None)
+            if own and not (found and id.kind in ADDITIVE and not found.required):
                 found, refuser = own, None
                 deciders.append(scope)
         if found is None and (resolvers := self.resolvers(id)):
@@ -175,6 +217,20 @@ class Table:
         if fake and refuser:
             fake = None
             deciders.append(refuser)
+        if id.kind == "model" and (model := found or fake):
+            keys_at |= dict.fromkeys(self.overrides, keys)
+            if refusal := model_rules.refusal(model, [*self._chain, *self.overrides], keys_at):
+                by, reason = refusal
+                had_a_say = [by, model.scope, *deciders]
+                lookup = _intern(
+                    self._app,
+                    str(asked),
+                    scopes=[scope for scope in had_a_say if scope not in self.overrides],
+                    fakes=tuple(scope for scope in had_a_say if scope in self.overrides),
+                    detail=(builtins.id(model), by.role, reason),
+                )
+                lookup.refused, lookup.refusal = model, (by.role, reason)
+                return lookup
         return _intern(
             self._app,
             str(asked),
@@ -220,4 +276,5 @@ def _intern(
         lookup = app.lookups[key] = Lookup()
         lookup.question, lookup.definition, lookup.declared = question, definition, declared
         lookup.home, lookup.fakes, lookup.parts, lookup.aliased = home, fakes, parts, aliased
+        lookup.refused = lookup.refusal = None
     return lookup

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from agentroster.errors import RegistryError
 from agentroster.loops import Latch
 from agentroster.scopes.generators import Closer
 
@@ -24,14 +25,15 @@ logger = logging.getLogger("agentroster")
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """Log where `error` came from. Its message stays out, since it may hold a URL with a key in it."""
+    """Log where `error` came from. Unless it is the registry's own, its message stays out: it may hold a key."""
     if isinstance(error, BaseExceptionGroup):
         for inner in error.exceptions:
             log_failure(what, inner)
         return
     steps = traceback.walk_tb(error.__traceback__)
     where = (f'\n  File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in steps)
-    logger.error("%s raised %s%s", what, type(error).__name__, "".join(where))
+    message = f": {error}" if isinstance(error, RegistryError) else ""
+    logger.error("%s raised %s%s%s", what, type(error).__name__, message, "".join(where))
 
 
 class Teardown:

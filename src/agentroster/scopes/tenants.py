@@ -16,8 +16,10 @@ from agentroster.components.frozen import EMPTY
 from agentroster.components.tenant import Tenant
 from agentroster.errors import InvalidDefinition, ScopeError, UnknownTenant
 from agentroster.loops import Latch
+from agentroster.models.entries import index
 from agentroster.scopes.context import within
 from agentroster.scopes.layer import Layer
+from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.scope import Scope
 
 if TYPE_CHECKING:
@@ -38,9 +40,11 @@ class TenantScope(Scope):
         self.declared = declared
         self.settings = settings = declared.settings
         definitions = [app.define(id, source, self) for id, source in declared.sources.items()]
-        self.layer = Layer(
-            definitions, settings.get("allow", EMPTY), settings.get("deny", EMPTY), settings.get("resolver")
-        )
+        filters = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
+        self.layer = Layer(definitions, *filters, settings.get("resolver"), [settings.get("model_policy")])
+        self.layer.catalog = index(settings.get("catalog", ()))
+        with app.lock:
+            refuse_label_clash([app, self])
         self.runs: set[RunScope] = set()
         self.evicted = False
         self.loaded_at = self.used_at = 0.0

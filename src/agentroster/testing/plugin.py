@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Unpack
 
-from agentroster.components.settings import ComponentsByKind
+from agentroster.components.settings import OverrideOptions
 from agentroster.registry.registry import Registry
 
 
@@ -19,8 +19,8 @@ class Overrides(ExitStack):
         super().__init__()
         self._registry = registry
 
-    def __call__(self, *, create: bool = False, **components: Unpack[ComponentsByKind]) -> None:
-        self.enter_context(self._registry.override(everywhere=True, create=create, **components))
+    def __call__(self, *, create: bool = False, **options: Unpack[OverrideOptions]) -> None:
+        self.enter_context(self._registry.override(everywhere=True, create=create, **options))
 
 
 class Losses:

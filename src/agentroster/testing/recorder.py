@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from agentroster.components.ids import ComponentId
 from agentroster.events.bus import Blocked, Receiver
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
+from agentroster.events.kinds import LEVELS
 from agentroster.events.tree import RunTree
 from agentroster.registry.registry import Registry
 
@@ -16,7 +18,8 @@ from agentroster.registry.registry import Registry
 class Seen:
     """A place in the recording. A further `saw` looks only at what came after it."""
 
-    def __init__(self, events: list[RegistryEvent], position: int = -1) -> None:
+    def __init__(self, registry: Registry, events: list[RegistryEvent], position: int = -1) -> None:
+        self._registry = registry
         self.events = events
         self._position = position
 
@@ -30,13 +33,17 @@ class Seen:
         __tracebackhide__ = True
         positions = self._find(kind, component)
         if later := [position for position in positions if position > self._position]:
-            return Seen(self.events, later[0])
+            return Seen(self._registry, self.events, later[0])
         after = f" after {self.event.kind}, only before it" if positions else ""
         raise self._failure(f"saw no {_wanted(kind, component)}{after}")
 
     def never(self, kind: str, component: str | None = None) -> Self:
         """Fail if there was such an event, anywhere in the recording."""
         __tracebackhide__ = True
+        if kind not in LEVELS and "*" not in kind and (close := get_close_matches(kind, LEVELS, n=1, cutoff=0.88)):
+            raise ValueError(
+                f'{kind} would never be seen. Did you mean "{close[0]}"? For a kind of your own, write "{kind}*"'
+            )
         if positions := self._find(kind, component):
             raise self._failure(f"expected no {_wanted(kind, component)}, but saw {len(positions)}")
         return self
@@ -45,7 +52,10 @@ class Seen:
         def is_it(id: ComponentId | None) -> bool:
             if component is None or id is None:
                 return component is None
-            return ComponentId(component, None if ":" in component else id.kind) in (id, id.key)
+            asked = self._registry._app.last_table().follow(
+                ComponentId(component, None if ":" in component else id.kind)
+            )
+            return any(each in (id, id.key, f"{id.kind}:{id.name}") for each in asked)
 
         return [n for n, event in enumerate(self.events) if fnmatchcase(event.kind, kind) and is_it(event.component)]
 
@@ -69,7 +79,7 @@ class EventRecorder(Seen):
     """Records every tenant's events, in every thread, from now until `close()` or the end of its `with` block."""
 
     def __init__(self, registry: Registry, filter: EventFilter | None = None, *, content: bool = False) -> None:
-        super().__init__([])
+        super().__init__(registry, [])
         self._bus = registry._reporter.bus
         self._tap = _Tap("the recorder", filter, content=content, redact=None)
         self._tap.events = self.events

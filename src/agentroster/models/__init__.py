@@ -1,0 +1,1 @@
+"""The catalog of models and prices, and the resolver: a pure function over candidates."""

@@ -1,0 +1,97 @@
+"""Catalog snapshots: versioned files of entries, and the difference between two."""
+
+from __future__ import annotations
+
+import datetime
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from agentroster.errors import InvalidDefinition
+from agentroster.models.entries import CatalogEntry, Record, explain, index
+
+MAX_BYTES = 64 * 2**20
+
+FilePath = str | os.PathLike[str]
+
+
+def read_json(path: FilePath, **options: Any) -> Any:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MB")
+        return json.loads(data, **options)
+    except (OSError, ValueError, RecursionError, ArithmeticError) as error:
+        cause = "it nests too deeply" if isinstance(error, RecursionError) else getattr(error, "strerror", error)
+        raise InvalidDefinition(f"cannot read {path} as JSON: {cause}") from None
+
+
+def _checksum(entries: Any) -> str:
+    """Over the JSON as it is stored, and not over the models, which a later release may give more fields."""
+    return "sha256:" + hashlib.sha256(json.dumps(entries, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _stored(entries: Iterable[CatalogEntry]) -> list[Any]:
+    return [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
+
+
+class CatalogDiff(Record):
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    changed: dict[str, dict[str, tuple[Any, Any]]] = {}  # noqa: RUF012  # pydantic copies it
+    """By entry and then by field, the old value and the new."""
+
+    def __str__(self) -> str:
+        return f"{len(self.added)} added, {len(self.removed)} removed, {len(self.changed)} changed"
+
+
+class CatalogSnapshot(Record):
+    version: Literal[1] = 1
+    source: str
+    date: datetime.date
+    checksum: str
+    entries: tuple[CatalogEntry, ...]
+
+    @classmethod
+    def of(cls, entries: Iterable[CatalogEntry], *, source: str, date: datetime.date) -> CatalogSnapshot:
+        ordered = sorted({id(entry): entry for entry in index(entries).values()}.values(), key=lambda entry: entry.id)
+        return cls(source=source, date=date, checksum=_checksum(_stored(ordered)), entries=tuple(ordered))
+
+    @classmethod
+    def read(cls, path: FilePath) -> CatalogSnapshot:
+        data = read_json(path)
+        try:
+            snapshot = cls.model_validate(data)
+        except ValidationError as error:
+            raise InvalidDefinition(f"{path} is not a catalog snapshot of version 1 ({explain(error)})") from None
+        index(snapshot.entries)
+        if _checksum(data["entries"]) != snapshot.checksum:
+            raise InvalidDefinition(f"{path} does not match its checksum. To change an entry, use an override")
+        return snapshot
+
+    def save(self, path: FilePath) -> None:
+        """Write it, one entry to a line so that diffs are short. A crash leaves the old file whole."""
+        path, entries = Path(path).expanduser(), _stored(self.entries)
+        head = self.model_dump(mode="json", exclude={"entries"}) | {"checksum": _checksum(entries)}
+        lines = ",\n".join(map(json.dumps, entries))
+        partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+        try:
+            partial.write_text(f'{json.dumps(head)[:-1]}, "entries": [\n{lines}\n]}}\n', "utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def diff(self, older: CatalogSnapshot | None) -> CatalogDiff:
+        old, new = ({entry.id: vars(entry) for entry in each.entries} if each else {} for each in (older, self))
+        changed = {
+            id: {name: (old[id][name], value) for name, value in fields.items() if old[id][name] != value}
+            for id, fields in new.items()
+            if old.get(id, fields) != fields
+        }
+        return CatalogDiff(added=sorted(new.keys() - old), removed=sorted(old.keys() - new), changed=changed)  # type: ignore[arg-type]
