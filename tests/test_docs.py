@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import agentroster
-from agentroster import errors, events, testing
+from agentroster import errors, events, sources, testing
 from agentroster.events.kinds import LEVELS
 
 ROOT = Path(__file__).parents[1]
@@ -39,7 +39,16 @@ def test_every_event_kind_and_public_name_is_documented():
     names = [
         *agentroster.__all__,
         *events.__all__,
+        *sources.__all__,
         *testing.__all__,
         *(cls.__name__ for cls in errors.RegistryError.__subclasses__()),
     ]
     assert [name for name in [*LEVELS, *names] if not re.search(rf"`{re.escape(name)}\b", text)] == []
+
+
+@pytest.mark.parametrize(
+    "command", re.findall(r"^uv run (agentroster .*)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
+)
+def test_the_commands_run(command):
+    program, *arguments = command.split()
+    assert subprocess.check_output([Path(sys.executable).with_name(program), *arguments], cwd=ROOT)

@@ -83,12 +83,30 @@ def test_built_in_prices_cover_other_units_too(catalog):
         (None, None, {}),
         ("example", "unpriced", {}),
         ("example", "private", {"web_searches": 1}),
+        ("example", "chat-1", {"input_audio_tokens": 5}),
         ("openai", "whisper-1", {}),
         ("openai", "text-embedding-3-small", {"output_tokens": 1}),
     ],
 )
 def test_an_unknown_price_is_none_and_never_zero(catalog, provider, model_id, usage):
     assert catalog.cost(provider, model_id, input_tokens=10, **usage) is None
+
+
+def test_usage_that_was_not_reported_has_no_cost(catalog):
+    assert catalog.cost("example", "private", input_tokens=None, output_tokens=None) is None
+
+
+def test_an_imported_zero_or_a_fee_per_request_is_unknown_and_an_exact_id_beats_a_pattern(catalog, tmp_path):
+    chat = {"litellm_provider": "anthropic", "mode": "chat", "input_cost_per_token": 7e-06}
+    models = {"zero": {**chat, "output_cost_per_token": 0}, "fee": {**chat, "input_cost_per_request": 0.005}}
+    (path := tmp_path / "more.json").write_text(json.dumps({**models, "claude-sonnet-4-5-special": chat}))
+    with pytest.raises(InvalidDefinition, match="another name"):
+        catalog.import_litellm(path, save_as=path)
+    catalog.import_litellm(path)
+    assert (
+        catalog.cost("anthropic", "zero", output_tokens=1) is catalog.cost("anthropic", "fee", input_tokens=1) is None
+    )
+    assert catalog.cost("anthropic", "claude-sonnet-4-5-special", input_tokens=10**6) == 7
 
 
 def test_a_price_of_zero_that_the_app_states_is_zero(catalog):

@@ -188,6 +188,34 @@ async def test_get_invoke_dependencies_fakes_and_inner_layers_obey_the_same_list
         assert run.models["small"] == "the small one"
 
 
+@pytest.mark.parametrize(
+    ("policy", "options"),
+    [
+        (Policy(denied_models=["banned"], labels={"banned": ["smart"]}), {"tags": ["smart"]}),
+        (Policy(denied_models=["smart"], labels={"smart": ["small"]}), {"tags": ["smart"]}),
+        (Policy(denied_models=["example/big-1.5"]), {"provider": "example", "model_id": "big-1.5-2031-01-02"}),
+        (Policy(denied_models=["example/big-1.5"]), {"provider": "example", "model_id": "production"}),
+        (Policy(denied_models=["google/*"]), {"provider": "gemini"}),
+        (Policy(denied_models=["ollama/llama3:8b"]), {"provider": "ollama", "model_id": "llama3:8b"}),
+        (Policy(allowed_models=["cheap"]), {"tags": ["cheap"]}),
+    ],
+)
+def test_another_spelling_or_a_tag_of_its_own_does_not_get_a_model_past_a_list(policy, options):
+    entry = CatalogEntry(provider="example", model_id="big-1.5", aliases=["production"])
+    registry = make(model_policy=policy, catalog=[entry])
+    for tenant in ("acme", "globex"):
+        with registry.run(tenant=tenant, models={"own": Component("handle", **options)}):
+            assert ("own" in registry.models) == (tenant == "globex")
+
+
+def test_a_bare_client_under_a_refused_name_is_refused():
+    registry = make(model_policy=Policy(denied_models=["example/*"]))
+    with registry.run(tenant="acme", models={"big": "my own client"}):
+        assert "big" not in registry.models
+    with registry.run(tenant="acme", models={"big": Component("my own client", provider="other")}):
+        assert "big" in registry.models
+
+
 def test_with_nothing_declared_it_raises_rather_than_pick_one():
     registry = make()
     with registry.run(tenant="acme"), pytest.raises(NoModelAvailable, match="default_model"):
@@ -295,6 +323,9 @@ def test_a_label_that_clashes_with_a_name_or_an_alias_is_refused():
         lambda r: r.tools.register("x", print, model_id="big"),
         lambda r: r.root.models.resolve(Policy()),
         lambda r: r.root.models.resolve(previous={"name": "big"}),
+        lambda r: Policy(allowed_models=["big@1"]),
+        lambda r: Policy(labels={"a": ["b"], "b": ["big"]}),
+        lambda r: r.root.models.resolve(override=3),
         lambda r: ModelHint("big", "high"),
     ],
 )

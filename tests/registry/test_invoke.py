@@ -1,4 +1,5 @@
 import functools
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ from dependency_injector.wiring import Provide
 from pydantic import Field, ValidationError
 
 from agentroster import Ref, RunConfig
-from agentroster.errors import ComponentNotFound, LimitExceeded, ScopeError, TypeMismatch
+from agentroster.errors import ComponentNotFound, InvalidSchema, LimitExceeded, ScopeError, TypeMismatch
 
 pytestmark = pytest.mark.anyio
 
@@ -173,3 +174,24 @@ async def test_max_concurrency_counts_direct_invocations_and_nested_ones_take_no
         assert len(running) == 2
         release.set()
     assert len(running) == 5
+
+
+async def test_a_schema_that_is_given_is_enforced_without_showing_values(registry):
+    schema = {"properties": {"n": {"$ref": "#/$defs/small"}}, "$defs": {"small": {"enum": ["a"]}}, "required": ["n"]}
+    registry.tools.register("x", dict, schema=schema)
+    assert await registry.tools.invoke("x", {"n": "a"}) == {"n": "a"}
+    for bad, message in (({}, "'n' is a required"), ({"n": "s3cret"}, "must meet enum")):
+        with pytest.raises(ValidationError, match=message) as raised:
+            await registry.tools.invoke("x", bad)
+        assert "s3cret" not in str(raised.value) + raised.value.json()
+
+
+async def test_a_remote_ref_is_refused_and_never_fetched(registry):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        registry.tools.register("x", dict, schema={"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/s.json"})
+        with pytest.raises(InvalidSchema, match="never fetched"):
+            await registry.tools.invoke("x")
+        assert [type(problem) for problem in registry.validate()] == [InvalidSchema]
+        with pytest.raises(BlockingIOError):
+            server.accept()

@@ -31,8 +31,8 @@ def test_validate_lists_every_problem_and_builds_nothing(registry):
         (DependencyCycle, "agent:a -> agent:b"),
         (DependencyCycle, "agent:c -> agent:c"),
         (InvalidSchema, 'tool "odd" has a parameter without a JSON Schema'),
-        (InvalidSchema, "#/properties/a/type is 'str'"),
-        (InvalidSchema, "#/required must be a list"),
+        (InvalidSchema, "#/properties/a/type: 'str'"),
+        (InvalidSchema, "#/required: 'a' is not of type 'array'"),
         (MissingDependency, 'credential "key" is required'),
         (MissingDependency, 'tool "absent" is not registered in the app.\n  needed by agent:a'),
     ]

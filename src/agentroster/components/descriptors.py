@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
 from agentroster.components.frozen import freeze_mapping, freeze_strings
@@ -29,6 +30,12 @@ class ComponentMetadata:
     created_by: str | None = None
     provider: str | None = None
     hidden: bool = False
+    extra: dict[str, Any] | None = None
+    source: Literal["builtin", "custom_python", "custom_manifest"] | None = None
+    """For an agent: whether it comes from code, or from a folder."""
+    conversation_starters: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    agent_dir: Path | None = None
     model_id: str | None = None
     context_window: int | None = None
     request_defaults: dict[str, Any] | None = None
@@ -69,6 +76,11 @@ class ComponentOptions(TypedDict, total=False):
     created_by: str
     provider: str
     redact: Callable[[Any], Any]
+    extra: Mapping[str, Any]
+    conversation_starters: Iterable[str]
+    models: Iterable[str]
+    agent_dir: Path
+    origin: Literal["builtin", "custom_python", "custom_manifest"]
     model_id: str
     context_window: int
     request_defaults: Mapping[str, Any]
@@ -83,7 +95,7 @@ class ComponentOptions(TypedDict, total=False):
 ONLY_FOR = {
     **dict.fromkeys(["filter", "content", "required", "buffer", "overflow"], "listener"),
     **dict.fromkeys(["model_id", "context_window", "request_defaults"], "model"),
-    "model_policy": "agent",
+    **dict.fromkeys(["model_policy", "conversation_starters", "models", "agent_dir", "origin"], "agent"),
 }
 """The options that only one kind takes."""
 
@@ -106,9 +118,9 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidDefinition(f"context_window is a number of tokens, not {value!r}")
         if name == "dependencies":
             value = tuple(map(ComponentId, freeze_strings(name, value)))
-        elif name in ("event_kinds", "tags", "capabilities"):
+        elif name in ("event_kinds", "tags", "capabilities", "conversation_starters", "models"):
             value = freeze_strings(name, value)
-        elif name in ("schema", "output_schema", "request_defaults"):
+        elif name in ("schema", "output_schema", "request_defaults", "extra"):
             value = freeze_mapping(name, value)
         checked[name] = value
     return checked

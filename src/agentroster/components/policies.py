@@ -69,11 +69,18 @@ class ModelResolverPolicy:
 
     def __post_init__(self) -> None:
         def patterns(name: str, texts: Iterable[str]) -> tuple[str, ...]:
-            return parse_patterns(name, {"models": texts})["models"]
+            return parse_patterns(name, {"models": map(_without_colons, freeze_strings(name, texts))})["models"]
 
+        vars(self)["allowed_models"] = allowed = self.allowed_models and freeze_strings(
+            "allowed_models", self.allowed_models
+        )
+        if pinned := [text for text in allowed or () if "@" in text]:
+            raise InvalidDefinition(f"allowed_models covers every version of a name, so it cannot take {pinned[0]!r}")
         labels = FrozenDict({_ref(label): _refs("a label's models", names) for label, names in self.labels.items()})
         if len(labels) < len(self.labels):
             raise InvalidDefinition("a label is given twice, in two spellings")
+        if nested := [ref for refs in labels.values() for ref in refs if ref in labels]:
+            raise InvalidDefinition(f'a label holds models and aliases, and not another label such as "{nested[0]}"')
         vars(self).update(
             allowed_models=None if self.allowed_models is None else patterns("allowed_models", self.allowed_models),
             denied_models=patterns("denied_models", self.denied_models),
@@ -86,19 +93,24 @@ class ModelResolverPolicy:
         lists = [self.allowed_models or (), self.denied_models, self.fallback_order, *self.labels.values()]
         return list(filter(None, [self.default_model, *(word for words in lists for word in words)]))
 
-    def refusal(self, name: str, other_names: Collection[str]) -> str | None:
-        """Why the lists refuse a model, if they do. A wildcard allows only by the model's own `name`."""
-        if any(covers(self.denied_models, each) for each in (name, *other_names)):
-            return "denied"
+    def denies(self, names: Collection[str]) -> bool:
+        return any(covers(self.denied_models, name) for name in names)
+
+    def allows(self, name: str, other_names: Collection[str]) -> bool:
+        """A wildcard allows only by the model's own `name`."""
         allowed = self.allowed_models
-        if allowed is None or covers(allowed, name) or any(each in allowed for each in other_names):
-            return None
-        return "not_allowed"
+        return allowed is None or covers(allowed, name) or any(each in allowed for each in other_names)
+
+
+def _without_colons(text: str) -> str:
+    """Providers' ids have them, as in `ollama/llama3:8b`, and names cannot."""
+    provider, slash, rest = text.partition("/")
+    return provider + slash + rest.replace(":", "_")
 
 
 def as_name(text: str) -> str | None:
     """A tag or a `provider/model_id` as a policy's list would spell it, if it can be spelt there."""
     try:
-        return ComponentId(text, "model").key.partition(":")[2]
+        return ComponentId(_without_colons(text), "model").key.partition(":")[2]
     except InvalidName:
         return None

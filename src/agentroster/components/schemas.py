@@ -94,33 +94,3 @@ def _is_injected(parameter: Parameter) -> bool:
 def description_of(candidates: Iterable[Any]) -> str | None:
     """The first docstring that one of `candidates` has of its own."""
     return next((inspect.cleandoc(c.__doc__) for c in candidates if isinstance(c.__doc__, str)), None)
-
-
-_TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
-_NAMED = ("properties", "patternProperties", "$defs")
-_LISTED = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SINGLE = ("items", "additionalProperties", "not", "if", "then", "else")
-
-
-def schema_faults(schema: Any, path: str = "#") -> Iterable[str]:
-    """The faults in a hand-written schema's structure: its types, `required`, `enum` and subschemas."""
-    if isinstance(schema, bool):
-        return
-    if not isinstance(schema, dict):
-        yield f"{path} must be an object"
-        return
-    types = schema.get("type", [])
-    for name in types if isinstance(types, list) else [types]:
-        if name not in _TYPES:
-            yield f"{path}/type is {name!r}, not one of {', '.join(_TYPES)}"
-    for keyword, value in schema.items():
-        where = f"{path}/{keyword}"
-        if keyword in (*_LISTED, "required", "enum") and not isinstance(value, list):
-            yield f"{where} must be a list"
-        elif keyword in _NAMED and not isinstance(value, dict):
-            yield f"{where} must be an object"
-        elif keyword in _SINGLE:
-            yield from schema_faults(value, where)
-        elif keyword in (*_NAMED, *_LISTED):
-            for key, item in value.items() if keyword in _NAMED else enumerate(value):
-                yield from schema_faults(item, f"{where}/{key}")

@@ -20,6 +20,7 @@ _FIELDS = ("base_model", "capabilities", "context_window", "max_output_tokens", 
 # What LiteLLM calls the providers that genai-prices or Pydantic AI name otherwise.
 _IN_SNAPSHOTS = {
     "aws": "bedrock",
+    "bedrock_converse": "bedrock",
     "fireworks": "fireworks_ai",
     "google": "gemini",
     "google-gla": "gemini",
@@ -30,9 +31,16 @@ _IN_SNAPSHOTS = {
 }
 
 
+def synonyms(provider: str) -> set[str]:
+    named = _IN_SNAPSHOTS.get(provider, provider)
+    return {provider, named, *(other for other, same in _IN_SNAPSHOTS.items() if same == named)}
+
+
 class Found(NamedTuple):
     info: ModelInfo
     price: ModelPrice | None
+    text_only: bool = True
+    """Whether the price says nothing of audio, images and video."""
 
 
 def look_up(
@@ -58,6 +66,8 @@ def look_up(
         ("builtin", builtin),
         *((source, entries.get(key) or entries.get(as_built_in)) for source, entries in overrides),
     ]
+    if builtin and key_of(provider, builtin.model_id) != key:  # matched by a pattern, so an exact entry knows better
+        layers[:2] = layers[1::-1]
     if not (known := [(source, entry) for source, entry in layers if entry]):
         return None
     base_id = next((entry.base_model for _, entry in reversed(known) if entry.base_model), None)
@@ -72,7 +82,7 @@ def look_up(
                 fields[name], sources[name] = value, source
     info = ModelInfo(provider=provider, model_id=model_id, sources=sources, **fields)
     if base and sources.get("prices") == "base":
-        return Found(info, base.price)
+        return base._replace(info=info)
     if sources.get("prices") == "builtin":
-        return Found(info, builtin_price)
+        return Found(info, builtin_price, text_only=False)
     return Found(info, prices.native(info.prices) if info.prices else None)

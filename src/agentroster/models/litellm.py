@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
+from agentroster.components.diffs import Diff
 from agentroster.errors import InvalidDefinition
 from agentroster.models.entries import CatalogEntry, Key, explain, key_of
-from agentroster.models.snapshots import CatalogDiff, CatalogSnapshot, FilePath, read_json
+from agentroster.models.snapshots import CatalogSnapshot, FilePath, read_json
 
 _SERVICES = ("search", "guardrail", "vector_store")
 _CAPABILITIES = {
@@ -47,7 +48,7 @@ class ImportReport:
     snapshot: CatalogSnapshot
     aliases: int
     skipped: list[Skipped]
-    diff: CatalogDiff
+    diff: Diff
     """From the snapshot before."""
 
     def __repr__(self) -> str:
@@ -140,7 +141,9 @@ def _prices(raw: dict[str, Any]) -> dict[str, Any] | None:
         if rates := _rates(tier):
             tiers.setdefault(int(tier["range"][0]), {}).update(rates)
     base = tiers.pop(0)
-    if not any(base.values()):  # the file has 0 for "unknown" and for "billed otherwise", as well as for "free"
+    # The file has 0 for "unknown" and for "billed otherwise", as well as for "free".
+    base = {name: rate for name, rate in base.items() if rate or name.startswith("cache")}
+    if base.keys().isdisjoint({"input", "output"}) or raw.get("input_cost_per_request"):
         return None
     return {**base, "tiers": [{"above": above, **rates} for above, rates in tiers.items()]}
 

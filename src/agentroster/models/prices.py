@@ -70,7 +70,7 @@ def native(prices: Prices) -> ModelPrice:
     return ModelPrice(**rates)
 
 
-def calculate(price: ModelPrice | None, usage: Mapping[str, Any]) -> Decimal | None:
+def calculate(price: ModelPrice | None, usage: Mapping[str, Any], *, text_only: bool) -> Decimal | None:
     """The cost, or `None` if any of the usage has no price. The calculator itself would count that as free."""
     from genai_prices import Usage
 
@@ -80,11 +80,13 @@ def calculate(price: ModelPrice | None, usage: Mapping[str, Any]) -> Decimal | N
         )
     try:
         counted = Usage(**usage)
-        if price is None:
+        if price is None or all(count is None for count in usage.values()):
             return None
         total = price.calc_price(counted)["total_price"]
         for name in (name for name, count in usage.items() if count):
-            if name.endswith("_tokens"):
+            if text_only and any(medium in name for medium in ("audio", "image", "video")):
+                is_priced = False
+            elif name.endswith("_tokens"):
                 is_priced = (price.output_mtok if name.startswith("output") else price.input_mtok) is not None
             else:
                 stem = name.removesuffix("_seconds").removesuffix("_characters").removesuffix("_pages")

@@ -12,7 +12,9 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from agentroster.components.diffs import Diff
 from agentroster.errors import InvalidDefinition
+from agentroster.files import write_whole
 from agentroster.models.entries import CatalogEntry, Record, explain, index
 
 MAX_BYTES = 64 * 2**20
@@ -39,16 +41,6 @@ def _checksum(entries: Any) -> str:
 
 def _stored(entries: Iterable[CatalogEntry]) -> list[Any]:
     return [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
-
-
-class CatalogDiff(Record):
-    added: tuple[str, ...] = ()
-    removed: tuple[str, ...] = ()
-    changed: dict[str, dict[str, tuple[Any, Any]]] = {}  # noqa: RUF012  # pydantic copies it
-    """By entry and then by field, the old value and the new."""
-
-    def __str__(self) -> str:
-        return f"{len(self.added)} added, {len(self.removed)} removed, {len(self.changed)} changed"
 
 
 class CatalogSnapshot(Record):
@@ -80,18 +72,8 @@ class CatalogSnapshot(Record):
         path, entries = Path(path).expanduser(), _stored(self.entries)
         head = self.model_dump(mode="json", exclude={"entries"}) | {"checksum": _checksum(entries)}
         lines = ",\n".join(map(json.dumps, entries))
-        partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-        try:
-            partial.write_text(f'{json.dumps(head)[:-1]}, "entries": [\n{lines}\n]}}\n', "utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(path, f'{json.dumps(head)[:-1]}, "entries": [\n{lines}\n]}}\n'.encode())
 
-    def diff(self, older: CatalogSnapshot | None) -> CatalogDiff:
+    def diff(self, older: CatalogSnapshot | None) -> Diff:
         old, new = ({entry.id: vars(entry) for entry in each.entries} if each else {} for each in (older, self))
-        changed = {
-            id: {name: (old[id][name], value) for name, value in fields.items() if old[id][name] != value}
-            for id, fields in new.items()
-            if old.get(id, fields) != fields
-        }
-        return CatalogDiff(added=sorted(new.keys() - old), removed=sorted(old.keys() - new), changed=changed)  # type: ignore[arg-type]
+        return Diff.between(old, new)

@@ -16,7 +16,7 @@ from dependency_injector import errors, providers
 from agentroster.components.config import RunConfig
 from agentroster.components.signatures import annotated_as, function_of, is_async, positional_names, signature_of
 from agentroster.providers.graph import AnyProvider, called, reached, walk
-from agentroster.providers.link import UNBOUND
+from agentroster.providers.link import UNBOUND, FollowsScope
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
 from agentroster.scopes.app import AppScope
@@ -136,6 +136,12 @@ class ProviderRecipe:
         self._positions: list[str] = []
         if self.target is not None:
             self._take_apart(self._source, fillers)
+
+    @property
+    def reads_config(self) -> bool:
+        return takes_config(self._source) or any(
+            isinstance(provider, FollowsScope) and provider.label == "run_config" for provider, _ in self._overridings
+        )
 
     def holds(self) -> bool:
         for provider, overriding in self._overridings:

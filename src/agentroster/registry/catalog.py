@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, Literal
 
 from agentroster.errors import CatalogStale, InvalidDefinition, RegistryLocked, ScopeError
@@ -57,9 +58,11 @@ class Catalog:
         self, provider: str | None, model_id: str | None, *, at: datetime.datetime | None = None, **usage: float | None
     ) -> Decimal | None:
         """In US dollars, or `None` if a price is unknown. `input_tokens` includes the cached ones."""
+        if not isinstance(at, datetime.datetime | None):
+            raise InvalidDefinition(f"at is a datetime, not a {type(at).__name__}")
         position = locate_use(self._app, self._bound, "the catalog")
         found = self.find(provider, model_id, *position, at=at) if provider and model_id else None
-        return prices.calculate(found.price if found else None, usage)
+        return prices.calculate(found.price if found else None, usage, text_only=not found or found.text_only)
 
     def override(self, entry: CatalogEntry, *, replace: bool = False) -> None:
         """Lay an entry of the app's over the others: a private model, a fine-tune or a contract price."""
@@ -86,6 +89,8 @@ class Catalog:
         with self._reporting_failure("catalog.snapshot_failed"):
             if on_stale not in ("warn", "fail"):
                 raise InvalidDefinition(f'on_stale is "warn" or "fail", not {on_stale!r}')
+            if not isinstance(max_age, datetime.timedelta | None):
+                raise InvalidDefinition(f"max_age is a timedelta or None, not {max_age!r}")
             snapshot = snapshot if isinstance(snapshot, CatalogSnapshot) else CatalogSnapshot.read(snapshot)
             loaded = Loaded(snapshot, index(snapshot.entries), max_age, on_stale)
             self._check_age(loaded)
@@ -109,6 +114,8 @@ class Catalog:
             if old and old.on_stale == "fail":
                 self._check_age(Loaded(report.snapshot, {}, **policy))  # before a file is overwritten
             if save_as is not None:
+                if Path(save_as).expanduser().resolve() == Path(path).expanduser().resolve():
+                    raise InvalidDefinition("save_as is the file that is being imported. Choose another name")
                 report.snapshot.save(save_as)
             self.load(report.snapshot, **policy)
         counts = {name: len(getattr(report.diff, name)) for name in ("added", "removed", "changed")}

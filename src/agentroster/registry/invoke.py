@@ -14,6 +14,7 @@ import anyio.to_thread
 from agentroster.components.config import RunConfig
 from agentroster.components.frozen import EMPTY, FrozenDict
 from agentroster.components.ids import ComponentId
+from agentroster.components.json_schema import SchemaCheck
 from agentroster.components.signatures import is_async
 from agentroster.errors import LimitExceeded, TypeMismatch
 from agentroster.registry.blocks import RunBlock
@@ -128,6 +129,10 @@ def _tool_call(
         raise TypeMismatch(f"{declared.id.label} is a {type(tool).__name__}, which cannot be called")
     if not (type(input) is dict or input is None or isinstance(input, Mapping)):
         raise TypeMismatch(f"{declared.id.label} takes a mapping of arguments, not a {type(input).__name__}")
+    if "schema" in declared.options:
+        if (check := declared.memo.get("check")) is None:
+            check = declared.memo["check"] = SchemaCheck(declared.id.label, declared.options["schema"])
+        check(input or {})
     own = interface_of(tool, definition)
     # A fake is held to the real tool's signature, so that a test fails where production would.
     interface = (declared is not definition and declared_interface(declared)) or own

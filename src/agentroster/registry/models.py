@@ -76,6 +76,11 @@ class ModelView(View):
         with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
             return await aprovide(definition, shelf.scope, shelf.build), record
 
+    def check(self, policy: AgentModelPolicy | str | None = None) -> None:
+        """Raise `NoModelAvailable` if `resolve` would. It builds nothing, and reports nothing."""
+        shelf = self._shelf()
+        shelf.check(shelf.policy_of(policy))
+
     def options(
         self, policy: AgentModelPolicy | str | None = None, *, context_tokens: int | None = None
     ) -> builtins.list[ModelOption]:
@@ -122,6 +127,8 @@ class _Shelf:
         for name, record in (("previous", previous), ("parent", parent)):
             if not isinstance(record, ResolvedModel | None):
                 raise InvalidDefinition(f"{name} is a ResolvedModel. Read one with ResolvedModel.model_validate_json")
+        if not isinstance(override, str | None) or not isinstance(context_tokens, int | None):
+            raise InvalidDefinition("override is a name, and context_tokens is a whole number")
         needs = {"required_capabilities": policy.required_capabilities, "context_tokens": context_tokens}
         try:
             self._report("model.resolution_started", agent, needs)
@@ -153,6 +160,12 @@ class _Shelf:
             self._report("model.resolution_failed", agent, failure(error))
             raise
         self._report("model.resolved", _id_of(record.name), dict(record))
+
+    def check(self, policy: AgentModelPolicy) -> None:
+        wanted = preferences(policy, self._policies, None, None, None)
+        winner, rejections = choose(wanted, self._candidates, policy.required_capabilities, None)
+        if winner is None:
+            raise self._no_model(None, rejections)
 
     def options(self, policy: AgentModelPolicy, context_tokens: int | None) -> Iterator[ModelOption]:
         table = self.scope.current_table()
@@ -211,7 +224,7 @@ class _Shelf:
             role, reason = lookup.refusal
             return Candidate(lookup.refused.id.ref, (reason, _BY_POLICY[reason].format(role)))
         if lookup.declared is None or lookup.definition is None:
-            return Candidate(ref, ("not_registered", "no model, alias, label or tag has that name here"))
+            return Candidate(ref, ("not_registered", "no model is registered under that name here"))
         name, options = lookup.declared.id.ref, lookup.declared.options
         if lookup.definition.required:
             return Candidate(name, ("unfilled", "it is Required(), and nothing supplies it here"))

@@ -22,6 +22,7 @@ from agentroster.registry.blocks import OverrideBlock, RunBlock
 from agentroster.registry.catalog import Catalog
 from agentroster.registry.describe import describe
 from agentroster.registry.events import Events
+from agentroster.registry.explain import Explanation, explain
 from agentroster.registry.models import ModelView
 from agentroster.registry.reporter import Reporter
 from agentroster.registry.snapshot import Snapshot, take_snapshot
@@ -166,6 +167,13 @@ class Registry:
             if lookup.declared is None:
                 raise not_found(id, scope)
             return describe(lookup.declared, lookup.definition)
+
+    def explain(self, ref: str) -> Explanation:
+        """Which layer supplies `"kind:name"`, and who shares its instance. Lookups inside a factory may narrow that."""
+        scope, build = locate(self._app, self._bound, ref)
+        if build:
+            build.confine()
+        return explain(ComponentId(ref), scope)
 
     def validate(self, tenants: Iterable[str] | None = None) -> list[RegistryError]:
         """Every problem in the app and its tenants. Where a function supplies those, name the ones to check."""

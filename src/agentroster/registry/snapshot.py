@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from agentroster.components.descriptors import Lifetime
+from agentroster.components.diffs import Diff
 from agentroster.components.ids import KINDS, ComponentId
 from agentroster.components.policies import AgentModelPolicy
 from agentroster.events.secrets import REDACTED, Scrubber, looks_secret
@@ -49,6 +50,14 @@ class Snapshot(_Record):
     components: tuple[ComponentRecord, ...]
     aliases: tuple[AliasRecord, ...]
 
+    def diff(self, older: Snapshot) -> Diff:
+        return Diff.between(older._by_id(), self._by_id())
+
+    def _by_id(self) -> dict[str, dict[str, Any]]:
+        records = {str(c.id): c.model_dump(mode="json", exclude={"id"}) for c in self.components}
+        flat = {id: {**record.pop("metadata"), **record} for id, record in records.items()}
+        return flat | {str(alias.old): {"alias_of": str(alias.new), "reason": alias.reason} for alias in self.aliases}
+
     def mermaid(self) -> str:
         """The dependency graph as a Mermaid flowchart. It shows ids only, which cannot hold markup."""
         meant = {c.id.key: c.id for c in self.components} | {c.id: c.id for c in self.components}
@@ -70,7 +79,11 @@ def take_snapshot(scope: Scope, build: Build | None) -> Snapshot:
         for lookup in listed(ask(LIST + kind, scope, build)):
             assert lookup.declared is not None
             fields = vars(describe(lookup.declared, lookup.definition))
-            metadata = {name: value for name, value in vars(fields["metadata"]).items() if value and name != "id"}
+            metadata = {
+                name: value
+                for name, value in vars(fields["metadata"]).items()
+                if value and name not in ("id", "agent_dir")
+            }
             records.append(ComponentRecord(**{**fields, "metadata": _scrubbed(metadata, scrub)}))
     aliases = [
         AliasRecord(old=old, new=new, reason=scrub(reason))

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentroster.components.frozen import thaw
 from agentroster.components.ids import KINDS, ComponentId
-from agentroster.components.schemas import schema_faults
+from agentroster.components.json_schema import SchemaCheck, schema_faults
 from agentroster.components.settings import did_you_mean
 from agentroster.errors import (
     ComponentNotFound,
@@ -19,10 +19,11 @@ from agentroster.errors import (
 )
 from agentroster.registry.describe import declared_interface
 from agentroster.scopes.app import AppScope
-from agentroster.scopes.definition import Definition
+from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import not_found, unfilled
 from agentroster.scopes.model_rules import names_in, provided_as, tags_of
 from agentroster.scopes.scope import Scope
+from agentroster.scopes.table import Table
 
 _Found = Iterator[tuple[Hashable, RegistryError]]
 """Problems, each with a key that is the same in every scope that has it."""
@@ -52,6 +53,8 @@ def _in_scope(scope: Scope) -> _Found:
         if definition.required and definition.lifetime != "run" and not left_to_tenants:
             yield (declared, scope), unfilled(declared.id, scope)
         yield from (((declared, str(error)), error) for error in _schema_problems(declared))
+        if declared.id.kind == "credential" and definition.value is not NOTHING:
+            yield from _misfits(definition, table, scope)
         graph[declared.id] = []
         for id in definition.dependencies():
             if found := table.answer(id).declared:
@@ -66,7 +69,7 @@ def _in_scope(scope: Scope) -> _Found:
 
 def _schema_problems(definition: Definition) -> Iterator[InvalidSchema]:
     for name in ("schema", "output_schema"):
-        for fault in schema_faults(thaw(definition.options.get(name, True))):
+        for fault in schema_faults(thaw(definition.options[name])) if name in definition.options else ():
             yield InvalidSchema(f"{definition.id.label} has an invalid {name}: {fault}")
     if definition.id.kind == "tool" and "schema" not in definition.options:
         try:
@@ -74,6 +77,16 @@ def _schema_problems(definition: Definition) -> Iterator[InvalidSchema]:
                 interface.input_schema()
         except InvalidSchema as error:
             yield error
+
+
+def _misfits(credential: Definition, table: Table, scope: Scope) -> _Found:
+    """A value that does not fit the schema of the `Required()` that it fills."""
+    for other in table.definitions():
+        if other.required and other.id.key == credential.id.key and "schema" in other.options:
+            try:
+                SchemaCheck(other.id.label, other.options["schema"]).check_credential(credential.value, scope.label)
+            except RegistryError as error:
+                yield (credential, scope), error
 
 
 def _cycles(graph: dict[ComponentId, list[ComponentId]]) -> Iterator[list[ComponentId]]:
@@ -110,7 +123,8 @@ def _unknown_models(scope: Scope) -> _Found:
     table = scope.current_table()
     if any(around.own().resolver for around in scope.chain()):
         return
-    known = names_in(scope.chain()) | {label for policy in table.policies() for label in policy.labels}
+    names = names_in(scope.chain())
+    known = names | {label for policy in table.policies() for label in policy.labels}
     for model in (definition for definition in table.definitions() if definition.id.kind == "model"):
         known |= {*tags_of(model), *provided_as(model)}
     owners: list[tuple[Hashable, str, Any]] = [
@@ -118,6 +132,9 @@ def _unknown_models(scope: Scope) -> _Found:
     ]
     owners += [(d, f"of {d.id.label}", p) for d in table.definitions() if (p := d.options.get("model_policy"))]
     for owner, whose, policy in owners:
+        for word in (ref for refs in getattr(policy, "labels", {}).values() for ref in refs):
+            if word in known - names:
+                yield (owner, word), ComponentNotFound(f'a label {whose} holds "{word}", which is no model or alias')
         for word in policy.words():
             if "*" not in word and word.partition("@")[0] not in known:
                 problem = f'the model policy {whose} names "{word}", which is no model, alias, label or tag.'

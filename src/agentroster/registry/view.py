@@ -129,8 +129,7 @@ class View:
         )
         definition = scope.owner.define(id, Component(source, **options) if options else source, scope)
         replaced = changes.add(definition, replace=replace)
-        self._announce(scope, id, "registry.component_replaced" if replaced else "registry.component_registered")
-        self._announce(scope, id, f"{self.kind}.registered")
+        self._announce(scope, id, "replaced" if replaced else "registered")
         return source
 
     def register_factory(
@@ -143,14 +142,15 @@ class View:
         """Remove a component or an alias. Its instances close when the runs that are open now have ended."""
         scope = self._own("remove")
         id = changes.remove(scope, ComponentId(ref, self.kind))
-        self._announce(scope, id, "registry.component_removed")
-        self._announce(scope, id, f"{self.kind}.removed")
+        self._announce(scope, id, "removed")
 
     def alias(self, old: str, new: str, *, reason: str) -> None:
         """Make `old` mean `new`, in lookups, overrides, tenants' components and `allow` and `deny` lists."""
         scope, ids = self._own("alias"), (ComponentId(old, self.kind), ComponentId(new, self.kind))
         changes.alias(scope, *ids, reason)
-        self._announce(scope, ids[1], f"{self.kind}.alias_registered", alias=ids[0], reason=reason)
+        if self.kind == "model":
+            payload = {"layer": scope.role, "alias": ids[0], "reason": reason}
+            scope.owner.report(scope, "model.alias_registered", ids[1], payload)
 
     def _question(self, ref: str) -> str:
         return self._prefix + ref if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
@@ -172,9 +172,13 @@ class View:
             )
         return app
 
-    def _announce(self, scope: Scope, id: ComponentId, kind: str, **payload: Any) -> None:
-        if kind in LEVELS:
-            scope.owner.report(scope, kind, id, {"layer": scope.role, **payload})
+    def _announce(self, scope: Scope, id: ComponentId, change: str) -> None:
+        for kind in (
+            f"registry.component_{change}",
+            f"{self.kind}.{'removed' if change == 'removed' else 'registered'}",
+        ):
+            if kind in LEVELS:
+                scope.owner.report(scope, kind, id, {"layer": scope.role})
 
 
 def traced(scope: Scope, step: str, ref: str) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from agentroster.components.ids import ComponentId
@@ -25,21 +25,33 @@ def add(definition: Definition, *, replace: bool) -> bool:
     """Put the definition in its scope's layer. Returns whether it replaced one there."""
     id, scope = definition.id, definition.scope
     with _changing(scope, id) as (layer, table):
+        old = layer.exact(id)
+        replaced = [old] if old and (old.required or (replace and not id.version)) else []
+        _swap(scope, table, replaced, [definition])
+    return bool(replaced)
+
+
+def swap(scope: Scope, old: Sequence[Definition], new: Sequence[Definition]) -> None:
+    """Take `old` out of the scope's layer and put `new` in: all of it, or nothing."""
+    with _changing(scope, [*new, *old][0].id) as (_, table):
+        _swap(scope, table, [definition for definition in old if not definition.retired], new)
+
+
+def _swap(scope: Scope, table: Table, old: Sequence[Definition], new: Sequence[Definition]) -> None:
+    layer, leaving = scope.own(), set(old)
+    refuse_label_clash(scope.chain(), *(definition.id.key for definition in new))
+    for id in (definition.id for definition in new):
         if (target := table.follow(id)[-1]) != id:
             raise DuplicateComponent(f'{id.label} is an alias of "{target.ref}". Register under that name')
-        refuse_label_clash(scope.chain(), id.key)
-        if old := layer.exact(id):
-            if id.version:
-                raise DuplicateComponent(f"{id.label} is already registered, and a version is never replaced")
-            if not replace and not old.required:
-                raise DuplicateComponent(
-                    f"{id.label} is already registered {scope.label}. To replace it, pass replace=True"
-                )
-            _retire(old)
+        if (there := layer.exact(id)) and there not in leaving:
+            fix = "A version is never replaced" if id.version else "To replace it, register it with replace=True"
+            raise DuplicateComponent(f"{id.label} is already registered {scope.label}. {fix}")
+    for definition in old:
+        _retire(definition)
+    for definition in new:
         layer.put(definition)
         if scope.run:
-            scope.run.brought.append(id)
-    return old is not None
+            scope.run.brought.append(definition.id)
 
 
 def remove(scope: Scope, id: ComponentId) -> ComponentId:
@@ -52,9 +64,6 @@ def remove(scope: Scope, id: ComponentId) -> ComponentId:
                 raise not_found(id, scope)
             raise ScopeError(f"{id.label} is inherited, so it cannot be removed here. Hide it with deny=...")
         _retire(old)
-        layer.drop(old)
-        if scope.run:
-            scope.run.brought[:] = [name for name in scope.run.brought if name != old.id]
         return old.id
 
 
@@ -76,6 +85,9 @@ def alias(scope: Scope, old: ComponentId, new: ComponentId, reason: str) -> None
 def _retire(definition: Definition) -> None:
     definition.retired = True
     scope = definition.scope
+    scope.own().drop(definition)
+    if scope.run:
+        scope.run.brought[:] = [id for id in scope.run.brought if id != definition.id]
     for run in [scope.root] if scope.root else scope.owner.reaper.open_runs:  # they may still hold it
         run.keep_credential(definition)
 

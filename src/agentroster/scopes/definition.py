@@ -36,6 +36,10 @@ class Recipe(Condition, Protocol):
     def is_async(self) -> bool: ...
 
     @property
+    def reads_config(self) -> bool:
+        """Whether it declares that it does."""
+
+    @property
     def references(self) -> Sequence[ComponentId]: ...
 
     def constant(self) -> Any:

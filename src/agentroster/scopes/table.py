@@ -191,7 +191,7 @@ class Table:
         found: Definition | None = None
         refuser = None  # the scope whose filter hides the name
         keys = [id.key]  # the name, and the former names that mean it so far
-        keys_at = {}
+        keys_at, shadowed = {}, []
         for scope in self._chain:
             layer = scope.own()
             if refuser is None and not admits(layer.allow, layer.deny, id, keys[1:]):
@@ -207,6 +207,7 @@ class Table:
             # An unversioned entry stands for every version that its layer inherits, or a pin would get past it.
             own = layer.pick(keys, id.version) or (layer.unversioned(keys) if found else None)
             if own and not (found and id.kind in ADDITIVE and not found.required):
+                shadowed += [found] if found else []
                 found, refuser = own, None
                 deciders.append(scope)
         if found is None and (resolvers := self.resolvers(id)):
@@ -219,7 +220,7 @@ class Table:
             deciders.append(refuser)
         if id.kind == "model" and (model := found or fake):
             keys_at |= dict.fromkeys(self.overrides, keys)
-            if refusal := model_rules.refusal(model, [*self._chain, *self.overrides], keys_at):
+            if refusal := model_rules.refusal(model, shadowed, [*self._chain, *self.overrides], keys_at):
                 by, reason = refusal
                 had_a_say = [by, model.scope, *deciders]
                 lookup = _intern(

@@ -152,6 +152,12 @@ class Tenants:
         with within(None):
             return TenantScope(self._app, id, self._checked(id, self._fetch_now(_Load(id, None))))
 
+    async def pin(self, id: str) -> None:
+        """Serve only this tenant from now on, as it is now. It lets `peek` see one that an async function loads."""
+        found = self._fetch(load := _Load(id, None))
+        pinned = {id: self._checked(id, await found if load.is_async else found)}
+        self.use(lambda: pinned)
+
     def _current(self, id: str, now: float) -> TenantScope | None:
         scope = self._loaded.get(id)
         if scope is None or now - scope.loaded_at >= self.max_age:

@@ -1,0 +1,54 @@
+"""The entry point, and the `trace` command."""
+
+from __future__ import annotations
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agentroster.cli import catalog, inspecting, scaffolding
+from agentroster.cli.loading import TenantId
+from agentroster.cli.output import FAILED, FOUND, AsJson, print_json, say
+from agentroster.errors import ComponentNotFound, RegistryError
+from agentroster.events import RunTree, read_events
+from agentroster.events.filters import EventFilter
+
+commands = typer.Typer(
+    help="Look into a registry, its agent folders, plugins, catalog and logs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, and so credentials
+)
+commands.add_typer(inspecting.commands)
+commands.add_typer(scaffolding.commands, name="new")
+commands.add_typer(catalog.commands, name="catalog")
+
+
+@commands.command()
+def trace(
+    file: Annotated[Path, typer.Argument(help="What a JsonlListener has written.")],
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Only this run and those inside it.")] = None,
+    tenant: TenantId = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the run trees in a log."""
+    tree = RunTree(EventFilter(run_id=run, tenant=tenant, min_level="trace").select(read_events(file)))
+    roots = tree.roots
+    if as_json:
+        print_json([root.json() for root in roots])
+    else:
+        say("\n\n".join(f"{root.id}\n{root.text()}" for root in roots) or "No runs.")
+    raise typer.Exit(0 if roots else FOUND)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a pipe on Windows cannot take every character
+    try:
+        commands(arguments, prog_name="agentroster")
+    except (RegistryError, OSError) as error:
+        say(error, style="red", error=True)
+        sys.exit(FOUND if isinstance(error, ComponentNotFound) else FAILED)

@@ -1,0 +1,146 @@
+"""`AgentFolder`: keeps a registry's agents in step with a directory of them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agentroster.components.ids import ComponentId
+from agentroster.components.settings import did_you_mean
+from agentroster.registry.batches import Batches
+from agentroster.registry.registry import Registry
+from agentroster.sources.agents import Builder, agent_source, known_tool_source
+from agentroster.sources.manifests import DEFAULT_TOOLS, AgentManifest
+from agentroster.sources.problems import Problem
+from agentroster.sources.scan import Scanned, scan
+from agentroster.sources.watching import Watcher
+
+DEFAULT_PATH = "~/.agentroster/agents"
+
+
+@dataclass(frozen=True)
+class FolderReport:
+    """What a refresh did, by the ids in the manifests. `problems` has all that are there now, not just new ones."""
+
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+    problems: list[Problem]
+
+
+class _Live(NamedTuple):
+    scanned: Scanned
+    manifest: AgentManifest
+    """With the tools that it gets."""
+
+
+class AgentFolder:
+    def __init__(
+        self,
+        registry: Registry,
+        path: str | os.PathLike[str] = DEFAULT_PATH,
+        builder: Builder | None = None,
+        trusted: bool = False,
+        known_tools: Mapping[str, str] | None = None,
+    ) -> None:
+        """`builder(manifest, registry)` makes an agent from a manifest. `known_tools` maps names to `module:attr`."""
+        if not isinstance(trusted, bool):
+            raise TypeError(f"trusted is True or False, not {trusted!r}")
+        self.path = Path(path).expanduser().absolute()
+        self._is_default = path == DEFAULT_PATH
+        self._batches = Batches(registry)
+        self._builder, self._trusted = builder, trusted
+        self._known = {ComponentId(name, "tool"): location for name, location in (known_tools or {}).items()}
+        self._scanned: dict[Path, Scanned] = {}
+        self._live: dict[str, _Live] = {}
+        self._lock = threading.RLock()
+
+    def refresh(self) -> FolderReport:
+        """Read the directory, and apply all that has changed at once. It runs no folder's code."""
+        with self._lock:
+            try:
+                with os.scandir(self.path) as entries:
+                    names = sorted(e.name for e in entries if e.is_dir() and not e.name.startswith((".", "__")))
+            except OSError as error:
+                problem = Problem(self.path, None, f"the directory cannot be read: {error.strerror}")
+                unused = self._is_default and isinstance(error, FileNotFoundError) and not self._live
+                return FolderReport([], [], [], [] if unused else [problem])
+            folders = [self.path / name for name in names]
+            self._scanned = {folder: scan(folder, self._scanned.get(folder)) for folder in folders}
+            return self._apply(*self._choose())
+
+    discover = refresh
+
+    def watch(self, on_refresh: Callable[[FolderReport], object] | None = None) -> Watcher:
+        """Refresh now and at each change, in a thread, until the end of a `with` block or `stop()`."""
+        if self._is_default:
+            self.path.mkdir(parents=True, exist_ok=True)
+        return Watcher(self.path, self.refresh, on_refresh)
+
+    def _choose(self) -> tuple[dict[str, _Live], list[Problem]]:
+        """For each folder its current version or, if that has a problem, its last good one."""
+        last_good = {live.scanned.folder: live for live in self._live.values()}
+        offers, problems = [], []
+        for folder, scanned in self._scanned.items():
+            faults = scanned.problems or list(self._faults(scanned))
+            problems += faults + ([scanned.code.problem] if scanned.code and scanned.code.problem else [])
+            if not faults and scanned.manifest:
+                offers.append(_Live(scanned, self._with_tools(scanned.manifest)))
+            elif folder in last_good and not scanned.is_empty:
+                offers.append(last_good[folder])
+        chosen: dict[str, _Live] = {}
+        # The folder that has an id keeps it, so that a copy cannot take an agent over.
+        holders = {id: live.scanned.folder for id, live in self._live.items()}
+        losers: list[_Live] = []
+        for offer in sorted(offers, key=lambda offer: holders.get(offer.manifest.id) != offer.scanned.folder):
+            if (holder := chosen.setdefault(offer.manifest.id, offer)) is not offer:
+                problems.append(offer.scanned.problem(("id",), f"{holder.scanned.folder.name} has this id already"))
+                losers += filter(None, [last_good.get(offer.scanned.folder)])
+        chosen = {live.manifest.id: live for live in losers} | chosen
+        return {id: live for id, live in chosen.items() if not self._batches.is_foreign(_agent(id))}, problems
+
+    def _faults(self, scanned: Scanned) -> Iterator[Problem]:
+        manifest = scanned.manifest
+        assert manifest is not None
+        if self._batches.is_foreign(_agent(manifest.id)):
+            yield scanned.problem(("id",), f'the app has an agent "{manifest.id}", and a folder cannot replace it')
+        if scanned.code and not self._trusted:
+            yield Problem(scanned.folder / "agent.py", 1, "it would run code, which needs trusted=True")
+        if manifest.mcp_servers and not self._trusted:
+            yield scanned.problem(("mcp_servers",), "mcp_servers open connections, which needs trusted=True")
+        for number, name in enumerate(manifest.tools if "tools" in manifest.model_fields_set else ()):
+            if not self._offers(name):
+                known = [*(id.ref for id in self._known), *(d.id.ref for d in self._batches.registry.root.tools.list())]
+                yield scanned.problem(("tools", number), f'the app has no tool "{name}".{did_you_mean(name, known)}')
+
+    def _offers(self, tool: str) -> bool:
+        return (id := ComponentId(tool, "tool")) in self._known or self._batches.sees(id)
+
+    def _with_tools(self, manifest: AgentManifest) -> AgentManifest:
+        if "tools" in manifest.model_fields_set:
+            return manifest
+        return manifest.model_copy(update={"tools": [name for name in DEFAULT_TOOLS if self._offers(name)]})
+
+    def _apply(self, chosen: dict[str, _Live], problems: list[Problem]) -> FolderReport:
+        batches, before = self._batches, self._live
+        fresh = {id: live for id, live in chosen.items() if before.get(id) != live or not batches.owns(_agent(id))}
+        gone = sorted(before.keys() - chosen.keys())
+        sources: dict[ComponentId, Any] = {}
+        for id, (scanned, manifest) in fresh.items():
+            if scanned.code and id in before and (old := before[id].scanned.code) and old is not scanned.code:
+                scanned.code.last_good = old if old.imported else old.last_good
+            sources[_agent(id)] = agent_source(scanned, manifest, self._builder, batches.registry)
+            for tool in (ComponentId(name, "tool") for name in manifest.tools):
+                if tool in self._known and not batches.sees(tool):
+                    sources[tool] = known_tool_source(self._known[tool])
+        batches.commit(sources, [_agent(id) for id in gone])
+        self._live = chosen
+        return FolderReport(sorted(fresh.keys() - before), sorted(fresh.keys() & before), gone, problems)
+
+
+def _agent(id: str) -> ComponentId:
+    return ComponentId(id, "agent")

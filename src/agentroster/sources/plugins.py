@@ -1,0 +1,172 @@
+"""`Plugin`: credentials, models and tools, declared in code or in a `definition.json`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Literal
+
+from agentroster.components.ids import ComponentId
+from agentroster.components.json_schema import schema_faults
+from agentroster.components.settings import did_you_mean
+from agentroster.errors import ComponentNotFound, DuplicateComponent, InvalidDefinition
+from agentroster.registry.batches import Batches
+from agentroster.registry.registry import Registry
+from agentroster.sources import definitions
+from agentroster.sources.features import Credential, model_source, tool_source
+from agentroster.sources.problems import BadFile, Problem
+from agentroster.sources.properties import Parameters
+
+FeatureType = Literal["credential", "model", "tool"]
+_TYPES: tuple[FeatureType, ...] = ("credential", "model", "tool")
+ENTRY_POINTS = "agentroster.plugins"
+
+
+class Feature(dict[str, Any]):
+    """A feature's definition. Its keys can be read as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class Plugin:
+    def __init__(self, /, name: str, **metadata: Any) -> None:
+        """`metadata` is kept as it is. Lists under `credentials`, `models` and `tools` are registered."""
+        if ComponentId(name, "tool").version:
+            raise InvalidDefinition(f"a plugin's name is a namespace, so {name!r} cannot have a version in it")
+        self.name = name
+        self._features: dict[str, dict[str, Feature]] = {type: {} for type in _TYPES}
+        self._file: Path | None = None
+        self._text = ""
+        self._around: dict[str, Any] | None = None  # the keys beside "plugin", in a file that has that wrapper
+        for type in _TYPES:
+            if not isinstance(features := metadata.pop(f"{type}s", None) or [], list | tuple):
+                raise InvalidDefinition(f"{type}s must be a list")
+            for feature in features:
+                self.register(type, feature)
+        self.metadata: dict[str, Any] = definitions.plain(metadata)
+
+    def __repr__(self) -> str:
+        return f"<Plugin {self.name}>"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plugin:
+        """Read a `definition.json`, bare or wrapped in `{"plugin": ...}`. It runs no code."""
+        file = Path(path).expanduser()
+        data, text = definitions.read(file)
+        is_wrapped = isinstance(data, dict) and "name" not in data and isinstance(data.get("plugin"), dict)
+        body = data.pop("plugin") if is_wrapped else data
+        if not isinstance(body, dict) or "name" not in body:
+            raise BadFile.at(file, 1, 'a plugin\'s definition is a JSON object with a "name"')
+        try:
+            plugin = cls(**body)
+        except (InvalidDefinition, DuplicateComponent, ValueError) as error:
+            raise BadFile.at(file, None, str(error)) from None
+        plugin._file, plugin._text, plugin._around = file, text, data if is_wrapped else None
+        return plugin
+
+    @staticmethod
+    def available() -> list[str]:
+        """The names of the plugins that installed packages offer. None of them is imported."""
+        return sorted(entry_points(group=ENTRY_POINTS).names)
+
+    @classmethod
+    def from_package(cls, name: str) -> Plugin:
+        """Import one of those. Its entry point is a `Plugin`, or a function that returns one."""
+        for point in entry_points(group=ENTRY_POINTS, name=name):
+            found = point.load()
+            if not isinstance(plugin := found() if callable(found) else found, cls):
+                raise InvalidDefinition(f"the entry point {point.value} gives a {type(plugin).__name__}, not a Plugin")
+            return plugin
+        raise ComponentNotFound(
+            f'no installed package offers the plugin "{name}".{did_you_mean(name, cls.available())}'
+        )
+
+    def register(self, type: FeatureType, feature: Mapping[str, Any], *, replace: bool = False) -> None:
+        features = self._of(type)
+        if not isinstance(feature, Mapping) or not isinstance(name := feature.get("name"), str):
+            raise InvalidDefinition(f'{type} number {len(features) + 1} must be an object with a "name"')
+        if name in features and not replace:
+            raise DuplicateComponent(f'the {type} "{name}" is given twice')
+        data = definitions.plain(feature)
+        features[name] = Feature({key: data.get(key, value) for key, value in feature.items()})
+
+    def resolve(self, type: FeatureType, name: str) -> Feature:
+        if name not in (features := self._of(type)):
+            raise ComponentNotFound(f'Feature "{name}" not registered')
+        return features[name]
+
+    def serialize(self) -> dict[str, Any]:
+        """`{"plugin": ...}` as JSON, without functions. Credentials' values are never part of a plugin."""
+        lists = {f"{type}s": list(self._features[type].values()) for type in _TYPES}
+        body = {"name": self.name, **self.metadata, **lists}
+        return definitions.plain({**(self._around or {}), "plugin": body})  # type: ignore[no-any-return]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `definition.json`: bare, as they are published, unless it was loaded with the wrapper."""
+        if secrets := [problem for problem in self.problems() if "is secret" in problem.message]:
+            raise BadFile(secrets)
+        serialized = self.serialize()
+        definitions.write(Path(path).expanduser(), serialized["plugin"] if self._around is None else serialized)
+
+    def problems(self) -> list[Problem]:
+        """All that would keep it from being installed."""
+        ids: dict[ComponentId, str] = {}
+        return [
+            Problem(self._file, definitions.line_of(self._text, name, f"{type}s"), f'{type} "{name}": {fault}')
+            for type in _TYPES
+            for name, feature in self._features[type].items()
+            for fault in self._faults(type, feature, ids)
+        ]
+
+    def install(
+        self,
+        registry: Registry,
+        handlers: Mapping[str, Callable[..., Any]] | None = None,
+        models: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> list[ComponentId]:
+        """Register every feature under the plugin's name, or none. Returns the ids that it added."""
+        if problems := self.problems():
+            raise BadFile(problems)
+        tools, handlers = self._features["tool"], handlers or {}
+        for name, handler in handlers.items():
+            if name not in tools or not callable(handler):
+                raise InvalidDefinition(
+                    f'"{name}" must be a tool of {self.name}, with a function.{did_you_mean(name, tools)}'
+                )
+        batches = Batches(registry)
+        credentials = {n: Credential(self._id("credential", n), f) for n, f in self._features["credential"].items()}
+        # The app may have filled a credential already.
+        sources = {each.id: each.source() for each in credentials.values() if not batches.sees(each.id)}
+        for name, feature in self._features["model"].items():
+            sources[self._id("model", name)] = model_source(self.name, definitions.plain(feature), models)
+        for name, feature in tools.items():
+            id, own = self._id("tool", name), handlers[name] if name in handlers else feature.get("invoke")
+            sources[id] = tool_source(id, feature, own if callable(own) else None, credentials, batches.registry)
+        batches.commit(sources)
+        return sorted(sources)
+
+    def _of(self, type: str) -> dict[str, Feature]:
+        if type not in _TYPES:
+            raise InvalidDefinition(f"a feature's type is credential, model or tool, not {type!r}")
+        return self._features[type]
+
+    def _id(self, type: str, name: str) -> ComponentId:
+        return ComponentId(f"{self.name}/{name}", type)
+
+    def _faults(self, type: str, feature: Feature, ids: dict[ComponentId, str]) -> Iterator[str]:
+        try:
+            if (other := ids.setdefault(self._id(type, feature.name), feature.name)) != feature.name:
+                yield f'it has the same id as "{other}", once both are normalised'
+            parameters = Parameters(None if type == "model" else feature.get("parameters"))
+        except ValueError as error:
+            yield str(error)
+            return
+        yield from schema_faults(parameters.schema)
+        for name in parameters.credentials.keys() - self._features["credential"].keys():
+            yield f'the plugin has no credential "{name}".{did_you_mean(str(name), self._features["credential"])}'

@@ -1,0 +1,152 @@
+"""A plugin's parameters, as JSON Schema 2020-12. They are a list of properties, or a map of them by name."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from agentroster.components.settings import did_you_mean
+from agentroster.sources.conditions import shown
+
+Schema = dict[str, Any]
+
+_KEYWORDS = {
+    "constant": "const",
+    "min_length": "minLength",
+    "max_length": "maxLength",
+    "min_items": "minItems",
+    "max_items": "maxItems",
+}
+_KEYWORDS |= {
+    name: name for name in (*_KEYWORDS.values(), "default", "enum", "minimum", "maximum", "pattern", "format")
+}
+_TEXT_OR_NULL = {"type": ["string", "null"]}
+_TYPES = (
+    "array", "boolean", "credential_id", "discriminated_union", "encrypted_string", "file_ref", "integer", "number",
+    "object", "resource_locator", "resource_mapper", "string",
+)  # fmt: skip
+
+
+def text_of(value: Any) -> str | None:
+    """A plain string, or the English or else the first of a map by locale."""
+    if isinstance(value, Mapping):
+        value = value.get("en_US") or next(iter(value.values()), None)
+    return value if isinstance(value, str) else None
+
+
+class Parameters:
+    def __init__(self, parameters: Any) -> None:
+        """Raises `ValueError`, with the path to the property, if they are malformed."""
+        self.credentials: dict[str, bool] = {}
+        """The credentials that `credential_id` properties name, and whether each is required."""
+        is_schema = isinstance(parameters, Mapping) and parameters.get("type") == "object"
+        root = parameters if is_schema else {"type": "object", "properties": parameters}
+        self.schema = self._convert(root, "parameters")
+        self.schema.setdefault("unevaluatedProperties" if "allOf" in self.schema else "additionalProperties", False)
+
+    def _convert(self, prop: Any, path: str, *, closed: bool = True) -> Schema:
+        if not isinstance(prop, Mapping):
+            raise ValueError(f"{path} must be an object with a type")
+        if (kind := prop.get("type")) not in _TYPES:
+            raise ValueError(f"{path} has the unknown type {kind!r}.{did_you_mean(str(kind), _TYPES)}")
+        try:
+            schema = self._of_type(kind, prop, path, closed)
+            about = {"title": text_of(prop.get("display_name")), "description": _description(prop)}
+        except (TypeError, AttributeError, LookupError, re.error) as error:
+            raise ValueError(f"{path} is not a well-formed {kind} ({type(error).__name__}: {error})") from None
+        given = {keyword: prop.get(name) for name, keyword in _KEYWORDS.items() if prop.get(name) is not None}
+        return schema | {key: copy.deepcopy(value) for key, value in (about | given).items() if value is not None}
+
+    def _of_type(self, kind: str, prop: Mapping[str, Any], path: str, closed: bool) -> Schema:
+        match kind:
+            case "object":
+                return self._object(prop, path, closed)
+            case "array":
+                return {"type": kind} | (
+                    {"items": self._convert(prop["items"], f"{path}[]")} if prop.get("items") else {}
+                )
+            case "discriminated_union":
+                variants = [self._convert(v, f"{path}|{v.get('name', '')}", closed=closed) for v in prop["any_of"]]
+                for variant in variants:
+                    variant["required"] = list(dict.fromkeys([prop["discriminator"], *variant.get("required", ())]))
+                return {"anyOf": variants}
+            case "encrypted_string":
+                if prop.get("default") or prop.get("constant"):
+                    raise ValueError(f"{path} is secret, so its value must not be in the definition")
+                return {"type": "string", "writeOnly": True}
+            case "resource_locator":
+                modes = {"enum": [mode["type"] for mode in prop.get("modes") or ()] or ["id", "url", "list"]}
+                cached = dict.fromkeys(["cached_result_label", "cached_result_url"], _TEXT_OR_NULL)
+                return _value(kind, {"mode_name": modes, "value": {"type": "string"}}, cached)
+            case "resource_mapper":
+                value = {"type": ["object", "string", "null"]}
+                return _value(kind, {"mapping_mode": {"enum": ["manual", "auto"]}, "value": value}, {})
+            case "file_ref":
+                texts = ["filename", "extension", "mime_type", "res_key", "remote_url", "content"]
+                rest = {**dict.fromkeys(texts, _TEXT_OR_NULL), "size": {"type": ["number", "null"]}}
+                return _value(kind, {"source": {"enum": ["mem", "oss"]}}, rest)
+            case "credential_id":
+                raise ValueError(f"{path} is a credential_id, which can only be a property of an object")
+        return {"type": kind}
+
+    def _object(self, prop: Mapping[str, Any], path: str, closed: bool) -> Schema:
+        declared = prop.get("properties") or []
+        members = list(declared.items()) if isinstance(declared, Mapping) else [(p.get("name"), p) for p in declared]
+        listed = prop["required"] if isinstance(prop.get("required"), list) else []
+        properties: Schema = {}
+        required, unions, conditional = [], [], []
+        for name, member in members:
+            kind = member.get("type") if isinstance(member, Mapping) else None
+            if kind == "credential_id":  # the current tenant's is supplied at the call, and no model may choose it
+                is_required = bool(member.get("required")) and not member.get("display")
+                self.credentials[member["credential_name"]] = is_required
+            elif kind == "discriminated_union" and name is None:  # its variants add to this object's properties
+                unions.append(self._convert(member, path, closed=False))
+            elif not isinstance(name, str) or name in properties:
+                raise ValueError(f"{path} has a property without a name of its own: {name!r}")
+            else:
+                properties[name] = self._convert(member, f"{path}.{name}")
+                if (member.get("required") is True or name in listed) and member.get("display"):
+                    conditional.append((name, member["display"]))
+                elif member.get("required") is True or name in listed:
+                    required.append(name)
+        rules = [{"if": shown(display, properties), "then": {"required": [name]}} for name, display in conditional]
+        schema: Schema = {"type": "object", "properties": properties}
+        schema |= {key: value for key, value in (("required", required), ("allOf", unions + rules)) if value}
+        more = prop.get("additional_properties", prop.get("additionalProperties"))
+        others = "unevaluatedProperties" if unions else "additionalProperties"
+        if more is not None:
+            schema[others] = more if isinstance(more, bool) else self._convert(more, f"{path}.*")
+        elif members and closed:  # with no properties at all, it is free-form JSON
+            schema[others] = False
+        return schema
+
+
+def _description(prop: Mapping[str, Any]) -> str | None:
+    texts = (prop.get("ai") or {}).get("llm_description"), prop.get("description"), (prop.get("ui") or {}).get("hint")
+    return next(filter(None, map(text_of, texts)), None)
+
+
+def _value(kind: str, required: Schema, optional: Schema) -> Schema:
+    properties = {"__type__": {"const": kind}, **required, **copy.deepcopy(optional)}
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+def with_defaults(value: Any, schema: Any) -> Any:
+    """A copy of valid arguments, in which each object has the defaults and constants that it left out."""
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return [with_defaults(item, schema.get("items")) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    properties = schema.get("properties", {})
+    filled = {name: copy.deepcopy(p[key]) for name, p in properties.items() for key in ("default", "const") if key in p}
+    filled |= {name: with_defaults(item, properties.get(name)) for name, item in value.items()}
+    for variant in (variant for union in (schema, *schema.get("allOf", ())) for variant in union.get("anyOf", ())):
+        tag = variant["required"][0]
+        if variant["properties"].get(tag, {}).get("const") == value.get(tag):
+            filled = with_defaults(filled, variant)
+    return filled

@@ -1,0 +1,71 @@
+"""A thread that refreshes when a directory changes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import watchfiles
+
+from agentroster.scopes.teardown import log_failure, logger
+from agentroster.sources.problems import BadFile
+
+if TYPE_CHECKING:
+    from agentroster.sources.folders import FolderReport
+
+
+class Watcher:
+    def __init__(
+        self, path: Path, refresh: Callable[[], FolderReport], on_refresh: Callable[[FolderReport], object] | None
+    ) -> None:
+        """Returns after the first refresh, which comes once the watch is in place, so no edit falls in between."""
+        if not path.is_dir():
+            raise BadFile.at(path, None, "there is no such directory to watch")
+        self._path, self._refresh, self._on_refresh = path, refresh, on_refresh
+        self._stop, self._ready = threading.Event(), threading.Event()
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._watch, name="agentroster-watch", daemon=True)
+        self._thread.start()
+        self._ready.wait()
+        if self._failure:
+            raise self._failure
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _watch(self) -> None:
+        changes = watchfiles.watch(
+            self._path, watch_filter=None, stop_event=self._stop, rust_timeout=100, yield_on_timeout=True
+        )
+        try:
+            for changed in changes:
+                if changed or not self._ready.is_set():
+                    self._refresh_once()
+                    self._ready.set()
+        except Exception as error:
+            self._failure = error
+            log_failure(f"watching {self._path}", error)
+        finally:
+            self._ready.set()
+
+    def _refresh_once(self) -> None:
+        try:
+            report = self._refresh()
+            for problem in report.problems:
+                logger.warning("%s", problem)
+            if self._on_refresh:
+                self._on_refresh(report)
+        except Exception as error:
+            if not self._ready.is_set():
+                raise
+            log_failure(f"refreshing {self._path}", error)
