@@ -35,6 +35,10 @@ class ComponentMetadata:
     """For an agent: whether it comes from code, or from a folder."""
     conversation_starters: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    """For an agent: the tools that it asks for. A scope may offer it fewer."""
+    graph: dict[str, Any] | None = None
+    """For a graph: its nodes and edges."""
     agent_dir: Path | None = None
     model_id: str | None = None
     context_window: int | None = None
@@ -79,6 +83,8 @@ class ComponentOptions(TypedDict, total=False):
     extra: Mapping[str, Any]
     conversation_starters: Iterable[str]
     models: Iterable[str]
+    tools: Iterable[str]
+    graph: Mapping[str, Any]
     agent_dir: Path
     origin: Literal["builtin", "custom_python", "custom_manifest"]
     model_id: str
@@ -95,7 +101,8 @@ class ComponentOptions(TypedDict, total=False):
 ONLY_FOR = {
     **dict.fromkeys(["filter", "content", "required", "buffer", "overflow"], "listener"),
     **dict.fromkeys(["model_id", "context_window", "request_defaults"], "model"),
-    **dict.fromkeys(["model_policy", "conversation_starters", "models", "agent_dir", "origin"], "agent"),
+    **dict.fromkeys(["model_policy", "conversation_starters", "models", "tools", "agent_dir", "origin"], "agent"),
+    "graph": "graph",
 }
 """The options that only one kind takes."""
 
@@ -118,9 +125,9 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidDefinition(f"context_window is a number of tokens, not {value!r}")
         if name == "dependencies":
             value = tuple(map(ComponentId, freeze_strings(name, value)))
-        elif name in ("event_kinds", "tags", "capabilities", "conversation_starters", "models"):
+        elif name in ("event_kinds", "tags", "capabilities", "conversation_starters", "models", "tools"):
             value = freeze_strings(name, value)
-        elif name in ("schema", "output_schema", "request_defaults", "extra"):
+        elif name in ("schema", "output_schema", "request_defaults", "extra", "graph"):
             value = freeze_mapping(name, value)
         checked[name] = value
     return checked
