@@ -144,6 +144,8 @@ class RunBlock:
     def _start(self, blocked: Blocked | None) -> None:
         if self.agent:
             self.scope.calls += 1
+            if self.agent[0].kind == "agent":
+                self.scope.agent = self.agent[0]
         self._events().start(self.agent and self.agent[1], blocked)
 
     def _events(self) -> Pair:

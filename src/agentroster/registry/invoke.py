@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -44,17 +45,28 @@ class Call:
 Next = Callable[[Call], Awaitable[Any]]
 
 
-async def invoke(registry: Registry, ref: str, input: Any) -> Any:
+@dataclass(frozen=True, slots=True)
+class Native:
+    """A framework's own tool, which is not registered, and whose arguments the framework has validated."""
+
+    call: Callable[[dict[str, Any]], Awaitable[Any]]
+
+
+async def invoke(registry: Registry, ref: str, input: Any, native: Native | None = None) -> Any:
     scope, build = locate_use(registry._app, registry._bound, ref)
     if (run := scope.run) is None:
         async with registry.run() as opened:
-            return await invoke(opened, ref, input)
+            return await invoke(opened, ref, input, native)
     if build:
         build.confine()
     lookup = ask(ref, scope, None)
-    if lookup.definition is None or lookup.declared is None:
+    definition, declared = lookup.definition, lookup.declared
+    if native and not (definition and lookup.fakes):
+        id = ComponentId(ref)
+        definition = declared = Definition(id, scope, value=native) if scope.current_table().admits(id) else None
+    if definition is None or declared is None:
         raise not_found(ComponentId(ref), scope)
-    id, config = lookup.declared.id, run.config
+    id, config = declared.id, run.config
     calls = (current_span(run) or run).calls
     if calls >= config.recursion_limit:
         raise LimitExceeded(
@@ -66,8 +78,8 @@ async def invoke(registry: Registry, ref: str, input: Any) -> Any:
     # A nested call takes no slot: its caller holds one, and would wait for it for ever.
     if run.slots and calls == run.calls:
         async with run.slots:
-            return await _in_span(registry, lookup.definition, lookup.declared, scope, build, input)
-    return await _in_span(registry, lookup.definition, lookup.declared, scope, build, input)
+            return await _in_span(registry, definition, declared, scope, build, input)
+    return await _in_span(registry, definition, declared, scope, build, input)
 
 
 async def _in_span(
@@ -82,10 +94,29 @@ async def _in_span(
         return output
     block = RunBlock(registry._main, NOTHING, NOTHING, EMPTY, None)
     block.agent = id, {"input": input}
-    async with block:
-        output = await _call(definition, declared, block.scope, input)
-        block.result = {"output": output}
+    with _delegation(registry, scope, id):
+        async with block:
+            output = await _call(definition, declared, block.scope, input)
+            block.result = {"output": output}
     return output
+
+
+@contextmanager
+def _delegation(registry: Registry, scope: Scope, child: ComponentId) -> Iterator[None]:
+    """Tells the calling agent's run, if there is one, of its sub-agent."""
+    caller = scope.run.agent if scope.run and child.kind == "agent" else None
+    if caller is None:
+        yield
+        return
+    error = None
+    registry._reporter.emit(scope, "agent.child_started", caller, {"child": child})
+    try:
+        yield
+    except BaseException as raised:
+        error = type(raised).__name__
+        raise
+    finally:
+        registry._reporter.emit(scope, "agent.child_completed", caller, {"child": child, "error": error})
 
 
 async def _call(definition: Definition, declared: Definition, scope: Scope, input: Any) -> Any:
@@ -125,6 +156,8 @@ async def _through(middleware: Callable[[Call, Next], Awaitable[Any]], step: Nex
 def _tool_call(
     tool: Any, definition: Definition, declared: Definition, config: RunConfig, input: Any
 ) -> tuple[Any, Callable[[], Any]]:
+    if type(tool) is Native:
+        return FrozenDict(input), partial(tool.call, dict(input))
     if not callable(tool):
         raise TypeMismatch(f"{declared.id.label} is a {type(tool).__name__}, which cannot be called")
     if not (type(input) is dict or input is None or isinstance(input, Mapping)):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import date
 from typing import Any
 
+from agentroster.components.frozen import freeze_strings
 from agentroster.components.ids import ComponentId
 from agentroster.components.policies import AgentModelPolicy, ModelResolverPolicy
 from agentroster.errors import InvalidDefinition, InvalidName, NoModelAvailable
@@ -56,9 +57,13 @@ class ModelView(View):
         parent: ResolvedModel | None = None,
         *,
         context_tokens: int | None = None,
+        failed: Collection[str] = (),
     ) -> tuple[Any, ResolvedModel]:
-        """The handle and the record of the first model that may be used. `policy` may be an agent's name."""
-        shelf = self._shelf()
+        """The handle and the record of the first model that may be used.
+
+        `policy` may be an agent's name. `failed` names models to pass over, since their provider has just failed.
+        """
+        shelf = self._shelf(failed)
         with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
             return provide(definition, shelf.scope, shelf.build), record
 
@@ -70,9 +75,10 @@ class ModelView(View):
         parent: ResolvedModel | None = None,
         *,
         context_tokens: int | None = None,
+        failed: Collection[str] = (),
     ) -> tuple[Any, ResolvedModel]:
         """Like `resolve`, where a model's factory is async."""
-        shelf = self._shelf()
+        shelf = self._shelf(failed)
         with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
             return await aprovide(definition, shelf.scope, shelf.build), record
 
@@ -88,15 +94,16 @@ class ModelView(View):
         shelf = self._shelf()
         return builtins.list(shelf.options(shelf.policy_of(policy), context_tokens))
 
-    def _shelf(self) -> _Shelf:
+    def _shelf(self, failed: Collection[str] = ()) -> _Shelf:
         registry = self._registry
-        return _Shelf(registry.catalog, *locate_use(registry._app, registry._bound, "a model"))
+        return _Shelf(registry.catalog, *locate_use(registry._app, registry._bound, "a model"), failed)
 
 
 class _Shelf:
     """The models and policies of one scope. Each thing that it reads is a lookup, under the sharing rule."""
 
-    def __init__(self, catalog: Catalog, scope: Scope, build: Build | None) -> None:
+    def __init__(self, catalog: Catalog, scope: Scope, build: Build | None, failed: Collection[str]) -> None:
+        self._failed = {ComponentId(name, "model").ref for name in freeze_strings("failed", failed)}
         self._catalog, self.scope, self.build = catalog, scope, build
         ask(MODEL_RULES, scope, build)
         self._policies: list[ModelResolverPolicy] = scope.current_table().policies()
@@ -228,6 +235,8 @@ class _Shelf:
         name, options = lookup.declared.id.ref, lookup.declared.options
         if lookup.definition.required:
             return Candidate(name, ("unfilled", "it is Required(), and nothing supplies it here"))
+        if name in self._failed:
+            return Candidate(name, ("failed", "its provider has just failed"))
         self._passed[name] = lookup.definition
         provider, model_id = options.get("provider"), options.get("model_id")
         info = self._info(provider, model_id)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 class RunScope(Scope):
     __slots__ = (
         "_config",
+        "agent",
         "at_end",
         "brought",
         "calls",
@@ -72,6 +73,8 @@ class RunScope(Scope):
         self.brought: list[ComponentId] = list(sources) if sources else []
         self.enclosing: Span | None = None
         self.calls = 0
+        self.agent: ComponentId | None = None
+        """The agent that it runs, or else its parent's."""
         self.at_end: tuple[Callable[[], None], ...] = ()
         self.failure: Exception | None = None
         """What the run must end with, even if the code that it was raised in has caught it."""
@@ -108,7 +111,7 @@ class RunScope(Scope):
             self.overrides = tuple(dict.fromkeys((*here.overrides, *self.overrides)))
         up = here.run
         if self._is_child_of(here.tenant.id if here.tenant else None, up.user if up else None) and up:
-            self.up, self.user = up, up.user
+            self.up, self.user, self.agent = up, up.user, up.agent
             self.enclosing = current_span(up)
             self.calls = (self.enclosing or up).calls
         elif up and up.user is None and up.tenant_id == self.tenant_id:

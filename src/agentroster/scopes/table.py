@@ -141,13 +141,22 @@ class Table:
     def policies(self) -> list[ModelResolverPolicy]:
         return [policy for scope in (*self._chain, *self.overrides) for policy in scope.own().policies]
 
+    def restricts_models(self) -> bool:
+        lists = (each for scope in self._chain for each in (scope.own().allow, scope.own().deny))
+        by_policy = any(p.allowed_models is not None or p.denied_models for p in self.policies())
+        return by_policy or any("models" in each for each in lists)
+
     def resolvers(self, id: ComponentId) -> list[Scope]:
         """The scopes whose resolver may supply an unregistered id: none, if any filter hides it."""
         scopes = [scope for scope in self._chain if scope.own().resolver]
         if not scopes or id.kind in ADDITIVE:
             return []
+        return scopes if self.admits(id) else []
+
+    def admits(self, id: ComponentId) -> bool:
+        """Whether every layer's filter lets an unregistered id through."""
         former = [old.key for old in self.aliases() if self.follow(old)[-1].key == id.key]
-        return scopes if all(admits(s.own().allow, s.own().deny, id, former) for s in self._chain) else []
+        return all(admits(s.own().allow, s.own().deny, id, former) for s in self._chain)
 
     def aliases(self) -> dict[ComponentId, tuple[ComponentId, str]]:
         with self._app.lock:
