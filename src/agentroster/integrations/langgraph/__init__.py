@@ -1,0 +1,12 @@
+"""LangGraph graphs that follow the current tenant and report into its event tree."""
+
+try:
+    import langgraph.pregel  # noqa: F401
+except ImportError as error:
+    raise ImportError('the LangGraph adapter needs LangGraph: install "agentroster[langgraph]"') from error
+
+from agentroster.integrations.langgraph.config import from_runnable_config, to_runnable_config
+from agentroster.integrations.langgraph.graph import ScopedGraph, adapt
+from agentroster.integrations.langgraph.tools import ScopedToolNode, scoped_tools
+
+__all__ = ["ScopedGraph", "ScopedToolNode", "adapt", "from_runnable_config", "scoped_tools", "to_runnable_config"]

@@ -1,0 +1,52 @@
+"""`RunConfig` to and from LangChain's `RunnableConfig`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+
+from agentroster.components.config import RunConfig
+from agentroster.errors import ScopeError
+
+_RUN = "__agentroster_run"
+_RESERVED = ("__", "checkpoint_", "langgraph_")
+
+
+def to_runnable_config(config: RunConfig) -> RunnableConfig:
+    """Safe with any checkpointer: those save top-level strings and numbers, and only `thread_id` is one."""
+    identity = {name: getattr(config, name) for name in ("run_id", "root_run_id", "tenant", "user")}
+    thread = {} if config.thread_id is None else {"thread_id": config.thread_id}
+    runnable: RunnableConfig = {
+        "tags": [*config.tags, *config.local_tags],
+        "metadata": {"agentroster": {**identity, "metadata": {**config.metadata, **config.local_metadata}}},
+        "configurable": {_RUN: config, **thread},
+    }
+    if config.max_concurrency:
+        runnable["max_concurrency"] = config.max_concurrency
+    return runnable
+
+
+def from_runnable_config(config: RunnableConfig, *, tenant: str | None = None, user: str | None = None) -> RunConfig:
+    """The `RunConfig` that it was made from, or else a new one with its settings, for `tenant` and `user`."""
+    configurable = config.get("configurable") or {}
+    if isinstance(run := configurable.get(_RUN), RunConfig):
+        if tenant not in (None, run.tenant) or user not in (None, run.user):
+            raise ScopeError("the RunnableConfig was made from a run of another tenant or user")
+        return run
+    thread_id = configurable.get("thread_id")
+    return RunConfig(
+        tenant=tenant,
+        user=user,
+        thread_id=None if thread_id is None else str(thread_id),
+        tags=tuple(config.get("tags") or ()),
+        metadata=unreserved(config.get("metadata") or {}),
+        configurable=unreserved(configurable),
+        max_concurrency=config.get("max_concurrency"),
+    )
+
+
+def unreserved(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys by which LangGraph finds its checkpoints and its own machinery."""
+    return {key: value for key, value in values.items() if key != "thread_id" and not key.startswith(_RESERVED)}

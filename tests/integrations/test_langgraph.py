@@ -1,0 +1,489 @@
+import asyncio
+import json
+import operator
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+import pytest
+from dependency_injector import providers
+from langchain_core.runnables import RunnableConfig
+from langgraph.cache.memory import InMemoryCache
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.func import entrypoint, task
+from langgraph.graph import END, START, StateGraph
+from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
+from langgraph.store.sqlite.aio import AsyncSqliteStore
+from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
+
+from agentroster import Ref, Registry, Tenant
+from agentroster.errors import InvalidDefinition, ScopeError, TypeMismatch
+from agentroster.events import GraphChanges, RunTree
+from agentroster.integrations.langgraph import adapt, from_runnable_config, to_runnable_config
+
+pytestmark = pytest.mark.anyio
+
+ANN = {"tenant": "acme", "user": "ann", "thread_id": "t"}
+OTHERS = [{**ANN, "tenant": "globex"}, {**ANN, "user": "bob"}, {"tenant": "acme", "thread_id": "t"}]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def saver(tmp_path):
+    async with AsyncSqliteSaver.from_conn_string(str(tmp_path / "db")) as opened:
+        yield opened
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+async def store(request):
+    if request.param == "memory":
+        yield InMemoryStore()
+    else:
+        async with AsyncSqliteStore.from_conn_string(":memory:") as opened:
+            yield opened
+
+
+@pytest.fixture
+def events(shared):
+    heard = []
+    shared.listeners.register("test", lambda event: heard.append(event), content=True)
+    return heard
+
+
+class State(TypedDict):
+    log: Annotated[list[str], operator.add]
+
+
+def single(node, name="only", **options):
+    return StateGraph(State).add_node(name, node, **options).add_edge(START, name)
+
+
+def ask(state):
+    return {"log": [interrupt("sure?")]}
+
+
+async def invoke(registry, who, input=None, name="flow"):
+    async with registry.run(**who):
+        return await registry.graphs.invoke(name, input or {"log": []})
+
+
+async def state_of(registry, who, name="flow"):
+    async with registry.run(**who):
+        return await (await registry.graphs.aget(name)).aget_state(subgraphs=True)
+
+
+def payloads(events, kind):
+    return [event.model_dump(mode="json")["payload"] for event in events if event.kind == kind]
+
+
+@pytest.mark.parametrize("other", OTHERS)
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("compiled_in", [False, True])
+async def test_one_thread_id_gives_nobody_else_the_state_or_the_interrupt(shared, saver, other, nested, compiled_in):
+    builder = single(single(ask).compile() if nested else ask)
+    shared.stores.register("db", saver)
+    source = adapt(builder.compile(saver)) if compiled_in else adapt(builder.compile(), checkpointer="db")
+    shared.graphs.register("flow", source)
+
+    assert (await invoke(shared, ANN, {"log": ["private"]}))["__interrupt__"][0].value == "sure?"
+    assert (await state_of(shared, other)).values == {}
+    assert "private" not in str(await invoke(shared, other, Command(resume="intruder")))
+
+    waiting = await state_of(shared, ANN)
+    assert (waiting.next, waiting.config["configurable"]["thread_id"]) == (("only",), "t")
+    if nested:
+        assert waiting.tasks[0].state.values == {"log": ["private"]}
+    assert set((await invoke(shared, ANN, Command(resume="yes")))["log"]) == {"private", "yes"}
+
+
+async def test_graphs_keep_their_own_threads_also_when_one_invokes_the_other(shared, saver):
+    async def outer(state):
+        return {"log": [str((await shared.graphs.invoke("inner", {"log": ["in"]}))["log"])]}
+
+    shared.graphs.register("inner", adapt(single(lambda state: {}).compile(saver)))
+    shared.graphs.register("flow", adapt(single(outer).compile(saver)))
+    await invoke(shared, ANN, {"log": ["out"]})
+    assert (await state_of(shared, ANN)).values == {"log": ["out", "['in']"]}
+    assert (await state_of(shared, ANN, "inner")).values == {"log": ["in"]}
+
+
+async def test_a_graph_invoked_from_a_node_gets_nothing_of_the_outer_graph(shared, events):
+    async def outer(state):
+        return await shared.graphs.invoke("inner", state)
+
+    def inner(state, runtime: Runtime):
+        return {"log": [str(runtime.store)]}
+
+    shared.graphs.register("inner", adapt(single(inner, "inner").compile()))
+    shared.graphs.register("flow", adapt(single(outer, "outer").compile(store=InMemoryStore())))
+    assert await invoke(shared, {"tenant": "acme"}) == {"log": ["None"]}
+    assert [started["node"] for started in payloads(events, "graph.node_started")] == ["outer", "inner"]
+
+
+async def test_history_update_and_delete_keep_to_the_callers_thread(shared, saver):
+    shared.graphs.register("flow", adapt(single(lambda state: {}).compile(saver)))
+    async with shared.run(**ANN):
+        flow = await shared.graphs.aget("flow")
+        await flow.ainvoke({"log": ["a"]})
+    async with shared.run(**OTHERS[0]):
+        assert await flow.aget_state_history() == []
+        await flow.aupdate_state({"log": ["g"]}, "only")
+        assert (await flow.aget_state()).values == {"log": ["g"]}
+        await flow.adelete_thread()
+        assert (await flow.aget_state()).values == {}
+    async with shared.run(**ANN):
+        assert [state.values["log"] for state in await flow.aget_state_history(limit=2)] == [["a"], ["a"]]
+
+
+async def test_a_subgraph_on_a_thread_of_its_own_is_isolated_and_still_works_alone(shared, saver):
+    memory = single(lambda state: {}).compile(saver)
+    thread = {"configurable": {"thread_id": "fixed"}}
+
+    async def node(state):
+        return await memory.ainvoke({"log": [shared.config.tenant]}, thread)
+
+    shared.graphs.register("flow", adapt(single(node).compile()))
+    answers = [(await invoke(shared, {"tenant": tenant}))["log"] for tenant in ("acme", "globex", "acme")]
+    assert answers == [["acme"], ["globex"], ["acme", "acme"]]
+    assert await memory.ainvoke({"log": ["alone"]}, thread) == {"log": ["alone"]}
+
+
+@pytest.mark.parametrize("place", ["stores", "compiled", "subgraph", "subgraph without checkpoints", "closure"])
+async def test_cached_node_results_stay_with_their_tenant_and_user(shared, place):
+    calls = []
+
+    def who(state):
+        calls.append(f"{shared.config.tenant} {shared.config.user}")
+        return {"log": [calls[-1]]}
+
+    async def closure(state):
+        return await cached.ainvoke(state)
+
+    builder = single(who, cache_policy=CachePolicy())
+    cached = builder.compile(False if "without" in place else None, cache=InMemoryCache())
+    shared.stores.register("cache", InMemoryCache())
+    if place == "stores":
+        source = adapt(builder.compile(), cache="cache")
+    else:
+        source = adapt(cached if place == "compiled" else single(closure if place == "closure" else cached).compile())
+    shared.graphs.register("flow", source)
+
+    answers = [(await invoke(shared, caller))["log"][0] for caller in [ANN, *OTHERS] * 2]
+    assert calls == ["acme ann", "globex ann", "acme bob", "acme None"]
+    assert answers == calls * 2
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("scope", "counts"), [("user", [0, 0, 0, 0, 1]), ("tenant", [0, 0, 1, 2, 3])])
+async def test_store_items_stay_with_their_owner(shared, store, nested, scope, counts):
+    async def remember(state, *, store: BaseStore):
+        found = await store.asearch(())
+        assert await store.alist_namespaces() == ([("notes", "a")] if found else [])
+        assert {item.namespace for item in found} <= {("notes", "a")}
+        await store.aput(("notes", "a"), str(len(found)), {"by": shared.config.tenant})
+        assert (await store.aget(("notes", "a"), "0")).value == {"by": shared.config.tenant}
+        return {"log": [len(found)]}
+
+    shared.stores.register("memory", store)
+    graph = single(single(remember).compile() if nested else remember).compile()
+    shared.graphs.register("flow", adapt(graph, store="memory", store_scope=scope))
+    assert [(await invoke(shared, caller))["log"][0] for caller in [ANN, *OTHERS, ANN]] == counts
+
+
+@pytest.mark.parametrize(
+    "query",
+    [{"max_depth": 1}, {"prefix": ("a",)}, {"suffix": ("b",)}, {"suffix": ("*", "b")}, {"prefix": ("*", "c")}],
+)
+async def test_namespaces_are_listed_as_by_the_bare_store(shared, store, query):
+    async def listing(state, *, store: BaseStore):
+        for namespace in [("b",), ("a", "b"), ("a", "c", "d")]:
+            await store.aput(namespace, "k", {})
+        return {"log": sorted(await store.alist_namespaces(**query))}
+
+    shared.graphs.register("flow", adapt(single(listing).compile(store=store)))
+    assert await invoke(shared, ANN) == await listing({}, store=InMemoryStore())
+
+
+async def test_no_credential_or_run_setting_is_in_the_database(shared, saver, tmp_path):
+    def leaky(state, config: RunnableConfig):
+        assert config["configurable"]["hidden"] == "configured-value"
+        raise ConnectionError(f"refused {shared.credentials.get('key')}")
+
+    shared.graphs.register("flow", adapt(single(single(leaky).compile()).compile(saver)))
+    settings = {"configurable": {"hidden": "configured-value"}, "metadata": {"note": "noted-value"}, "tags": ["tagged"]}
+    with pytest.raises(ConnectionError, match="acme-key-123"):
+        await invoke(shared, ANN | settings, {"log": ["in-the-state"]})
+    async with shared.run(**ANN, **settings):  # and without the adapter
+        await single(lambda state: {}).compile(saver).ainvoke({"log": []}, to_runnable_config(shared.config))
+
+    stored = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert b"in-the-state" in stored
+    assert b"ConnectionError" in stored
+    assert [word for word in (b"acme-key-123", b"configured-value", b"noted-value", b"tagged") if word in stored] == []
+
+
+async def test_keys_are_those_of_version_1_and_no_two_owners_share_one(saver, tmp_path):
+    samples = json.loads((Path(__file__).parents[1] / "samples/checkpoint_keys_v1.json").read_text())
+    assert await stored_keys([sample["owner"] for sample in samples], saver, tmp_path) == samples
+    for key in ("thread", "cache"):
+        assert len({sample[key] for sample in samples}) == len(samples)
+
+
+async def stored_keys(owners, saver, folder):
+    def node(state, *, store: BaseStore):
+        store.put(("n",), "k", {})
+
+    class Cache(InMemoryCache):
+        async def aset(self, pairs):
+            keys["cache"] = next(iter(pairs))[0][0]
+
+    found = []
+    for owner in owners:
+        keys = {"owner": owner}
+        for scope in ("user", "tenant"):
+            registry, memory = Registry(tenants=lambda id: Tenant()), InMemoryStore()
+            graph = single(node, cache_policy=CachePolicy()).compile(saver, store=memory, cache=Cache())
+            registry.graphs.register(owner["graph"], adapt(graph, store_scope=scope))
+            who = {name: value for name, value in owner.items() if value and name != "graph"}
+            await invoke(registry, who, name=owner["graph"])
+            keys[f"{scope}_store"] = memory.list_namespaces()[0][0]
+        with closing(sqlite3.connect(folder / "db")) as db:
+            (keys["thread"],) = db.execute("SELECT thread_id FROM checkpoints ORDER BY rowid DESC").fetchone()
+        found.append(keys)
+    return found
+
+
+def routed():
+    def choose(state):
+        return "go"
+
+    builder = StateGraph(State).add_node("first", lambda state: {"log": ["1"]}).add_node("ask", ask)
+    builder.add_edge(START, "first").add_edge("ask", END)
+    return builder.add_conditional_edges("first", choose, {"go": "ask", "stop": END})
+
+
+async def test_every_graph_event_is_reported_and_an_interrupt_is_no_failure(shared, saver, events):
+    shared.graphs.register("flow", adapt(routed().compile(saver)))
+    paused = await invoke(shared, ANN)
+    assert await invoke(shared, ANN, Command(resume="yes")) == {"log": ["1", "yes"]}
+
+    kinds = [event.kind.removeprefix("graph.") for event in events if event.kind.startswith("graph.")]
+    assert [kind for kind in kinds if kind != "checkpoint_saved"] == [
+        "registered",
+        *["started", "step_started", "node_started", "route_selected", "node_completed"],
+        *["step_started", "node_started", "node_completed", "interrupted", "completed"],
+        *["started", "step_started", "node_started", "node_completed", "completed"],
+    ]
+    assert payloads(events, "graph.route_selected") == [{"node": "first", "route": "choose", "targets": ["ask"]}]
+    assert [saved["step"] for saved in payloads(events, "graph.checkpoint_saved")] == [-1, 0, 1, 2]
+    (interrupted,) = payloads(events, "graph.interrupted")
+    assert interrupted["interrupts"] == [{"id": paused["__interrupt__"][0].id, "value": "sure?"}]
+    assert payloads(events, "graph.node_completed") == [
+        {"node": "first", "update": {"log": ["1"]}},
+        {"node": "ask", "update": None, "interrupted": True},
+        {"node": "ask", "update": {"log": ["yes"]}},
+    ]
+    assert [change.node for change in GraphChanges(events).changes] == ["first", "ask", "ask"]
+
+
+async def test_a_static_interrupt_is_reported_and_resumed_with_none(shared, events):
+    graph = single(lambda state: {"log": ["ran"]}).compile(InMemorySaver(), interrupt_before=["only"])
+    shared.graphs.register("flow", adapt(graph))
+    await invoke(shared, ANN)
+    assert [event["interrupts"] for event in payloads(events, "graph.interrupted")] == [[]]
+    async with shared.run(**ANN):
+        assert await shared.graphs.invoke("flow", None) == {"log": ["ran"]}
+
+
+async def test_routes_from_the_start_from_sends_and_from_commands_are_reported(shared, events):
+    inner = StateGraph(State).add_node("a", lambda state: Command(goto="b", update={"log": ["a"]}))
+    inner.add_node("b", lambda state: Command(graph=Command.PARENT, goto="last"))
+    inner.add_conditional_edges(START, lambda state: [Send("a", state)])
+    shared.graphs.register("flow", adapt(single(inner.compile()).add_node("last", lambda state: {}).compile()))
+    await invoke(shared, ANN)
+    assert [tuple(route.values()) for route in payloads(events, "graph.route_selected")] == [
+        (START, "condition", ["a"]),
+        ("a", None, ["b"]),
+        ("b", None, ["last"]),
+        ("only", None, ["last"]),
+    ]
+    assert payloads(events, "graph.node_completed")[0] == {"node": "a", "update": {"log": ["a"]}}
+    assert payloads(events, "graph.node_failed") == []
+
+
+def shape(node):
+    return {node.started.payload.get("node", node.name): {k: v for c in node.children for k, v in shape(c).items()}}
+
+
+async def test_calls_nest_under_their_own_node_in_parallel_and_in_subgraphs(shared, events):
+    together = asyncio.Barrier(4)
+
+    def calling(view, name):
+        async def node(state):
+            await together.wait()
+            return {"log": [await view.invoke(name, {})]}
+
+        return node
+
+    shared.tools.register("search", lambda: shared.config.tenant)
+    shared.agents.register("writer", lambda input: shared.config.tenant)
+    builder = single(calling(shared.tools, "search"), "left")
+    builder.add_node("right", single(calling(shared.agents, "writer"), "deep").compile()).add_edge(START, "right")
+    builder.add_node("join", lambda state: {}).add_edge(["left", "right"], "join")
+    shared.graphs.register("flow", adapt(builder.compile()))
+
+    results = await asyncio.gather(invoke(shared, ANN), invoke(shared, OTHERS[0]))
+    assert results == [{"log": ["acme"] * 2}, {"log": ["globex"] * 2}]
+    nodes = {"left": {"tool:search": {}}, "right": {"deep": {"agent:writer": {}}}, "join": {}}
+    for tenant in ("acme", "globex"):
+        (root,) = RunTree(event for event in events if event.tenant == tenant).roots
+        assert shape(root) == {"run": {"graph:flow": nodes}}
+        assert {node.status for node in root.walk()} == {"completed"}
+
+
+async def test_a_failing_node_fails_the_graph_and_cancels_its_sibling(shared, events):
+    waiting = asyncio.Event()
+
+    async def slow(state):
+        waiting.set()
+        await asyncio.Event().wait()
+
+    async def broken(state):
+        await waiting.wait()
+        raise ValueError("no")
+
+    shared.graphs.register("flow", adapt(single(slow).add_node(broken).add_edge(START, "broken").compile()))
+    with pytest.raises(ValueError, match="no"):
+        await invoke(shared, ANN)
+    failures = [(event.kind, event.payload["error"]) for event in events if event.kind.endswith("failed")]
+    assert failures == [
+        ("graph.node_failed", "ValueError"),
+        ("graph.node_failed", "CancelledError"),
+        ("graph.failed", "ValueError"),
+        ("run.failed", "ValueError"),
+    ]
+
+
+async def test_each_attempt_of_a_node_is_a_span_and_a_failed_thread_goes_on(shared, saver, events):
+    faults = [ConnectionError() for _ in range(3)]
+
+    async def flaky(state):
+        if faults:
+            raise faults.pop()
+        return {"log": ["done"]}
+
+    retry = RetryPolicy(max_attempts=2, initial_interval=0, jitter=False)
+    shared.graphs.register("flow", adapt(single(flaky, retry_policy=retry, timeout=60).compile(saver)))
+    with pytest.raises(ConnectionError):
+        await invoke(shared, ANN)
+    assert (await state_of(shared, ANN)).tasks[0].error == "ConnectionError"
+    async with shared.run(**ANN):
+        assert await shared.graphs.invoke("flow", None) == {"log": ["done"]}
+    nodes = [node for root in RunTree(events).roots for node in root.walk() if node.name.startswith("graph.node")]
+    assert [node.status for node in nodes] == ["failed", "failed", "failed", "completed"]
+
+
+async def test_cancelling_the_caller_ends_every_span(shared, saver, events):
+    waiting = asyncio.Event()
+
+    async def slow(state):
+        waiting.set()
+        await asyncio.Event().wait()
+
+    shared.graphs.register("flow", adapt(single(single(slow).compile()).compile(saver)))
+    call = asyncio.create_task(invoke(shared, ANN))
+    await waiting.wait()
+    call.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    (root,) = RunTree(event for event in events if event.run).roots
+    assert [node.status for node in root.walk()] == ["cancelled"] * 4
+
+
+async def test_an_entrypoint_is_isolated_and_is_one_node(shared, saver, events):
+    @task
+    async def double(number):
+        return number * 2
+
+    @entrypoint(checkpointer=saver)
+    async def total(number, *, previous=None):
+        return (previous or 0) + await double(number)
+
+    shared.graphs.register("flow", adapt(total))
+    assert [await invoke(shared, who, 1) for who in (ANN, OTHERS[0], ANN)] == [2, 2, 4]
+    assert [started["node"] for started in payloads(events, "graph.node_started")] == ["total"] * 3
+
+
+def test_metadata_describes_the_graph(registry):
+    registry.graphs.register("flow", adapt(routed().compile(), checkpointer="db"))
+    graph = json.loads(json.dumps(registry.graphs.describe("flow").metadata.graph))
+    assert list(graph.pop("input_schema")["properties"]) == list(graph.pop("output_schema")["properties"]) == ["log"]
+    assert graph == {
+        "nodes": ["first", "ask"],
+        "edge_count": 4,
+        "routes": [{"name": "choose", "source": "first", "targets": [END, "ask"]}],
+        "start": ["first"],
+        "requires_checkpoints": True,
+        "can_interrupt": True,
+    }
+    assert 'store "db" is not registered' in str(registry.validate()[0])
+
+
+async def test_context_is_built_for_the_caller(shared):
+    @dataclass
+    class Context:
+        key: str
+
+    def node(state, runtime: Runtime):
+        return {"log": [runtime.context.key]}
+
+    context = providers.Factory(Context, Ref("credential:key"))
+    shared.graphs.register("flow", adapt(single(node).compile(), context=context))
+    assert [(await invoke(shared, who))["log"] for who in (ANN, OTHERS[0])] == [["acme-key-123"], ["globex-key-456"]]
+
+
+async def test_configs_convert_both_ways(shared):
+    def node(state, config: RunnableConfig):
+        assert from_runnable_config(config) is shared.config
+        with pytest.raises(ScopeError, match="another tenant"):
+            from_runnable_config(config, tenant="globex")
+        return {"log": [config["configurable"][name] for name in ("thread_id", "region", "tone")] + config["tags"]}
+
+    shared.graphs.register("flow", adapt(single(node).compile()))
+    foreign = {"tags": ["vip"], "configurable": {"thread_id": 7, "tone": "dry", "checkpoint_id": "x"}}
+    parent = from_runnable_config(foreign, tenant="acme")
+    assert (parent.tenant, parent.configurable) == ("acme", {"tone": "dry"})
+    assert await invoke(shared, {"parent": parent}) == {"log": ["7", "eu", "dry", "vip"]}
+
+
+async def test_mistakes_are_named(shared):
+    with pytest.raises(InvalidDefinition, match="compile"):
+        adapt(routed())
+    with pytest.raises(InvalidDefinition, match="a name in stores"):
+        adapt(routed().compile(), checkpointer=InMemorySaver())
+    with pytest.raises(InvalidDefinition, match="store_scope"):
+        adapt(routed().compile(), store_scope="all")
+    shared.stores.register("db", InMemoryStore())
+    shared.graphs.register("wrong", adapt(routed().compile(), checkpointer="db"))
+    with pytest.raises(TypeMismatch, match="not a BaseCheckpointSaver"):
+        await invoke(shared, ANN, name="wrong")
+    shared.graphs.register("flow", adapt(routed().compile(InMemorySaver())))
+    with pytest.raises(ScopeError, match="thread_id"):
+        await invoke(shared, {"tenant": "acme"})
+
+
+def test_importing_without_langgraph_says_what_to_install():
+    code = "import sys; sys.modules['langgraph'] = None; import agentroster.integrations.langgraph"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert 'install "agentroster[langgraph]"' in result.stderr
