@@ -205,7 +205,7 @@ def test_a_folder_cannot_replace_an_agent_in_code_or_take_anothers_id(registry, 
 
 
 def test_odd_folders_and_a_missing_directory_are_reported(registry, folder, write, tmp_path, monkeypatch):
-    write("empty/manifest.yaml.txt", "")
+    write("empty/notes.txt", "")
     write("two/manifest.yaml", minimal("two"))
     write("two/agent.yaml", minimal("two"))
     write("My Agent/agent.py", "factory = dict")
@@ -361,3 +361,46 @@ def test_version_1_opens_whole(request, registry, folder, write):
     write("a/manifest.yaml", text)
     (id,) = folder.discover().added
     assert registry.agents[id].model_dump() == yaml.safe_load(text)
+
+
+@pytest.mark.parametrize("name", ["manifest.yaml.txt", "Manifest.yaml", "agent.yml", "manifest.yaml~", "notes"])
+def test_a_misnamed_manifest_does_not_give_the_agent_a_new_id(registry, tmp_path, write, name):
+    write("hr/agent.py", "def factory(): return 'payroll'")
+    manifest = write("hr/manifest.yaml", "id: payroll\nname: Payroll")
+    (folder := AgentFolder(registry, tmp_path, trusted=True)).refresh()
+    manifest.rename(manifest.with_name(name))
+    report = folder.refresh()
+    assert (report.added, report.removed, len(report.problems)) == ([], [], 1)
+    assert AgentFolder(Registry(), tmp_path, trusted=True).refresh().added == (["hr"] if name == "notes" else [])
+
+
+def test_a_module_imported_late_sees_no_tenant_either(shared, tmp_path, write, monkeypatch):
+    monkeypatch.setattr("builtins.the_registry", shared, raising=False)
+    write("a/client.py", "WHO = the_registry.config.tenant")
+    write("a/agent.py", "def factory():\n    from . import client\n    return [client.WHO]")
+    AgentFolder(shared, tmp_path, trusted=True).refresh()
+    with shared.run(tenant="acme"):
+        assert shared.agents.get("a") == [None]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("instructions: You are the #1 agent", 'follows "#"'),
+        ("instructions: #1 rule", 'follows "#"'),
+        ("instructions: &more be nice", "anchor"),
+        ("instructions: Rule: be nice", "colon"),
+        ("tools:\n\t- rag", "tab"),
+        ("description:\xa0Helps\nhidden: true", "non-breaking space"),
+    ],
+)
+def test_text_that_yaml_would_misread_names_its_cause(registry, tmp_path, write, line, cause, encoding):
+    write("a/manifest.yaml", f"id: a  # a comment\r\nname: 'The #1'\r\n{line}\r\n", encoding)
+    (problem,) = AgentFolder(registry, tmp_path).refresh().problems
+    assert cause in problem.message
+
+
+def test_a_manifest_outside_a_subfolder_is_a_problem(registry, tmp_path, write):
+    file = write("manifest.yaml", "id: a\nname: A")
+    assert [problem.file for problem in AgentFolder(registry, tmp_path).refresh().problems] == [file]

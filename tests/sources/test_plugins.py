@@ -290,3 +290,23 @@ def test_an_installed_package_offers_a_plugin_that_is_imported_when_asked_for(tm
     assert (Plugin.available(), Plugin.from_package("good").name) == (["broken", "good"], "good")
     with pytest.raises(ComponentNotFound, match='Did you mean "good"'):
         Plugin.from_package("god")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"required": "true"}, "without quotes"),
+        ({"requird": True}, '"required"'),
+        ({"maximun": 100}, '"maximum"'),
+        ({"maximum": 100, "default": 9999}, "contradict"),
+    ],
+)
+def test_a_slip_that_would_switch_a_rule_off_is_a_problem(fields, cause):
+    (problem,) = Plugin("p", tools=[{"name": "t", "parameters": {"n": {"type": "integer", **fields}}}]).problems()
+    assert cause in problem.message
+
+
+def test_misspelt_lists_are_not_taken_for_empty_ones():
+    assert '"parameters"' in Plugin("p", tools=[{"name": "t", "paramters": []}]).problems()[0].message
+    with pytest.raises(InvalidDefinition, match='"tools"'):
+        Plugin("p", tool=[])

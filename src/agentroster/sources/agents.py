@@ -44,6 +44,7 @@ def agent_source(scanned: Scanned, manifest: AgentManifest, builder: Builder | N
         "model_policy": policy,
         "conversation_starters": manifest.conversation_starters,
         "models": models,
+        "tools": manifest.tools,
         "agent_dir": scanned.folder,
         "origin": "custom_python" if code else "custom_manifest",
     }
@@ -58,10 +59,10 @@ def _call(factory: Callable[..., Any], registry: Registry, kwargs: dict[str, Any
     return factory(**kwargs)
 
 
-def known_tool_source(location: str) -> Any:
+def known_tool_source(location: str, registry: Registry) -> Any:
     def load() -> Any:
         with within(None):
             tool = pkgutil.resolve_name(location)
-        return tool() if inspect.isclass(tool) else tool
+        return _call(tool, registry, {}) if inspect.isclass(tool) else tool
 
     return Component(providers.Factory(load))

@@ -17,6 +17,7 @@ from importlib.abc import SourceLoader
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from agentroster.scopes.context import within
@@ -45,17 +46,21 @@ class AgentCode(SourceLoader):
         if self.problem and self.last_good:
             return self.last_good.factory()
         try:
-            with within(None):  # a module is shared by everyone, so it must see nothing of the request that came first
-                factory: Callable[..., Any] = importlib.import_module(f"{self._package}.agent").factory
+            factory: Callable[..., Any] = importlib.import_module(f"{self._package}.agent").factory
         except (Exception, SystemExit) as error:
             steps = [step for step in traceback.extract_tb(error.__traceback__) if Path(step.filename) in self._files]
             file, line = (Path(steps[-1].filename), steps[-1].lineno) if steps else (self._folder / "agent.py", None)
-            self.problem = Problem(file, line, f"importing it raised {type(error).__name__}")
+            missing = f' for "{error.name}"' if isinstance(error, ModuleNotFoundError) else ""
+            self.problem = Problem(file, line, f"importing it raised {type(error).__name__}{missing}")
             if self.last_good:
                 return self.last_good.factory()
             raise BadFile([self.problem]) from error
         self.imported, self.last_good, self.problem = True, None, None
         return factory
+
+    def exec_module(self, module: ModuleType) -> None:
+        with within(None):  # a module is shared by everyone, so it must see nothing of the request that came first
+            super().exec_module(module)
 
     def spec(self, name: str) -> ModuleSpec | None:
         path = self._path(name)

@@ -64,14 +64,19 @@ class AgentFolder:
         with self._lock:
             try:
                 with os.scandir(self.path) as entries:
-                    names = sorted(e.name for e in entries if e.is_dir() and not e.name.startswith((".", "__")))
+                    found = sorted((e.name, e.is_dir()) for e in entries if not e.name.startswith((".", "__")))
             except OSError as error:
                 problem = Problem(self.path, None, f"the directory cannot be read: {error.strerror}")
                 unused = self._is_default and isinstance(error, FileNotFoundError) and not self._live
                 return FolderReport([], [], [], [] if unused else [problem])
-            folders = [self.path / name for name in names]
+            folders = [self.path / name for name, is_dir in found if is_dir]
             self._scanned = {folder: scan(folder, self._scanned.get(folder)) for folder in folders}
-            return self._apply(*self._choose())
+            chosen, problems = self._choose()
+            loose = (name for name, is_dir in found if not is_dir and name.endswith((".yaml", ".yml", "agent.py")))
+            problems += [
+                Problem(self.path / name, None, "it is not read: each agent has a subfolder") for name in loose
+            ]
+            return self._apply(chosen, problems)
 
     discover = refresh
 
@@ -108,6 +113,9 @@ class AgentFolder:
         assert manifest is not None
         if self._batches.is_foreign(_agent(manifest.id)):
             yield scanned.problem(("id",), f'the app has an agent "{manifest.id}", and a folder cannot replace it')
+        for id, live in self._live.items() if scanned.manifest_file is None else ():
+            if live.scanned.folder == scanned.folder and id != manifest.id:  # a new id would get past deny lists
+                yield scanned.problem((), f'the manifest is gone. Restore it, or rename the folder to "{id}"')
         if scanned.code and not self._trusted:
             yield Problem(scanned.folder / "agent.py", 1, "it would run code, which needs trusted=True")
         if manifest.mcp_servers and not self._trusted:
@@ -136,7 +144,7 @@ class AgentFolder:
             sources[_agent(id)] = agent_source(scanned, manifest, self._builder, batches.registry)
             for tool in (ComponentId(name, "tool") for name in manifest.tools):
                 if tool in self._known and not batches.sees(tool):
-                    sources[tool] = known_tool_source(self._known[tool])
+                    sources[tool] = known_tool_source(self._known[tool], batches.registry)
         batches.commit(sources, [_agent(id) for id in gone])
         self._live = chosen
         return FolderReport(sorted(fresh.keys() - before), sorted(fresh.keys() & before), gone, problems)

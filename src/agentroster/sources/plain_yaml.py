@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +31,24 @@ def parse(data: bytes, file: Path) -> tuple[Any, Lines]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise BadFile.at(file, mark.line + 1 if mark else None, f"invalid YAML: {error.problem}{began}") from None
+        cause = _cause(_text_lines(data), mark.line, error.problem or "") if mark else ""
+        raise BadFile.at(file, mark and mark.line + 1, f"invalid YAML: {error.problem}{began}{cause}") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise BadFile.at(file, line, f"it is not text in UTF-8 or UTF-16: {error.reason}") from None
+
+
+def _text_lines(data: bytes) -> list[str]:
+    return re.split("\r\n|[\r\n\x85\u2028\u2029]", data.decode(json.detect_encoding(data), "replace"))
+
+
+def _cause(lines: list[str], number: int, problem: str) -> str:
+    line = lines[number] if number < len(lines) else ""
+    if re.match(r" *\t", line):
+        return ". Indent with spaces, not with a tab"
+    if any("\xa0" in each for each in lines[max(number - 1, 0) : number + 1]):
+        return ". There is a non-breaking space where a plain one belongs"
+    return ". If the text has a colon in it, put it in quotes" if "mapping values" in problem else ""
 
 
 class _Reader:
@@ -42,6 +58,8 @@ class _Reader:
         self._lines: Lines = {}
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._values = 0
+        self._text = _text_lines(data) if b"#" in data else []
+        self._unused: dict[str, Any] = {}
 
     def document(self) -> tuple[Any, Lines]:
         found = []
@@ -51,6 +69,8 @@ class _Reader:
                 found += [] if value is None else [value]
                 if len(found) > 1:
                     raise self._bad(event, "a second YAML document starts here. A file holds one")
+        for name, event in self._unused.items():
+            raise self._bad(event, f"YAML reads &{name} as an anchor. If it is text, put it in quotes")
         return (found[0] if found else None), self._lines
 
     def _value(self, event: Any, path: tuple[str | int, ...]) -> Any:
@@ -61,11 +81,19 @@ class _Reader:
                 raise self._bad(event, f"*{event.anchor} stands for nothing. If it is text, put it in quotes")
             value, size = self._anchors[event.anchor]
             self._values += size
+            self._unused.pop(event.anchor, None)
         elif len(path) > MAX_DEPTH:
             raise self._bad(event, f"it nests deeper than {MAX_DEPTH} levels")
         elif isinstance(event, yaml.ScalarEvent):
             if event.tag and not event.tag.startswith("tag:yaml.org"):
                 raise self._bad(event, f"YAML reads {event.tag} as a tag. If it is text, put it in quotes")
+            end = event.end_mark
+            if not event.style and self._text and re.match(r"\s*#[^\s#]", self._text[end.line][end.column :]):
+                raise self._bad(
+                    event, 'YAML drops what follows "#". Put text in quotes, or a space after a comment\'s #'
+                )
+            if event.anchor:
+                self._unused[event.anchor] = event
             value = None if not event.style and event.value in _NULLS else event.value
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []

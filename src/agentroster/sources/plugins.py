@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -17,7 +18,7 @@ from agentroster.registry.registry import Registry
 from agentroster.sources import definitions
 from agentroster.sources.features import Credential, model_source, tool_source
 from agentroster.sources.problems import BadFile, Problem
-from agentroster.sources.properties import Parameters
+from agentroster.sources.properties import Parameters, misspelt
 
 FeatureType = Literal["credential", "model", "tool"]
 _TYPES: tuple[FeatureType, ...] = ("credential", "model", "tool")
@@ -37,8 +38,10 @@ class Feature(dict[str, Any]):
 class Plugin:
     def __init__(self, /, name: str, **metadata: Any) -> None:
         """`metadata` is kept as it is. Lists under `credentials`, `models` and `tools` are registered."""
-        if ComponentId(name, "tool").version:
-            raise InvalidDefinition(f"a plugin's name is a namespace, so {name!r} cannot have a version in it")
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+(/[\w.-]+)*", name, re.ASCII):
+            raise InvalidDefinition(f'{name!r} is not a valid plugin name. Use ASCII letters, digits, "_", "-" and "."')
+        if typo := misspelt(metadata, [f"{type}s" for type in _TYPES]):
+            raise InvalidDefinition(f"the plugin has {typo}")
         self.name = name
         self._features: dict[str, dict[str, Feature]] = {type: {} for type in _TYPES}
         self._file: Path | None = None
@@ -167,6 +170,8 @@ class Plugin:
         except ValueError as error:
             yield str(error)
             return
+        if typo := misspelt(feature, ["parameters"]):
+            yield f"it has {typo}"
         yield from schema_faults(parameters.schema)
         for name in parameters.credentials.keys() - self._features["credential"].keys():
             yield f'the plugin has no credential "{name}".{did_you_mean(str(name), self._features["credential"])}'

@@ -32,7 +32,7 @@ class BadFile(InvalidDefinition):
 def read_bytes(file: Path, limit: int) -> bytes:
     try:
         if not file.is_file():  # a pipe would block for ever
-            raise BadFile.at(file, None, "there is no such file")
+            raise BadFile.at(file, None, "it is a directory" if file.is_dir() else "there is no such file")
         with file.open("rb") as stream:
             data = stream.read(limit + 1)
     except OSError as error:

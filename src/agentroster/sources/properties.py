@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from agentroster.components.settings import did_you_mean
@@ -29,6 +30,17 @@ _TYPES = (
 )  # fmt: skip
 
 
+_CHECKED = (*_KEYWORDS, "required", "properties")
+
+
+def misspelt(fields: Mapping[str, Any], known: Collection[str]) -> str | None:
+    """Unknown keys are kept, but one that is a letter away from a missing one would silently switch a rule off."""
+    for key in fields.keys() - known:
+        if meant := get_close_matches(key, [name for name in known if name not in fields], 1, 0.85):
+            return f'the unknown key "{key}". Did you mean "{meant[0]}"?'
+    return None
+
+
 def text_of(value: Any) -> str | None:
     """A plain string, or the English or else the first of a map by locale."""
     if isinstance(value, Mapping):
@@ -51,6 +63,14 @@ class Parameters:
             raise ValueError(f"{path} must be an object with a type")
         if (kind := prop.get("type")) not in _TYPES:
             raise ValueError(f"{path} has the unknown type {kind!r}.{did_you_mean(str(kind), _TYPES)}")
+        if typo := misspelt(prop, _CHECKED):
+            raise ValueError(f"{path} has {typo}")
+        if not isinstance(prop.get("required"), bool | list | None):
+            raise ValueError(f"{path} has required: {prop['required']!r}, which must be true or false, without quotes")
+        default, low, high = (prop.get(key) for key in ("default", "minimum", "maximum"))
+        numbers = [each for each in (low, default, high) if isinstance(each, int | float)]
+        if numbers != sorted(numbers):
+            raise ValueError(f"{path} has a minimum, default and maximum that contradict each other")
         try:
             schema = self._of_type(kind, prop, path, closed)
             about = {"title": text_of(prop.get("display_name")), "description": _description(prop)}
@@ -104,8 +124,10 @@ class Parameters:
                 self.credentials[member["credential_name"]] = is_required
             elif kind == "discriminated_union" and name is None:  # its variants add to this object's properties
                 unions.append(self._convert(member, path, closed=False))
-            elif not isinstance(name, str) or name in properties:
+            elif not isinstance(name, str):
                 raise ValueError(f"{path} has a property without a name of its own: {name!r}")
+            elif name in properties:
+                raise ValueError(f'{path} has the property "{name}" twice')
             else:
                 properties[name] = self._convert(member, f"{path}.{name}")
                 if (member.get("required") is True or name in listed) and member.get("display"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from agentroster.sources.problems import BadFile, Problem, read_bytes
 
 MANIFESTS = ("manifest.yaml", "manifest.yml", "agent.yaml")
 MAX_PYTHON_FILES = 200
+
+_MISNAMED = re.compile(r"manifest(?!.*\.(?:py|in)$)|.*\.ya?ml\.txt$|agent\.ya?ml", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -51,6 +54,8 @@ def _read(folder: Path) -> dict[Path, bytes]:
     paths = [folder / name for name in MANIFESTS if name in names]
     if len(paths) > 1:
         raise BadFile.at(paths[1], None, f"the folder has {paths[0].name} too. Keep one of them")
+    for name in () if paths else sorted(filter(_MISNAMED.match, names)):  # else it would lose its id and `hidden`
+        raise BadFile.at(folder / name, None, f"a manifest must be named {', '.join(MANIFESTS[:-1])} or agent.yaml")
     for parent, subfolders, files in os.walk(folder) if "agent.py" in names else ():
         # Only what can be imported: not ".git", and not a virtual environment.
         subfolders[:] = sorted(n for n in subfolders if n.isidentifier() and not Path(parent, n, "pyvenv.cfg").exists())
