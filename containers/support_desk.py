@@ -11,9 +11,10 @@ from agentroster import (
     Required,
     Tenant,
 )
-from examples.support_desk.agent import SupportAgent
+from agentroster.integrations.pydantic_ai import adapt
+from examples.support_desk.agent import SUPPORT
 from examples.support_desk.crm import KEYS, Crm, connect, create_database
-from examples.support_desk.models import CATALOG, PROVIDER, StandInModel
+from examples.support_desk.models import CATALOG, PROVIDER, scripted
 from examples.support_desk.tools import Escalate, LookupOrder, Refund, SearchFaq
 
 
@@ -31,13 +32,13 @@ class SupportDesk(RegistryContainer):
         search_faq=providers.Factory(SearchFaq, stores["crm"], stores["connection"]),
     )
     models = Components(
-        large_stand_in=Component(StandInModel(), provider=PROVIDER, model_id="large"),
-        small_stand_in=Component(StandInModel(), provider=PROVIDER, model_id="small"),
+        large_stand_in=Component(scripted("large"), provider=PROVIDER, model_id="large"),
+        small_stand_in=Component(scripted("small"), provider=PROVIDER, model_id="small"),
     )
     agents = Components(
-        support=Component(
-            providers.Factory(SupportAgent),
-            lifetime="app",
+        support=adapt(
+            SUPPORT,
+            tools=["*"],
             model_policy=AgentModelPolicy(default_model="large_stand_in", fallback_models=["small_stand_in"]),
         )
     )

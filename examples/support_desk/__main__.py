@@ -9,10 +9,14 @@ from textwrap import indent
 
 import anyio
 import httpx2
+from pydantic_ai import UserError
+from pydantic_ai.models import Model, infer_model
 
-from agentroster import EventFilter, Registry, RegistryEvent
+from agentroster import AgentModelPolicy, EventFilter, Registry, RegistryEvent
 from agentroster.events import RunTree, printable
+from agentroster.integrations.pydantic_ai import adapt
 from containers.support_desk import SupportDesk
+from examples.support_desk.agent import SUPPORT
 from examples.support_desk.models import PROVIDER
 from examples.support_desk.tickets import BUNDLED, Ticket, read_tickets
 from examples.support_desk.web import TOKENS, Reply, create_app
@@ -53,23 +57,37 @@ async def serve(registry: Registry, tickets: dict[int, Ticket]) -> dict[int, tup
     return results
 
 
+def use_model(registry: Registry, model: Model) -> None:
+    registry.models.register("real", model, provider=model.system, model_id=model.model_name)
+    policy = AgentModelPolicy(default_model="real")
+    registry.agents.register("support", adapt(SUPPORT, tools=["*"], model_policy=policy), replace=True)
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m examples.support_desk", description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, default=BUNDLED, help="JSON Lines of tenant, customer and text")
-    path = parser.parse_args(arguments).file
+    parser.add_argument("--model", help="a real model, as Pydantic AI names it: openai:gpt-5-mini")
+    options = parser.parse_args(arguments)
+    path = options.file
     try:
         tickets, problems = read_tickets(path)
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {getattr(error, 'strerror', error)}")
 
     desk = SupportDesk()
+    if options.model:
+        try:
+            use_model(desk.registry(), infer_model(options.model))
+        except (UserError, ValueError, ImportError) as error:
+            parser.error(f"cannot use {options.model}: {error}")
     desk.init_resources()
     try:
         results = anyio.run(serve, desk.registry(), tickets)
     finally:
         desk.shutdown_resources()
 
-    print("The models are offline stand-ins: they follow rules, and their prices are made up.\n")
+    if not options.model:
+        print("The models are scripted offline stand-ins, with made-up prices. Pass --model for a real one.\n")
     served = 0
     for line, result in sorted(results.items()):
         if isinstance(result, str):

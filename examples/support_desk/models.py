@@ -1,8 +1,11 @@
-"""Offline stand-ins for language models. They follow rules, call no provider, and have made-up prices."""
+"""Offline stand-ins for language models. They follow a script, call no provider, and have made-up prices."""
 
 import re
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any
+
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart, UserPromptPart
+from pydantic_ai.models.function import AgentInfo, FunctionModel
 
 from agentroster import CatalogEntry, Prices
 
@@ -20,18 +23,40 @@ CATALOG = [
     ),
 ]
 
+_ORDER = re.compile(r"(?:\border\b\D{0,12}|#)(\d{1,12})\b", re.IGNORECASE)
 _WANTS_REFUND = re.compile(r"refund|money back", re.IGNORECASE)
 _DECLINES = re.compile(r"\b(?:no|not|never|without|don.?t)\b[^.,;!?]{0,30}(?:refund|money back)", re.IGNORECASE)
 
 
-class Completion(NamedTuple):
-    text: str
-    input_tokens: int = 0
-    output_tokens: int = 0
+def scripted(name: str) -> FunctionModel:
+    """A model that follows a script. Pydantic AI estimates its tokens from the words."""
+    return FunctionModel(_respond, model_name=name)
 
 
-class StandInModel:
-    async def ainvoke(self, ticket: str) -> Completion:
-        """Says what a ticket asks for: `refund` or `status`. It counts each word as a token."""
-        wants_refund = _WANTS_REFUND.search(ticket) and not _DECLINES.search(ticket)
-        return Completion("refund" if wants_refund else "status", len(ticket.split()), 1)
+async def _respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+    parts = [part for message in messages for part in message.parts]
+    ticket = next(str(part.content) for part in parts if isinstance(part, UserPromptPart))
+    results = {part.tool_name: part.content for part in parts if isinstance(part, ToolReturnPart)}
+    step = _next_step(ticket, results, {tool.name for tool in info.function_tools})
+    return ModelResponse([TextPart(step) if isinstance(step, str) else step])
+
+
+def _next_step(ticket: str, results: dict[str, Any], tools: set[str]) -> str | ToolCallPart:
+    if not (mention := _ORDER.search(ticket)):
+        if "search_faq" not in results:
+            return ToolCallPart("search_faq", {"question": ticket})
+        return results["search_faq"] or "I can help with an order, if you give me its number."
+    which = {"number": int(mention[1])}
+    if "lookup_order" not in results:
+        return ToolCallPart("lookup_order", which)
+    if (order := results["lookup_order"]) is None:
+        return f"I cannot find order {which['number']} in your account."
+    named = f"Order {order.number} ({order.item})"
+    if not _WANTS_REFUND.search(ticket) or _DECLINES.search(ticket):
+        return f"{named} is {order.status}."
+    if "refund" in results:
+        return f"{named} is now refunded." if results["refund"] else f"{named} was refunded earlier."
+    if "escalate" in results:
+        return f"{named}: I cannot pay it back myself, so I have passed it to our staff."
+    tool = next((name for name in ("refund", "escalate") if name in tools), None)
+    return ToolCallPart(tool, which) if tool else f"{named}: I cannot pay it back."

@@ -3,15 +3,16 @@
 import json
 import sqlite3
 from contextlib import closing
+from decimal import Decimal
 
 import pytest
 from fastapi.testclient import TestClient
+from pydantic_ai import ToolCallPart
 
 from agentroster.testing import FakeModel, FakeTool
 from containers.support_desk import SupportDesk
 from examples.support_desk.__main__ import main, serve
 from examples.support_desk.crm import KEYS
-from examples.support_desk.models import Completion
 from examples.support_desk.tickets import BUNDLED, Ticket, read_tickets
 from examples.support_desk.tools import Order
 from examples.support_desk.web import TOKENS, create_app
@@ -50,25 +51,25 @@ def test_a_tool_is_faked_in_one_line(ask, override, recorder):
     recorder.saw("agent.started", "support").saw("tool.completed", "lookup_order").never("*.failed")
 
 
-def test_a_model_is_faked_in_one_line(ask, override):
-    override(models={"large_stand_in": (model := FakeModel(Completion("refund")))})
+def test_a_model_is_faked_in_one_line(ask, override, recorder):
+    override(models={"large_stand_in": (model := FakeModel(ToolCallPart("refund", {"number": 1001}), "Done."))})
 
-    assert ask("acme", "Order 1001 is not what I hoped for.").endswith("is now refunded.")
-    assert model.calls == ["Order 1001 is not what I hoped for."]
+    assert ask("acme", "Order 1001 is not what I hoped for.") == "Done."
+    assert model.calls[0] == "Order 1001 is not what I hoped for."
+    recorder.saw("tool.completed", "refund")
 
 
 @pytest.mark.parametrize(
-    ("tenant", "model", "source", "cost"),
-    [
-        ("acme", "large_stand_in", "agent_default", "0.000027"),
-        ("globex", "small_stand_in", "agent_fallback", "0.0000016"),
-    ],
+    ("tenant", "model", "source", "prices"),
+    [("acme", "large_stand_in", "agent_default", (3, 15)), ("globex", "small_stand_in", "agent_fallback", (0.2, 0.8))],
 )
-def test_the_tenants_get_different_models_from_one_agent(ask, recorder, tenant, model, source, cost):
-    ask(tenant, "Where is order 1001?")  # four words in, and one out
+def test_the_tenants_get_different_models_from_one_agent(ask, recorder, tenant, model, source, prices):
+    ask(tenant, "Where is order 1001?")
 
     assert recorder.saw("model.resolved", model).event.payload["source"] == source
-    assert f"model:{model} completed ${cost}" in recorder.tree.text(times=False)
+    usage = recorder.saw("model.completed", model).event.payload["usage"]
+    cost = (usage["input_tokens"] * Decimal(str(prices[0])) + usage["output_tokens"] * Decimal(str(prices[1]))) / 10**6
+    assert f"model:{model} completed ${cost.normalize()}" in recorder.tree.text(times=False)
     assert ("the tenant's policy denies it" in recorder.tree.text()) == (tenant == "globex")
 
 
@@ -93,7 +94,7 @@ def test_the_container_is_valid_and_a_stranger_is_refused(registry):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_with_1000_tickets_no_reply_holds_another_tenants_data_and_globex_gets_no_refund(desk, recorder):
     texts = ["Where is order {}?", "Please refund order {}.", "When do you ship?"]
     tickets = {

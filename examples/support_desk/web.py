@@ -35,6 +35,7 @@ def create_app(registry: Registry) -> FastAPI:
 
     @app.post("/tickets")
     async def answer(question: Question) -> Reply:
-        return Reply(text=await registry.agents.invoke("support", question.text), run_id=registry.config.run_id)
+        result = await registry.agents.invoke("support", question.text)
+        return Reply(text=result.output, run_id=registry.config.run_id)
 
     return app

@@ -232,7 +232,8 @@ async def test_200_parallel_runs_give_200_correct_trees_from_json_alone(shared):
             "      └─ tool:work completed",
             "         └─ tool.progress",
         ]
-        assert [event.payload["number"] for node in root.walk() for event in node.events] == [number] * 3
+        progress = [event for node in root.walk() for event in node.events if event.kind == "tool.progress"]
+        assert [event.payload["number"] for event in progress] == [number] * 3
 
 
 async def test_an_observed_store_reports_reads_writes_and_failures(registry, hear):

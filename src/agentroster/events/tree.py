@@ -79,7 +79,8 @@ class Node:
         return "\n".join(self._lines(who, times))
 
     def _lines(self, who: list[str], times: bool) -> Iterator[str]:
-        words = [self.name, *who, self.status]
+        node = self.started.payload.get("node") if self.started else None
+        words = [self.name, *([node] if isinstance(node, str) else []), *who, self.status]
         if self.status == "failed" and self.ended:
             words.append(f"({self.ended.payload.get('error')})")
         if times and self.seconds is not None:
@@ -99,6 +100,8 @@ class Node:
         """One line for each kind and component, so that a thousand deltas stay readable."""
         groups: dict[str, list[RegistryEvent]] = {}
         for event in self.events:
+            if event.kind.startswith("agent.child_"):  # the child's own line says it
+                continue
             own = event.component is None or event.component == self.name
             line = event.kind if own else f"{event.kind} {event.component}"
             groups.setdefault(line + _why(event), []).append(event)

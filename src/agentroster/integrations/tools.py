@@ -39,12 +39,16 @@ def wire_name(ref: str) -> str:
     return f"{name[:47]}-{hashlib.sha256(ref.encode()).hexdigest()[:16]}"
 
 
+def parse_names(names: Iterable[str]) -> tuple[str, ...]:
+    return parse_patterns("tools", {"tools": names})["tools"]
+
+
 async def offered_tools(registry: Registry, names: Iterable[str] | None = None) -> dict[str, OfferedTool]:
     """By wire name, those of `names` that the current scope has: refs or `namespace/*`. `None` is all that it lists."""
     found: list[ComponentDescriptor] = []
     for name in ["*"] if names is None else freeze_strings("tools", names):
         if "*" in name:
-            patterns = parse_patterns("tools", {"tools": [name]})["tools"]
+            patterns = parse_names([name])
             listed = (tool for tool in registry.tools.list() if covers(patterns, tool.id.key.partition(":")[2]))
             found += {tool.id.key: tool for tool in listed}.values()  # of several versions, the highest
         elif name in registry.tools:

@@ -1,0 +1,12 @@
+"""Pydantic AI agents that follow the current scope, and report into its events."""
+
+try:
+    import pydantic_ai  # noqa: F401
+except ImportError as error:
+    raise ImportError('This adapter needs Pydantic AI: install "agentroster[pydantic-ai]"') from error
+
+from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_agent
+from agentroster.integrations.pydantic_ai.capability import RegistryCapability
+from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
+
+__all__ = ["Prompt", "RegistryCapability", "RegistryToolset", "adapt", "build_agent"]

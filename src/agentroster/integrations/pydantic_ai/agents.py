@@ -1,0 +1,90 @@
+"""Native agents and manifests as components."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any, Unpack
+
+from dependency_injector import providers
+from pydantic_ai import Agent, AgentRunResult
+from pydantic_ai.toolsets import FunctionToolset
+
+from agentroster.components.descriptors import ComponentDescriptor, ComponentOptions
+from agentroster.components.frozen import freeze_strings
+from agentroster.components.policies import AgentModelPolicy
+from agentroster.errors import InvalidDefinition, TypeMismatch
+from agentroster.integrations.pydantic_ai.capability import RegistryCapability
+from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
+from agentroster.integrations.tools import native_id, parse_names
+from agentroster.providers.sources import Component
+from agentroster.registry.registry import Registry
+from agentroster.sources.manifests import AgentManifest
+
+
+class Prompt:
+    """A prompt with keywords for `Agent.run`. It is no dict, so that JSON from a request can never set `deps`."""
+
+    def __init__(self, user_prompt: Any = None, **keywords: Any) -> None:
+        self.keywords = {"user_prompt": user_prompt, **keywords}
+
+
+@dataclass(frozen=True)
+class AdaptedAgent:
+    agent: Agent[Any, Any]
+    registry: Registry = field(repr=False)
+    policy: AgentModelPolicy | str | None
+    tools: tuple[str, ...]
+    deps: Any = field(default=None, repr=False)
+    mcp_servers: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    async def ainvoke(self, input: Any = None) -> AgentRunResult[Any]:
+        if isinstance(input, Mapping):
+            raise TypeMismatch("a Pydantic AI agent takes a prompt. For the other arguments of run(), pass a Prompt")
+        given = dict(input.keywords) if isinstance(input, Prompt) else {"user_prompt": input}
+        policy = self.policy or (None if self.agent.model else AgentModelPolicy())
+        follow = RegistryCapability(
+            self.registry, policy, override=given.pop("model", None), previous=given.pop("previous", None)
+        )
+        given["capabilities"] = [*given.get("capabilities", ()), follow]
+        given.setdefault("deps", self.deps)
+        async with AsyncExitStack() as stack:
+            tools = list(self.tools)
+            if self.mcp_servers:
+                from agentroster.integrations.mcp import manifest_tools  # an extra of its own
+
+                tools += await stack.enter_async_context(manifest_tools(self.registry, self.mcp_servers))
+            given["toolsets"] = [*given.get("toolsets", ()), RegistryToolset(self.registry, tools)]
+            result: AgentRunResult[Any] = await self.agent.run(**given)
+        return result
+
+
+def adapt(
+    agent: Agent[Any, Any] | providers.Provider[Any], *, deps: Any = None, **options: Unpack[ComponentOptions]
+) -> Component[AdaptedAgent]:
+    """A source for `agents`. `tools=` names the registry's tools to add to its own, and `deps` may be a provider."""
+    if not isinstance(agent, Agent | providers.Provider):
+        raise InvalidDefinition(f"adapt takes a Pydantic AI Agent or a provider of one, not a {type(agent).__name__}")
+    asked = freeze_strings("tools", options.get("tools", ()))
+    parse_names(asked)
+    policy = options.get("model_policy")
+    described: dict[str, Any] = {"models": policy.words() if policy else None, "tools": asked}
+    if isinstance(agent, Agent):
+        own = (name for each in agent.toolsets if isinstance(each, FunctionToolset) for name in each.tools)
+        described |= {"description": agent.description, "tools": (*asked, *(native_id(name).ref for name in own))}
+        if agent.model and not policy:
+            described["models"] = [agent.model if isinstance(agent.model, str) else agent.model.model_id]
+
+    def bind(agent: Agent[Any, Any], deps: Any, registry: Registry, own: ComponentDescriptor) -> AdaptedAgent:
+        return AdaptedAgent(agent, registry, own.metadata.model_policy, asked, deps)
+
+    # `Object` holds them by reference, where DI would copy a literal into each container.
+    held = (each if providers.is_provider(each) else providers.Object(each) for each in (agent, deps))
+    return Component(providers.Factory(bind, *held), **{**described, **options, "tools": described["tools"]})
+
+
+def build_agent(manifest: AgentManifest, registry: Registry) -> AdaptedAgent:
+    """The `builder=` of an `AgentFolder`: a manifest's instructions, tools, models and MCP servers."""
+    agent = Agent(name=manifest.id, instructions=manifest.instructions or None)
+    return AdaptedAgent(agent, registry, manifest.id, tuple(manifest.tools), mcp_servers=manifest.mcp_servers)
