@@ -1,0 +1,24 @@
+"""MCP servers' tools as components, and the current scope's tools as an MCP server."""
+
+try:
+    import mcp  # noqa: F401
+except ImportError as error:
+    raise ImportError('The MCP adapter needs mcp: install "agentroster[mcp]"') from error
+
+from agentroster.integrations.mcp.components import add_tools
+from agentroster.integrations.mcp.manifests import manifest_tools
+from agentroster.integrations.mcp.server import ToolServer, create_server
+from agentroster.integrations.mcp.sessions import ServerUnavailable, Session, ToolFailed
+from agentroster.integrations.mcp.transports import http, stdio
+
+__all__ = [
+    "ServerUnavailable",
+    "Session",
+    "ToolFailed",
+    "ToolServer",
+    "add_tools",
+    "create_server",
+    "http",
+    "manifest_tools",
+    "stdio",
+]
