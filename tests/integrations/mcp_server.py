@@ -1,8 +1,10 @@
-"""A real MCP server: over stdio as a script, or `build()` for HTTP. It lists two tools a page."""
+"""A real MCP server: two tools a page. As a script it serves stdio, or HTTP on the socket that it is given."""
 
 import json
 import os
 import signal
+import socket
+import sys
 
 import anyio
 from mcp import MCPError, stdio_server, types
@@ -68,4 +70,10 @@ async def main():
 
 
 if __name__ == "__main__":
-    anyio.run(main)
+    if sys.argv[1:]:
+        import uvicorn
+
+        config = uvicorn.Config(build().streamable_http_app(), log_config=None, ws="none")
+        uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+    else:
+        anyio.run(main)

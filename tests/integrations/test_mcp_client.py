@@ -23,6 +23,7 @@ from agentroster.errors import (
     ScopeError,
 )
 from agentroster.integrations.mcp import ServerUnavailable, ToolFailed, add_tools, http, manifest_tools, stdio
+from agentroster.sources import AgentFolder
 from tests.integrations import mcp_server
 from tests.integrations.mcp_http import serving
 
@@ -211,6 +212,43 @@ async def test_an_http_server_that_goes_away_fails_the_call_and_the_next_reconne
 
 
 @once
+async def test_an_http_server_killed_during_a_call_fails_it(registry, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = subprocess.Popen([sys.executable, SCRIPT, str(listener.fileno())], pass_fds=[listener.fileno()])
+        registry.stores.register("hub", http(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"))
+    try:
+        async with registry:
+            await add_tools(registry, "hub")
+            with pytest.raises(ServerUnavailable, match="was lost during the call of 'die'"):
+                await registry.tools.invoke("hub/die", {"log": str(tmp_path / "log")})
+    finally:
+        process.kill()
+        process.wait()
+
+
+@once
+async def test_a_session_that_an_older_server_has_forgotten_is_opened_again(registry):
+    def older(app):
+        async def serve(scope, receive, send):
+            if dict(scope.get("headers", ())).get(b"mcp-method") == b"server/discover":
+                await send({"type": "http.response.start", "status": 400})
+                await send({"type": "http.response.body"})
+            else:
+                await app(scope, receive, send)
+
+        return serve
+
+    async with registry:
+        with serving(older(web())) as url:
+            registry.stores.register("hub", http(url))
+            await add_tools(registry, "hub")
+        with serving(older(web()), urlsplit(url).port):
+            with pytest.raises(ServerUnavailable, match=r"was lost.*Session not found"):
+                await registry.tools.invoke("hub/add", {"a": 1, "b": 1})
+            assert await registry.tools.invoke("hub/add", {"a": 1, "b": 1}) == 2
+
+
+@once
 async def test_a_rotated_key_opens_a_new_session_and_the_old_closes_after_its_last_run(shared, tenants):
     shared.stores.register("hub", child(TOKEN=KEY))
 
@@ -303,16 +341,18 @@ async def test_a_token_that_the_server_echoes_is_in_no_error_or_event(registry, 
     assert "literal-token" not in repr(shown) + "".join(traceback.format_exception(caught.value))
 
 
-async def test_a_refused_token_says_so(registry):
+@once
+@pytest.mark.parametrize(("status", "meaning"), [(401, "refused access"), (502, "is out of service")])
+async def test_a_refused_token_or_a_failing_gateway_says_so(registry, status, meaning):
     async def refuse(scope, receive, send):
         if scope["type"] == "http":
-            await send({"type": "http.response.start", "status": 401})
+            await send({"type": "http.response.start", "status": status})
             await send({"type": "http.response.body"})
 
     with serving(refuse) as url:
         registry.stores.register("hub", http(url, token="wrong"))
         async with registry:
-            with pytest.raises(ServerUnavailable, match="refused access with HTTP 401"):
+            with pytest.raises(ServerUnavailable, match=f"{meaning} with HTTP {status}"):
                 await add_tools(registry, "hub")
 
 
@@ -360,6 +400,25 @@ async def test_a_manifests_tools_obey_the_filters(url):
                 with pytest.raises(ComponentNotFound):
                     await each.tools.invoke("hub/die")
             assert run.tools.list() == []
+
+
+async def test_a_folders_agent_uses_its_manifests_servers(shared, url, tmp_path):
+    def builder(manifest, registry):
+        async def agent(input):
+            async with manifest_tools(registry, manifest.mcp_servers):
+                return await registry.tools.invoke("hub/search")
+
+        return agent
+
+    (tmp_path / "finder").mkdir()
+    (tmp_path / "finder/agent.yaml").write_text(
+        f"id: finder\nname: Finder\nmcp_servers:\n  hub:\n    url: {url}\n    token: {{credential: key}}\n"
+    )
+    assert not AgentFolder(shared, tmp_path, builder=builder, trusted=True).discover().problems
+    async with shared:
+        for tenant, key in {"acme": "acme-key-123", "globex": "globex-key-456"}.items():
+            async with shared.run(tenant=tenant):
+                assert await shared.agents.invoke("finder") == f"found by {key}"
 
 
 async def test_a_manifests_servers_need_a_run_where_there_are_tenants(shared, url):

@@ -24,6 +24,8 @@ from agentroster.providers.sources import Component
 Text = str | SecretStr | os.PathLike[str] | providers.Provider[Any]
 """A setting, or a provider of one such as `credentials["github"]`. What a provider gives counts as a secret."""
 
+_STATUSES = dict.fromkeys((401, 403), "it refused access") | dict.fromkeys((502, 503, 504), "it is out of service")
+
 
 def stdio(
     command: Text, *args: Text, env: Mapping[str, Text] | None = None, timeout: float = 300
@@ -112,7 +114,7 @@ async def _http_session(
 async def _http_transport(url: str, headers: dict[str, str], timeout: float) -> AsyncIterator[Any]:
     limits = httpx2.Timeout(min(timeout, 30), read=None)  # the session limits the wait for an answer
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=limits, event_hooks={"response": [_check_access]}) as client,
+        httpx2.AsyncClient(headers=headers, timeout=limits, event_hooks={"response": [_check_status]}) as client,
         streamable_http_client(url, http_client=client, keep_open_on_network_error=True) as streams,
     ):
         yield streams
@@ -122,6 +124,6 @@ class _Refused(Fault, httpx2.RequestError):
     """As a `RequestError`, it fails the one request. The SDK's own error would not tell the status."""
 
 
-async def _check_access(response: httpx2.Response) -> None:
-    if response.status_code in (401, 403) and response.request.method == "POST":
-        raise _Refused(f"it refused access with HTTP {response.status_code}")
+async def _check_status(response: httpx2.Response) -> None:
+    if response.request.method == "POST" and (meaning := _STATUSES.get(response.status_code)):
+        raise _Refused(f"{meaning} with HTTP {response.status_code}")
