@@ -88,3 +88,7 @@ class NoModelAvailable(RegistryError):
 
 class CatalogStale(RegistryError):
     """The catalog's snapshot is older than its `max_age`, and was loaded with `on_stale="fail"`."""
+
+
+class LogUnavailable(RegistryError):
+    """The event log's store cannot be reached."""

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from agentroster.cli import catalog, inspecting, scaffolding
-from agentroster.cli.loading import TenantId
+from agentroster.cli.loading import App, TenantId, import_registry
 from agentroster.cli.output import FAILED, FOUND, AsJson, print_json, say
-from agentroster.errors import ComponentNotFound, RegistryError
+from agentroster.errors import ComponentNotFound, InvalidDefinition, RegistryError
 from agentroster.events import RunTree, read_events
 from agentroster.events.filters import EventFilter
 
@@ -42,6 +42,22 @@ def trace(
     else:
         say("\n\n".join(f"{root.id}\n{root.text()}" for root in roots) or "No runs.")
     raise typer.Exit(0 if roots else FOUND)
+
+
+@commands.command()
+def serve(
+    app: App = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, a free one.")] = 0,
+    content: Annotated[bool, typer.Option("--content", help="Keep prompts, arguments and results too.")] = False,
+) -> None:
+    """Open the inspector on loopback, behind a random token."""
+    if app is None:
+        raise InvalidDefinition("say what to serve, with --app")
+    try:
+        from agentroster.web import local  # an extra
+    except ImportError as error:
+        raise InvalidDefinition(str(error)) from None
+    local.serve(import_registry(app), port, content=content)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,0 +1,96 @@
+"""Who is calling, and what they may see."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from fastapi import Depends, HTTPException, Request
+
+from agentroster.errors import InvalidDefinition
+from agentroster.events.envelope import RegistryEvent
+from agentroster.events.log import EventLog
+from agentroster.registry.registry import Registry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """A caller sees its tenant's components, and the runs of exactly its tenant and user."""
+
+    tenant: str | None = None
+    user: str | None = None
+    can_invoke: bool = False
+    is_operator: bool = field(default=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(name, str | None) for name in (self.tenant, self.user)):
+            raise InvalidDefinition("tenant and user are strings or None")
+        if not all(isinstance(flag, bool) for flag in (self.can_invoke, self.is_operator)):
+            raise InvalidDefinition("can_invoke is True or False")
+
+    @classmethod
+    def operator(cls, *, can_invoke: bool = True) -> Access:
+        """Sees everything, and may act as any tenant and user."""
+        return cls(can_invoke=can_invoke, is_operator=True)
+
+    def sees(self, event: RegistryEvent) -> bool:
+        if self.is_operator:
+            return self.tenant in (None, event.tenant) and self.user in (None, event.user)
+        return event.run is not None and (event.tenant, event.user) == (self.tenant, self.user)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The keywords that open a run as this caller."""
+        return {key: value for key, value in (("tenant", self.tenant), ("user", self.user)) if value is not None}
+
+
+Authorize = Callable[[Request], Access | Awaitable[Access | None] | None]
+
+
+@dataclass(frozen=True)
+class Service:
+    registry: Registry
+    authorize: Authorize
+    log: EventLog
+    max_body: int
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+async def identify(request: Request, service: Served, tenant: str | None = None, user: str | None = None) -> Access:
+    """An operator may name a tenant and a user. Anyone else may name only their own."""
+    if _is_foreign(request):
+        raise HTTPException(403, "a page on another origin may not use this API")
+    answer = service.authorize(request)
+    access = await answer if inspect.isawaitable(answer) else answer
+    if access is None:
+        raise HTTPException(403, "not authorised")
+    if not isinstance(access, Access):
+        raise InvalidDefinition(f"authorize must return an Access or None, not a {type(access).__name__}")
+    if access.is_operator:
+        return replace(access, tenant=tenant, user=user)
+    if tenant not in (None, access.tenant) or user not in (None, access.user):
+        raise HTTPException(403, "not authorised")
+    if access.tenant is None and service.registry.tenants.declared:  # most likely a lookup that found none
+        raise HTTPException(403, "not authorised")
+    return access
+
+
+Caller = Annotated[Access, Depends(identify)]
+
+
+def _is_foreign(request: Request) -> bool:
+    """It holds even where the app around this one has cookies and a generous CORS policy."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("same-origin", "none")
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != urlsplit(str(request.url)).netloc

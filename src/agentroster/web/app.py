@@ -1,0 +1,94 @@
+"""`create_app`: the routes, the inspector's files, and errors as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from agentroster.errors import InvalidDefinition, InvalidName, LogUnavailable, UnknownTenant
+from agentroster.events.log import EventLog, MemoryLog
+from agentroster.registry.registry import Registry
+from agentroster.web import components, history, invoking, stream
+from agentroster.web.access import Authorize, Caller, Service
+
+_INSPECTOR = Path(__file__).with_name("inspector")
+_HEADERS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+_ERRORS: dict[type[Exception], tuple[int, str]] = {
+    UnknownTenant: (403, "unknown tenant"),
+    InvalidName: (422, "that is not a valid name"),
+    LogUnavailable: (503, "the event log cannot be reached"),
+    Exception: (500, "internal error"),
+}
+
+
+def create_app(
+    registry: Registry,
+    authorize: Authorize,
+    *,
+    log: EventLog | None = None,
+    content: bool = False,
+    max_body: int = 2**20,
+) -> FastAPI:
+    """An ASGI app to mount. From now on `log` gets the registry's events: summaries or, with `content`, all."""
+    if not callable(authorize):
+        raise InvalidDefinition("authorize is a function from a request to an Access, or to None to refuse it")
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with registry._main:
+            yield
+
+    app = FastAPI(title="agentroster", lifespan=lifespan, openapi_url=None)
+    app.state.service = service = Service(registry.root, authorize, MemoryLog() if log is None else log, max_body)
+    registry.root.events.record(service.log, content=content)
+    for module in (components, history, stream, invoking):
+        app.include_router(module.routes)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi(caller: Caller) -> dict[str, Any]:
+        return app.openapi()
+
+    @app.get("/", include_in_schema=False)
+    async def inspector() -> FileResponse:
+        return FileResponse(_INSPECTOR / "index.html")
+
+    app.mount("/inspector", StaticFiles(directory=_INSPECTOR))
+    app.add_middleware(_Headers)
+    for kind in (*_ERRORS, RequestValidationError):
+        app.add_exception_handler(kind, _as_json)
+    return app
+
+
+async def _as_json(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        faults = (f"{'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}" for fault in error.errors()[:5])
+        return JSONResponse({"detail": "; ".join(faults)}, 422)
+    status, detail = next(answer for kind, answer in _ERRORS.items() if isinstance(error, kind))
+    return JSONResponse({"detail": detail}, status)
+
+
+class _Headers:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        await self._app(scope, receive, with_headers)

@@ -1,0 +1,65 @@
+"""The caller's events as they happen, as server-sent events."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+import anyio
+from fastapi import APIRouter, Header, HTTPException, Query, Request
+from sse_starlette import EventSourceResponse
+
+from agentroster.errors import LogUnavailable
+from agentroster.events.filters import EventFilter
+from agentroster.web.access import Caller, Served, identify
+
+routes = APIRouter()
+
+RECHECK = 10.0
+"""Seconds after which a stream asks `authorize` again, so that a caller who has lost access loses the stream."""
+
+
+@routes.get("/events/stream", response_class=EventSourceResponse)
+async def stream(
+    request: Request,
+    service: Served,
+    caller: Caller,
+    since: Literal["now", "start"] = "now",
+    kind: Annotated[list[str] | None, Query(max_length=50)] = None,
+    run_id: str | None = None,
+    thread_id: str | None = None,
+    last_event_id: Annotated[str | None, Header(max_length=200)] = None,
+) -> EventSourceResponse:
+    """Each message is an event. `position` only moves the id, and `gap` says that events were lost."""
+    wanted = EventFilter(kinds=kind, run_id=run_id, thread_id=thread_id)
+    start = last_event_id or (await service.log.head() if since == "now" else None)
+
+    async def still_allowed() -> bool:
+        try:
+            return await identify(request, service, caller.tenant, caller.user) == caller
+        except HTTPException:
+            return False
+
+    async def messages() -> AsyncIterator[dict[str, str]]:
+        cursor, wait, checked = start, 0.0, anyio.current_time()
+        while True:
+            try:
+                page = await service.log.read(cursor, wait=wait)
+            except LogUnavailable:
+                await anyio.sleep(1)
+                continue
+            if is_due := anyio.current_time() - checked >= RECHECK:
+                if not await still_allowed():
+                    return
+                checked = anyio.current_time()
+            if page.gap:
+                yield {"event": "gap", "data": "{}"}
+            for id, event in page.entries:
+                if caller.sees(event) and wanted.matches(event):
+                    yield {"id": id, "data": event.model_dump_json()}
+            if is_due or page.gap or not wait:  # not at each page, which would tell of other tenants' traffic
+                yield {"event": "position", "id": page.cursor, "data": "{}"}
+            cursor, wait = page.cursor, RECHECK
+            await anyio.sleep(0)
+
+    return EventSourceResponse(messages(), send_timeout=30)
