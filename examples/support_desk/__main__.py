@@ -13,8 +13,9 @@ from pydantic_ai import UserError
 from pydantic_ai.models import Model, infer_model
 
 from agentroster import AgentModelPolicy, EventFilter, Registry, RegistryEvent
-from agentroster.events import RunTree, printable
+from agentroster.events import MemoryLog, RunTree, printable
 from agentroster.integrations.pydantic_ai import adapt
+from agentroster.web import local
 from containers.support_desk import SupportDesk
 from examples.support_desk.agent import SUPPORT
 from examples.support_desk.models import PROVIDER
@@ -54,6 +55,7 @@ async def serve(registry: Registry, tickets: dict[int, Ticket]) -> dict[int, tup
         async with anyio.create_task_group() as group:
             for _ in range(AT_ONCE):
                 group.start_soon(work, client)
+        registry.listeners.remove("trees")
     return results
 
 
@@ -67,6 +69,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m examples.support_desk", description=__doc__)
     parser.add_argument("file", nargs="?", type=Path, default=BUNDLED, help="JSON Lines of tenant, customer and text")
     parser.add_argument("--model", help="a real model, as Pydantic AI names it: openai:gpt-5-mini")
+    parser.add_argument("--serve", action="store_true", help="answer the tickets, and show them in the inspector")
     options = parser.parse_args(arguments)
     path = options.file
     try:
@@ -80,14 +83,24 @@ def main(arguments: list[str] | None = None) -> int:
             use_model(desk.registry(), infer_model(options.model))
         except (UserError, ValueError, ImportError) as error:
             parser.error(f"cannot use {options.model}: {error}")
+    else:
+        print("The models are scripted offline stand-ins, with made-up prices. Pass --model for a real one.\n")
+    registry, log = desk.registry(), MemoryLog()
+    if options.serve:
+        registry.events.record(log, content=True)
     desk.init_resources()
     try:
-        results = anyio.run(serve, desk.registry(), tickets)
+        report(anyio.run(serve, registry, tickets), tickets, problems, path)
+        if options.serve:
+            local.serve(registry, log=log)
     finally:
         desk.shutdown_resources()
+    return 1 if problems else 0
 
-    if not options.model:
-        print("The models are scripted offline stand-ins, with made-up prices. Pass --model for a real one.\n")
+
+def report(
+    results: dict[int, tuple[str, RunTree] | str], tickets: dict[int, Ticket], problems: dict[int, str], path: Path
+) -> None:
     served = 0
     for line, result in sorted(results.items()):
         if isinstance(result, str):
@@ -99,7 +112,6 @@ def main(arguments: list[str] | None = None) -> int:
     for line, problem in sorted(problems.items()):
         print(printable(f"{path.name}, line {line}: {problem}"), file=sys.stderr)
     print(f"Tickets served: {served}. Bad lines: {len(problems)}.")
-    return 1 if problems else 0
 
 
 if __name__ == "__main__":

@@ -90,5 +90,9 @@ class CatalogStale(RegistryError):
     """The catalog's snapshot is older than its `max_age`, and was loaded with `on_stale="fail"`."""
 
 
+class ToolFailed(RegistryError):
+    """An MCP server answered a call with an error, which is meant for the model."""
+
+
 class LogUnavailable(RegistryError):
     """The event log's store cannot be reached."""

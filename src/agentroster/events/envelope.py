@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from agentroster.components.frozen import FrozenDict, freeze
 from agentroster.components.ids import ComponentId
@@ -49,8 +49,8 @@ class RegistryEvent(BaseModel):
     parent: str | None = None
     """The id of the event that opened the enclosing span or run."""
     tags: tuple[str, ...] = ()
-    metadata: _Frozen = FrozenDict()
-    payload: _Frozen = FrozenDict()
+    metadata: _Frozen = Field(default_factory=FrozenDict)
+    payload: _Frozen = Field(default_factory=FrozenDict)
 
 
 _M = TypeVar("_M", RunInfo, RegistryEvent)

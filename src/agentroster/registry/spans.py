@@ -13,6 +13,9 @@ from agentroster.registry.reporter import Reporter
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.spans import SPAN, Span, current_span
 
+PAUSES: list[type[BaseException]] = []
+"""The exceptions by which frameworks pause for a person. An adapter adds its own, and they are no failure."""
+
 
 class Pair:
     """The events of `span` or, where that is `None`, of the scope's run."""
@@ -29,6 +32,8 @@ class Pair:
     def end(self, error: BaseException | None, payload: Any, blocked: Blocked | None = None) -> None:
         if error is None:
             self.emit(self._prefix + "completed", payload, blocked)
+        elif isinstance(error, tuple(PAUSES)):
+            self.emit(self._prefix + "completed", {"interrupted": True}, blocked)
         elif self._reporter.bus.heard[self._prefix + "failed"]:
             details = failure(error)
             with suppress(ListenerFailed):  # the error that is on its way says more

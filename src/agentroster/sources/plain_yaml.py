@@ -32,7 +32,9 @@ def parse(data: bytes, file: Path) -> tuple[Any, Lines]:
         mark = error.problem_mark or error.context_mark
         began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
         cause = _cause(_text_lines(data), mark.line, error.problem or "") if mark else ""
-        raise BadFile.at(file, mark and mark.line + 1, f"invalid YAML: {error.problem}{began}{cause}") from None
+        raise BadFile.at(
+            file, mark.line + 1 if mark else None, f"invalid YAML: {error.problem}{began}{cause}"
+        ) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise BadFile.at(file, line, f"it is not text in UTF-8 or UTF-16: {error.reason}") from None
@@ -87,7 +89,7 @@ class _Reader:
         elif isinstance(event, yaml.ScalarEvent):
             if event.tag and not event.tag.startswith("tag:yaml.org"):
                 raise self._bad(event, f"YAML reads {event.tag} as a tag. If it is text, put it in quotes")
-            end = event.end_mark
+            end: Any = event.end_mark
             if not event.style and self._text and re.match(r"\s*#[^\s#]", self._text[end.line][end.column :]):
                 raise self._bad(
                     event, 'YAML drops what follows "#". Put text in quotes, or a space after a comment\'s #'

@@ -9,12 +9,13 @@ from contextlib import suppress
 import uvicorn
 from fastapi import Request
 
+from agentroster.events.log import EventLog
 from agentroster.registry.registry import Registry
 from agentroster.web.access import Access
 from agentroster.web.app import create_app
 
 
-def serve(registry: Registry, port: int = 0, *, content: bool = False) -> None:
+def serve(registry: Registry, port: int = 0, *, content: bool = False, log: EventLog | None = None) -> None:
     """Serve on loopback until interrupted. With port 0, a free one is taken."""
     token = secrets.token_urlsafe(24)
 
@@ -24,7 +25,7 @@ def serve(registry: Registry, port: int = 0, *, content: bool = False) -> None:
         return Access.operator() if secrets.compare_digest(given, f"Bearer {token}".encode()) else None
 
     config = uvicorn.Config(
-        create_app(registry, authorize, content=content), log_level="warning", timeout_graceful_shutdown=5
+        create_app(registry, authorize, log=log, content=content), log_level="warning", timeout_graceful_shutdown=5
     )
     with socket.create_server(("127.0.0.1", port)) as listener:
         print(f"The inspector is at http://127.0.0.1:{listener.getsockname()[1]}/#token={token}", flush=True)

@@ -12,6 +12,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.cache.base import BaseCache
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
@@ -32,12 +33,15 @@ from agentroster.integrations.langgraph.tools import gate
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
 from agentroster.registry.registry import Registry
+from agentroster.registry.spans import PAUSES
 
 _STORAGE: dict[str, tuple[type, Any]] = {
     "checkpointer": (BaseCheckpointSaver, ScopedSaver),
     "store": (BaseStore, ScopedStore),
     "cache": (BaseCache, ScopedCache),
 }
+
+PAUSES.append(GraphInterrupt)
 
 
 def adapt(

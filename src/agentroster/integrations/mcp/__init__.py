@@ -5,10 +5,11 @@ try:
 except ImportError as error:
     raise ImportError('The MCP adapter needs mcp: install "agentroster[mcp]"') from error
 
+from agentroster.errors import ToolFailed
 from agentroster.integrations.mcp.components import add_tools
 from agentroster.integrations.mcp.manifests import manifest_tools
 from agentroster.integrations.mcp.server import ToolServer, create_server
-from agentroster.integrations.mcp.sessions import ServerUnavailable, Session, ToolFailed
+from agentroster.integrations.mcp.sessions import ServerUnavailable, Session
 from agentroster.integrations.mcp.transports import http, stdio
 
 __all__ = [

@@ -14,7 +14,7 @@ from mcp import Client, ConnectionClosedError, MCPError, RequestTimeoutError, Se
 from mcp.client import Transport
 from mcp.types import CallToolResult, TextContent, Tool
 
-from agentroster.errors import RegistryError, ScopeClosed
+from agentroster.errors import RegistryError, ScopeClosed, ToolFailed
 from agentroster.events.secrets import Scrubber
 
 T = TypeVar("T")
@@ -25,10 +25,6 @@ MAX_TOOLS = 10_000
 
 class ServerUnavailable(RegistryError, ConnectionError):
     """An MCP server could not be reached, was lost, or gave no usable answer. It may still have acted on the call."""
-
-
-class ToolFailed(RegistryError):
-    """An MCP server answered a call with an error."""
 
 
 class _Connection:

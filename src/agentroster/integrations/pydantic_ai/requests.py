@@ -62,7 +62,9 @@ class Reported(WrapperModel):
         return merge_model_settings(cast("ModelSettings | None", self._choice.defaults), settings)
 
     def _span(self, messages: list[ModelMessage]) -> SpanBlock:
-        return self._registry.span(self._choice.id, {"input": messages, "resolved_model": self._choice.record})
+        choice = self._choice
+        about = {"provider": choice.provider, "model_id": choice.model_id, "resolved_model": choice.record}
+        return self._registry.span(choice.id, {"input": messages, **about})
 
     def _account(self, span: SpanBlock, response: ModelResponse) -> None:
         choice, counted = self._choice, response.usage

@@ -8,20 +8,24 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
-from pydantic_ai import ModelRetry, RunContext, ToolDefinition
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema
 
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.ids import ComponentId
+from agentroster.errors import ToolFailed
 from agentroster.integrations.tools import invoke_native, offered_tools, permits
 from agentroster.registry.registry import Registry
+from agentroster.registry.spans import PAUSES
 
 if TYPE_CHECKING:
     from agentroster.integrations.pydantic_ai.models import Chooser
 
 CALLER: ContextVar[Chooser | None] = ContextVar("agentroster.pydantic_ai.caller", default=None)
 """Inside a tool, the calling agent's choice of model, for sub-agents to inherit."""
+
+PAUSES.extend([ApprovalRequired, CallDeferred])
 
 _REF = "agentroster_ref"
 _AN_OBJECT = SchemaValidator(core_schema.dict_schema())  # `invoke` validates the rest
@@ -60,6 +64,8 @@ class RegistryToolset(AbstractToolset[Any]):
         id = ComponentId(_ref_of(tool) or name, "tool")
         try:
             return await self._registry.tools.invoke(id, tool_args)
+        except ToolFailed as error:
+            raise ModelRetry(str(error)) from None
         except ValidationError as error:
             if id.label not in error.title:  # the tool's own, which may quote data that is not for the model
                 raise RuntimeError(f"{id.label} raised a ValidationError for {error.title}") from error

@@ -1,0 +1,237 @@
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import pytest
+import uvicorn
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+from agentroster import EventFilter, Registry, Tenant
+from agentroster.events import MemoryLog
+from agentroster.integrations.asgi import RegistryMiddleware
+from agentroster.web import Access, create_app
+
+CALLERS = {
+    "acme": Access(tenant="acme", can_invoke=True),
+    "acme/u1": Access(tenant="acme", user="u1", can_invoke=True),
+    "acme/u2": Access(tenant="acme", user="u2", can_invoke=True),
+    "globex/u1": Access(tenant="globex", user="u1", can_invoke=True),
+}
+OTHERS = {
+    "operator": Access.operator(),
+    "reader": Access(tenant="acme"),
+    "nobody": Access(),
+    "gone": Access(tenant="x"),
+}
+
+
+def authorize(request):
+    return (CALLERS | OTHERS).get(request.headers.get("x-who"))
+
+
+@pytest.fixture
+def registry():
+    async def echo(input):
+        if input == "fail":
+            raise ValueError(f"private, with {registry.credentials['key']}")
+        return {"said": input, "with": registry.credentials["key"]}
+
+    async def load(id):
+        own = {"credentials": {"key": f"{id}-key-123"}, "agents": {f"{id}/own": echo}}
+        return Tenant(**own) if id in ("acme", "globex") else None
+
+    registry = Registry(tenants=load)
+    registry.agents.register(echo)
+    registry.graphs.register("flow", echo, hidden=True)
+    registry.listeners.register("audit", lambda event: None, filter=EventFilter(tenant="globex"))
+    return registry
+
+
+@pytest.fixture
+def call(registry):
+    def call(who, path, body=None, **options):
+        headers = {"x-who": who, **options.pop("headers", {})}
+        method = "GET" if body is None and not options else "POST"
+        return client.request(method, path, json=body, headers=headers, **options)
+
+    with TestClient(create_app(registry, authorize, content=True, max_body=1000)) as client:
+        yield call
+
+
+def test_each_caller_sees_its_own_runs_and_no_others(call):
+    ids = {who: call(who, "/agents/echo/invoke", {"input": who, "thread_id": "t"}).json()["run_id"] for who in CALLERS}
+    for who, own in ids.items():
+        for path in ("/runs", "/threads/t/runs"):
+            (run,) = call(who, path).json()["items"]
+            assert (run["run_id"], run["name"], run["status"]) == (own, "agent:echo", "completed")
+        assert len(call(who, f"/runs/{own}/events").json()["items"]) == 4
+        for other in set(ids.values()) - {own}:
+            theirs, absent = call(who, f"/runs/{other}/events"), call(who, "/runs/absent/events")
+            assert (theirs.status_code, theirs.text) == (404, absent.text)
+    assert [call("acme/u1", f"/runs?{query}").status_code for query in ("tenant=globex", "user=u2")] == [403, 403]
+    assert [len(call("operator", f"/runs{query}").json()["items"]) for query in ("", "?tenant=acme")] == [4, 3]
+
+
+def test_a_caller_sees_its_tenants_components_and_looking_is_no_run(call):
+    listed = call("acme", "/registry/components")
+    assert [(item["id"], item["layer"]) for item in listed.json()["items"]] == [
+        ("agent:acme/own", "tenant"),
+        ("agent:echo", "app"),
+        ("credential:key", "tenant"),
+    ]
+    assert not re.search("globex|key-123", listed.text + call("acme", "/access").text)
+    assert call("acme", "/registry/components/agent/acme/own").json()["shared_by"] == "tenant"
+    paths = ["agent/globex/own", "agent/absent", "listener/audit", "odd/x", "agent/<b>"]
+    assert {call("acme", f"/registry/components/{path}").text for path in paths} == {'{"detail":"no such component"}'}
+    assert call("acme", "/agents/globex/own/invoke", {"input": 1}).status_code == 404
+    assert "globex/own" in call("operator", "/registry/components?tenant=globex").text
+    assert len(call("operator", "/runs").json()["items"]) == 1  # the failed invocation
+
+
+def test_lists_are_paged(call):
+    def all_of(path, cursor):
+        page = call("acme", f"{path}?limit=2").json()
+        yield from page["items"]
+        while page["next"]:
+            page = call("acme", f"{path}?limit=2&{cursor}={page['next']}").json()
+            yield from page["items"]
+
+    ids = [call("acme", "/graphs/flow/invoke", {"input": number}).json()["run_id"] for number in range(5)]
+    assert [run["run_id"] for run in all_of("/runs", "before")] == ids[::-1]
+    for path in ("/registry/components", f"/runs/{ids[0]}/events"):
+        assert list(all_of(path, "after")) == call("acme", path).json()["items"]
+
+
+def test_every_route_refuses_a_stranger_and_another_origin(call):
+    paths = call("operator", "/openapi.json").json()["paths"]
+    assert len(paths) == 9
+    for path, methods in {**paths, "/openapi.json": {}}.items():
+        request = re.sub("{.*?}", "echo", path), {"input": 1} if "post" in methods else None
+        assert [call(who, *request).status_code for who in ("stranger", "nobody")] == [403, 403]
+        for headers in ({"origin": "http://127.0.0.1:1"}, {"origin": "null"}, {"sec-fetch-site": "same-site"}):
+            assert call("operator", *request, headers=headers).status_code == 403
+    assert call("reader", "/agents/echo/invoke", {"input": 1}).status_code == 403
+    assert call("gone", "/agents/echo/invoke", {"input": 1}).status_code == 403
+
+
+def test_results_and_errors_are_json_without_secrets(call):
+    assert call("acme", "/agents/echo/invoke", {"input": "hi"}).json()["output"] == {"said": "hi", "with": "[redacted]"}
+    failed = call("acme", "/agents/echo/invoke", {"input": "fail"})
+    assert (failed.status_code, failed.json()["detail"]) == (500, "the run failed with ValueError")
+    assert "key-123" not in call("acme", f"/runs/{failed.json()['run_id']}/events").text
+
+
+@pytest.mark.parametrize(
+    ("content", "media_type", "status"),
+    [
+        (b'\xef\xbb\xbf{"input": 1}', "application/json; charset=utf-8", 200),
+        (b'{"input": 1}', "text/plain", 415),
+        (b"{oops", "application/json", 422),
+        (b'{"input": 1, "tenant": "globex"}', "application/json", 422),
+        (b'{"input": ' + b"[" * 900, "application/json", 422),
+        (iter([b" " * 600] * 2), "application/json", 413),
+    ],
+)
+def test_bad_bodies_are_refused(call, content, media_type, status):
+    response = call("acme", "/agents/echo/invoke", content=content, headers={"content-type": media_type})
+    assert (response.status_code, "detail" in response.json()) == (status, status != 200)
+
+
+def test_mounted_in_a_tenants_request_it_still_follows_authorize_alone(registry):
+    app = FastAPI()
+    app.add_middleware(RegistryMiddleware, registry=registry, tenant=lambda request: "globex")
+    app.mount("/api", create_app(registry, authorize))
+    with TestClient(app, headers={"x-who": "acme"}) as client:
+        run_id = client.post("/api/agents/echo/invoke", json={"input": "private"}).json()["run_id"]
+        assert not re.search("globex|private", client.get(f"/api/runs/{run_id}/events").text)
+        assert "acme/own" in client.get("/api/registry/components").text
+
+
+@contextmanager
+def serving(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            with httpx2.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def messages(response):
+    fields = {}
+    for line in response.iter_lines():
+        if line:
+            fields.update([line.split(": ", 1)])
+        elif fields:
+            yield fields
+            fields = {}
+
+
+def test_the_stream_is_the_callers_own_resumes_and_tells_of_a_gap(registry):
+    def invoke(who):
+        return client.post("/agents/echo/invoke", json={"input": 1}, headers={"x-who": who}).json()["run_id"]
+
+    def listen(**headers):
+        return client.stream("GET", "/events/stream?kind=run.*", headers={"x-who": "acme/u1", **headers})
+
+    def take(stream, count):
+        events = (message for message in stream if "event" not in message)
+        taken = [next(events) for _ in range(count)]
+        return [json.loads(message["data"])["run"]["run_id"] for message in taken], taken[-1]["id"]
+
+    with serving(create_app(registry, authorize, log=MemoryLog(30))) as client:
+        with listen() as response:
+            stream = messages(response)
+            assert next(stream)["event"] == "position"
+            first = {who: invoke(who) for who in reversed(CALLERS)}["acme/u1"]
+            ids, cursor = take(stream, 1)
+        second = invoke("acme/u1")
+        with listen(**{"last-event-id": cursor}) as response:
+            assert ids + take(messages(response), 3)[0] == [first, first, second, second]
+        for _ in range(10):
+            invoke("acme")
+        for stale in (cursor, "nonsense"):
+            with listen(**{"last-event-id": stale}) as response:
+                assert next(messages(response))["event"] == "gap"
+
+
+def test_a_stream_ends_when_its_caller_loses_access(registry, monkeypatch):
+    monkeypatch.setattr("agentroster.web.stream.RECHECK", 0.05)
+    answers = [Access(tenant="acme"), Access(tenant="globex")]
+    with serving(create_app(registry, lambda request: answers.pop(0))) as client:
+        assert client.get("/events/stream").status_code == 200
+    assert answers == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        [Path(sys.executable).with_name("agentroster"), "serve", "--app", "containers.support_desk:SupportDesk"],
+        [sys.executable, "-m", "examples.support_desk", "--serve"],
+    ],
+)
+def test_serving_prints_a_loopback_url_with_a_token(command):
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as server:
+        try:
+            line = next(line for line in server.stdout if "#token=" in line)
+            url, token = re.search(r"(http://127\.0\.0\.1:\d+/)#token=(\S{30,})", line).groups()
+            with httpx2.Client(base_url=url, trust_env=False, timeout=30) as client:
+                assert (client.get("/").status_code, client.get("/runs").status_code) == (200, 403)
+                client.headers["authorization"] = f"Bearer {token}"
+                assert len(client.get("/runs").json()["items"]) == (6 if "--serve" in command else 0)
+                reply = client.post("/agents/support/invoke?tenant=acme&user=c1", json={"input": "Order 1001?"})
+                assert reply.json()["output"] == "Order 1001 (Acme rocket skates) is shipped."
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
