@@ -92,6 +92,8 @@ class Tenants:
         self.max_tenants = max_tenants
         self.declared = False
         """Whether the registry has tenants at all."""
+        self.on_invalidate: list[Callable[[str | None], None]] = []
+        """Told of each `invalidate`, to pass it on to other workers. They must neither wait nor raise."""
         self._app = app
         self._unchanged = unchanged
         self._source: Callable[[], TenantSource | None] = lambda: None
@@ -101,6 +103,12 @@ class Tenants:
 
     def invalidate(self, id: str | None = None) -> None:
         """Make the next run load this tenant afresh, or every tenant. Runs in flight keep what they have."""
+        for tell in tuple(self.on_invalidate):
+            tell(id)
+        self.invalidate_here(id)
+
+    def invalidate_here(self, id: str | None = None) -> None:
+        """Like `invalidate`, but no other worker is told."""
         with self._app.lock:
             for name in [*self._loaded, *self._loading] if id is None else [id]:
                 self._evict(name)
@@ -120,7 +128,7 @@ class Tenants:
     def use(self, source: Callable[[], TenantSource | None] | None) -> None:
         """Take tenants from what `source` returns, from now on."""
         self._source, self.declared = source or (lambda: None), source is not None
-        self.invalidate()
+        self.invalidate_here()
 
     def forget(self) -> None:
         self._loaded.clear()

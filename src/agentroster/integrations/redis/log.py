@@ -1,0 +1,150 @@
+"""`RedisLog`: the event log that several workers share."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Self, TypeVar
+
+import anyio
+import anyio.to_thread
+from anyio.lowlevel import RunVar
+
+from agentroster.errors import InvalidDefinition, LogUnavailable
+from agentroster.events.envelope import RegistryEvent
+from agentroster.events.log import Entry, Page
+from agentroster.integrations.redis.client import TIMEOUT, connect, logger
+from agentroster.integrations.redis.stream import Stream
+from agentroster.integrations.redis.subscriber import Subscriber
+from agentroster.integrations.redis.writer import Writer
+from agentroster.loops import Latch
+
+_T = TypeVar("_T")
+
+# Apart from anyio's default, or reads that wait on a stalled Redis would take the threads that sync tools need.
+_THREADS: RunVar[anyio.CapacityLimiter] = RunVar("agentroster.redis.threads")
+
+
+class RedisLog:
+    """An `EventLog` on a Redis stream. It connects on first use and needs no lifespan. Times are in seconds."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        name: str = "agentroster",
+        max_events: int = 20_000,
+        max_age: float = 86_400,
+        buffer: int = 10_000,
+        close_timeout: float = 5.0,
+    ) -> None:
+        for option, size in (("max_events", max_events), ("buffer", buffer)):
+            if type(size) is not int or not 0 < size < 2**63:
+                raise InvalidDefinition(f"{option} is a positive whole number, not {size!r}")
+        for option, seconds in (("max_age", max_age), ("close_timeout", close_timeout)):
+            if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
+                raise InvalidDefinition(f"{option} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
+        self._client = connect(url)
+        self._stream = Stream(self._client, name, max_events, max_age)
+        self._new_writer = partial(Writer, self._stream, buffer, close_timeout)
+        # By process id: threads do not survive a fork, and what the parent had buffered is the parent's to write.
+        self._writers: dict[int, Writer] = {}
+        self._subscribers: dict[int, Subscriber] = {}
+        self._lock = threading.Lock()
+        self._news = Latch()
+        self._closed = self._told_of_unreadable = False
+
+    def __repr__(self) -> str:
+        return f"<RedisLog {self._stream.key}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def dropped(self) -> int:
+        """How many of this process's events were not stored."""
+        return self._writer.dropped
+
+    def append(self, event: RegistryEvent) -> None:
+        """From any thread. It neither waits nor raises. When the buffer is full, its oldest event is dropped."""
+        self._writer.add(event)
+
+    async def read(self, after: str | None = None, *, limit: int = 1000, wait: float = 0) -> Page:
+        """The events after a cursor, or else from the oldest, waiting up to `wait` seconds if there are none."""
+        deadline = anyio.current_time() + wait
+        while True:
+            news = self._news  # from before the read, so that no write falls between the two
+            page = await self._ask(partial(self._page, after, limit))
+            if page.entries or page.gap or anyio.current_time() >= deadline:
+                return page
+            self._subscribe()
+            after = page.cursor
+            with anyio.CancelScope(deadline=deadline):
+                await news.wait()
+
+    async def head(self) -> str:
+        """The cursor after the newest event that Redis has."""
+        return await self._ask(lambda: self._stream.read(None, 0).head)
+
+    def close(self) -> None:
+        """Write what is buffered, for up to `close_timeout`, and count the rest as dropped. It is final."""
+        self._writer.close()
+        with self._lock:
+            self._closed = True
+        if subscriber := self._subscribers.get(os.getpid()):
+            subscriber.close(TIMEOUT)
+        self._wake()
+        self._client.connection_pool.disconnect()
+
+    @property
+    def _writer(self) -> Writer:
+        pid = os.getpid()
+        return self._writers.get(pid) or self._writers.setdefault(pid, self._new_writer())
+
+    def _subscribe(self) -> None:
+        """One subscription wakes all of a process's readers, so a waiting one holds no thread or connection."""
+        with self._lock:
+            if not self._closed and os.getpid() not in self._subscribers:
+                self._subscribers[os.getpid()] = Subscriber(self._client, self._stream.channel, self._wake, self._wake)
+
+    def _wake(self, _: object = None) -> None:
+        news, self._news = self._news, Latch()
+        news.set()
+
+    async def _ask(self, question: Callable[[], _T]) -> _T:
+        if self._closed:
+            raise LogUnavailable(f"{self._stream.key} cannot be read: the log is closed")
+        if (threads := _THREADS.get(None)) is None:
+            _THREADS.set(threads := anyio.CapacityLimiter(8))
+        try:
+            return await anyio.to_thread.run_sync(question, abandon_on_cancel=True, limiter=threads)
+        except Exception as error:
+            reason = type(error).__name__  # and no more of it: a server's answer may quote the password
+        raise LogUnavailable(f"{self._stream.key} cannot be read from Redis: {reason}")
+
+    def _page(self, after: str | None, limit: int) -> Page:
+        entries: list[Entry] = []
+        gap = False
+        while True:  # a short page means the end of the log, so make up for entries that are skipped
+            wanted = max(limit - len(entries), 0)
+            found = self._stream.read(after, wanted)
+            if after is not None and not found.follows:
+                entries, gap = [], True
+            entries += filter(None, (self._entry(*stored) for stored in found.entries))
+            after = found.entries[-1][0] if found.entries else after if after and found.follows else found.head
+            if len(found.entries) < wanted or len(entries) >= limit:
+                return Page(entries, after, gap)
+
+    def _entry(self, cursor: str, data: bytes) -> Entry | None:
+        try:
+            return Entry(cursor, RegistryEvent.model_validate_json(data))
+        except Exception:
+            if not self._told_of_unreadable:
+                self._told_of_unreadable = True
+                logger.warning("%s has entries that are not events, first at %s; they are skipped", self, cursor)
+            return None
