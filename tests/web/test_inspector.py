@@ -1,0 +1,393 @@
+"""The inspector in Chromium, against a real server on loopback."""
+
+import os
+import shutil
+import socket
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+
+import anyio
+import pytest
+import uvicorn
+from anyio.from_thread import start_blocking_portal
+from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse
+from playwright.sync_api import expect, sync_playwright
+
+from agentroster import Registry, Tenant
+from agentroster.events.log import MemoryLog
+from agentroster.web import Access, create_app
+
+MARKUP = "<img src=x onerror=alert(1)><b id=injected>bold</b>"
+CALLERS = {"Bearer operator": Access.operator(), "Bearer reader": Access(tenant="acme", user="u-1")}
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """For this module only, since Playwright keeps an event loop running in the thread."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("Chromium is not on PATH")
+    expect.set_options(timeout=15_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=OFFLINE)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def serving(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def servers():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def page(browser, servers):
+    """It closes before the servers, which would wait for its stream. An uncaught error fails the test."""
+    errors = []
+    with browser.new_context(viewport={"width": 1360, "height": 720}) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+        yield page
+    assert not errors
+
+
+@pytest.fixture
+def proceed():
+    """The agent waits for this between its two tools."""
+    event = threading.Event()
+    event.set()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def desk(proceed):
+    def escalate() -> None:
+        """Only globex has it."""
+
+    registry = Registry(tenants={"acme": Tenant(), "globex": Tenant(tools={"escalate": escalate})})
+
+    @registry.tools.register
+    def search(query: str) -> str:
+        return query
+
+    @registry.tools.register
+    def refund(reason: str) -> None:
+        raise ConnectionError(f"the bank refused {reason}")
+
+    async def support(question: str) -> str:
+        await registry.tools.invoke("search", {"query": question})
+        await anyio.to_thread.run_sync(proceed.wait)
+        with suppress(ConnectionError):
+            await registry.tools.invoke("refund", {"reason": question})
+        return f"Sorry about {question}"
+
+    registry.agents.register("support", support, tools=["*"], description=MARKUP)
+    return registry
+
+
+@pytest.fixture
+def visit(page, servers):
+    """Serves a registry under a prefix, and opens its inspector."""
+
+    def visit(registry, token="operator", content=True, **options):
+        def authorize(request):
+            return CALLERS.get(request.headers.get("authorization"))
+
+        app = FastAPI()
+        app.mount("/roster", create_app(registry, authorize, content=content, **options))
+        url = f"{servers.enter_context(serving(app))}/roster/"
+        page.goto(f"{url}#token={token}")
+        return url
+
+    return visit
+
+
+def pick(page, tenant):
+    page.get_by_label("Tenant").select_option(tenant)
+    expect(page.locator("#connection")).to_have_text("Live")
+
+
+def ask(page, question):
+    page.get_by_label("Input").fill(question)
+    page.get_by_role("button", name="Run", exact=True).click()
+
+
+def row(page, name):
+    return page.get_by_role("treeitem", name=name)
+
+
+def details(page):
+    return page.get_by_role("region", name="Details")
+
+
+def runs(page):
+    return page.get_by_role("listbox", name="Runs").get_by_role("option")
+
+
+def test_tree_grows_while_an_agent_runs_and_a_failed_tool_opens(page, visit, desk, proceed):
+    proceed.clear()
+    visit(desk)
+    pick(page, "acme")
+    ask(page, "anvils")
+    expect(row(page, "completed tool:search")).to_be_visible()
+    expect(row(page, "running agent:support")).to_be_visible()
+    expect(row(page, "tool:refund")).to_have_count(0)
+
+    proceed.set()
+    row(page, "failed tool:refund").click()
+    expect(details(page)).to_contain_text("ConnectionError")
+    expect(details(page)).to_contain_text("the bank refused anvils")
+    expect(page.locator("#result")).to_have_text("Sorry about anvils")
+    expect(runs(page).get_by_role("img", name="completed")).to_be_visible()
+
+
+def test_nothing_of_a_tenant_stays_after_another_is_picked(page, visit, desk, proceed):
+    visit(desk)
+    pick(page, "globex")
+    page.get_by_label("User").fill("globex-user")
+    page.get_by_label("User").press("Enter")
+    ask(page, "globex-secret")
+    row(page, "tool:refund").click()
+    expect(page.locator("#result")).to_contain_text("globex-secret")
+    expect(page.locator("main")).to_contain_text("escalate")
+    proceed.clear()
+    ask(page, "globex-late")
+    expect(row(page, "running agent:support")).to_be_visible()
+
+    pick(page, "acme")
+    expect(page.get_by_label("Input")).to_have_value("")
+    expect(page.get_by_label("User")).to_have_value("")
+    proceed.set()
+    ask(page, "anvils")
+    expect(page.locator("#result")).to_contain_text("anvils")
+    expect(runs(page)).to_have_count(1)
+    shown = page.locator("main").inner_html()
+    assert "globex" not in shown
+    assert "escalate" not in shown
+
+
+def test_components_show_their_layer_and_their_place_in_the_graph(page, visit, desk):
+    visit(desk)
+    pick(page, "globex")
+    page.get_by_role("button", name="Components").click()
+    expect(page.get_by_role("option", name="tool:search")).to_contain_text("app")
+    expect(page.get_by_role("option", name="tool:escalate")).to_contain_text("tenant")
+    expect(page.locator("#graph .edge")).to_have_count(3)
+    page.get_by_role("button", name="tool:escalate").press("Enter")
+    expect(page.locator("#component")).to_contain_text("Only globex has it.")
+    expect(page.locator("#component").get_by_role("button")).to_have_text("agent:support")
+    page.get_by_label("Filter components").fill("no such thing")
+    expect(page.get_by_text("No component matches.")).to_be_visible()
+
+
+def test_model_call_shows_its_cost_and_why_its_model_was_chosen(page, visit, registry):
+    visit(registry)
+    with registry.run():
+        rejection = {"source": "agent_default", "detail": "the tenant's policy denies it"}
+        registry.emit("model.resolution_candidate_rejected", "model:large", rejection)
+        registry.emit("model.resolved", "model:small", {"source": "agent_fallback"})
+        for cost in ("0.25", None):
+            with registry.span("model:small") as span:
+                span.payload.update(usage={"input_tokens": 10, "output_tokens": 2}, cost=cost)
+    row(page, "model:small").first.click()
+    expect(details(page)).to_contain_text("Passed over (agent default): the tenant's policy denies it")
+    expect(details(page)).to_contain_text("Chosen (agent fallback)")
+    expect(page.locator("#totals")).to_contain_text("≥ $0.25")
+    expect(page.locator("#totals")).to_contain_text("20 / 4")
+
+
+def test_markup_shows_as_text(page, visit, desk):
+    visit(desk)
+    pick(page, "acme")
+    page.get_by_label("Thread").fill(MARKUP)
+    ask(page, MARKUP)
+    row(page, "tool:refund").click()
+    for place in (page.locator("#result"), details(page), runs(page)):
+        expect(place).to_contain_text(MARKUP)
+    with desk.run(tenant="acme"), desk.span("graph:flow", {"node": MARKUP}, kind="graph.node"):
+        pass
+    page.get_by_label("Follow newest").check()
+    expect(row(page, f"node:{MARKUP}")).to_be_visible()
+    page.get_by_role("button", name="Components").click()
+    page.get_by_role("option", name="agent:support").click()
+    expect(page.locator("#component")).to_contain_text(MARKUP)
+    expect(page.locator("main img, #injected")).to_have_count(0)
+
+
+def test_keyboard_alone_runs_an_agent_and_walks_its_tree(page, visit, desk):
+    def tab_to(id):
+        for _ in range(20):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.id") == id:
+                return
+        pytest.fail(f"Tab does not reach {id}")
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+
+    visit(desk)
+    expect(page.locator("#connection")).to_have_text("Live")
+    tab_to("tenant")
+    press("ArrowDown")
+    expect(page.get_by_label("Agent or graph")).to_have_value("agent:support")
+    tab_to("input")
+    page.keyboard.type("anvils")
+    press("Control+Enter")
+    expect(row(page, "completed run")).to_be_visible()
+    tab_to("tree")
+    press("End")
+    expect(details(page)).to_contain_text("the bank refused anvils")
+    press("ArrowLeft", "ArrowLeft")
+    expect(row(page, "agent:support")).to_have_attribute("aria-expanded", "false")
+    expect(row(page, "tool:")).to_have_count(0)
+    press("ArrowRight", "ArrowRight")
+    expect(row(page, "tool:search")).to_have_attribute("aria-selected", "true")
+
+
+def test_empty_registry_says_so_in_each_pane(page, visit, registry):
+    visit(registry)
+    for text in ("No runs yet.", "There is no agent or graph", "Pick a run"):
+        expect(page.get_by_text(text)).to_be_visible()
+    page.get_by_role("button", name="Components").click()
+    expect(page.get_by_text("No components are registered")).to_be_visible()
+
+
+def test_token_leaves_the_address_and_decides_what_is_offered(page, visit, desk):
+    url = visit(desk, token="wrong")
+    expect(page.get_by_role("alert")).to_contain_text("not authorised")
+    page.goto(f"{url}#token=reader")
+    expect(page.locator("#caller")).to_have_text("acme · u-1")
+    assert page.url == url
+    page.reload()
+    expect(page.get_by_text("Your access does not allow invoking.")).to_be_visible()
+    expect(page.get_by_label("Tenant")).to_be_hidden()
+
+
+def test_bad_input_and_a_failed_run_are_explained_without_content(page, visit, registry):
+    @registry.graphs.register
+    def flow(state: dict) -> None:
+        raise ValueError("private words")
+
+    visit(registry, content=False)
+    page.get_by_label("Parse as JSON").check()
+    ask(page, "{")
+    expect(page.get_by_role("alert")).to_contain_text("The input is not JSON.")
+    ask(page, "{}")
+    expect(page.get_by_role("alert")).to_contain_text("ValueError")
+    page.get_by_role("button", name="Next failure").click()
+    expect(details(page).get_by_role("heading", level=2)).to_contain_text("graph:flow")
+    expect(details(page)).to_contain_text("Content is withheld")
+    assert "private words" not in page.content()
+
+
+def test_failed_request_can_be_retried(page, visit, registry):
+    page.route("**/runs?*", lambda route: route.fulfill(status=503, json={"detail": "the log is away"}))
+    visit(registry)
+    expect(page.get_by_role("alert")).to_contain_text("the log is away")
+    page.unroute("**/runs?*")
+    page.evaluate("document.querySelector('#runs-state button')?.click()")  # a refresh may get there first
+    expect(page.get_by_text("No runs yet.")).to_be_visible()
+
+
+def test_broken_stream_resumes_from_its_position_and_tells_of_a_gap(page, visit, registry):
+    log, held = MemoryLog(max_events=4), []
+    with start_blocking_portal() as portal:  # this thread's loop is Playwright's
+        head = portal.call(log.head)
+
+    def next_stream():
+        while not held:
+            page.evaluate("0")  # routes are handed over only during a call
+        return held.pop()
+
+    page.route("**/events/stream", lambda route: held.append(route))
+    visit(registry, log=log)
+    expect(page.get_by_text("No runs yet.")).to_be_visible()
+    next_stream().fulfill(content_type="text/event-stream", body=f"event: position\r\nid: {head}\r\ndata: {{}}\r\n\r\n")
+    again = next_stream()
+    assert again.request.headers["last-event-id"] == head
+    expect(page.locator("#connection")).to_have_text("Reconnecting…")
+
+    for _ in range(5):
+        with registry.run():
+            pass
+    again.continue_()
+    expect(page.locator("#connection")).to_have_text("Live")
+    expect(page.get_by_role("alert")).to_contain_text("Some events were lost")
+    expect(runs(page)).to_have_count(2)
+
+
+def test_older_runs_come_in_pages(page, visit, registry):
+    visit(registry)
+    for number in range(51):
+        with registry.run(thread_id=f"thread-{number}"):
+            pass
+    page.get_by_role("button", name="Older").click()
+    expect(runs(page)).to_have_count(1)
+    page.get_by_role("button", name="Newer").click()
+    expect(runs(page).first).to_contain_text("thread-50")
+
+
+def test_ten_thousand_events_leave_few_elements(page, visit, registry):
+    visit(registry)
+    with registry.run():
+        for number in range(4999):
+            with registry.span(f"tool:step_{number}"):
+                pass
+    expect(page.locator("#totals b").last).to_have_text("10,000")
+    page.get_by_role("tree").press("End")
+    expect(row(page, "tool:step_4998")).to_be_in_viewport()
+    assert page.locator("*").count() < 1000
+
+
+def test_page_on_another_origin_can_neither_read_nor_invoke(page, servers, registry):
+    calls = []
+    registry.agents.register("support", lambda question: calls.append(question))
+    # The worst case: the browser's requests are all authorised, as by a cookie, and CORS allows everything.
+    api = create_app(registry, lambda request: Access.operator())
+    generous = CORSMiddleware(api, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    url = servers.enter_context(serving(generous))
+    other = FastAPI()
+    other.get("/")(lambda: HTMLResponse("<title>Another site</title>"))
+    attempts = """async (url) => {
+        const post = { method: "POST", body: '{"input": "hello"}' };
+        const answers = await Promise.all([
+            ...["access", "registry/components", "runs", "events/stream"].map((path) => fetch(`${url}/${path}`)),
+            fetch(`${url}/agents/support/invoke`, post),
+            fetch(`${url}/agents/support/invoke`, { ...post, headers: { "Content-Type": "application/json" } }),
+        ]);
+        return answers.map((answer) => answer.status);
+    }"""
+
+    page.goto(servers.enter_context(serving(other)))
+    assert page.evaluate(attempts, url) == [403] * 6
+    assert not calls
+
+    page.goto(f"{url}/access")
+    assert page.evaluate(attempts, url) == [200, 200, 200, 200, 415, 200]
+    assert calls == ["hello"]
