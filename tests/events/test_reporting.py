@@ -132,7 +132,7 @@ def test_spans_nest_carry_payloads_and_end_even_after_their_run(registry, hear):
     late.__exit__(None, None, None)
     assert RunTree(events).text(times=False).splitlines() == [
         "run completed",
-        "├─ graph.node graph:flow completed",
+        "├─ graph.node graph:flow a completed",
         "│  └─ model:fast completed cost unknown",
         "└─ tool:stray completed",
     ]

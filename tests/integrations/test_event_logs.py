@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from agentroster.errors import InvalidDefinition
-from agentroster.events.log import MemoryLog, retained
+from agentroster.events.log import MemoryLog
 from agentroster.integrations.redis import RedisLog
 from tests.integrations.redis_server import PATIENCE, event, fill, ids, running
 
@@ -53,7 +53,6 @@ async def test_reading_goes_on_from_any_cursor(new_log):
     assert ids(first) == ["0", "1"]
     assert ids(await log.read(first.cursor)) == ["2", "3", "4"]
     assert ids(await log.read(first.entries[0].cursor, limit=2)) == ["1", "2"]
-    assert [len(batch) async for batch in retained(log, limit=2)] == [2, 2, 1]
 
 
 async def test_there_is_a_gap_exactly_when_an_unread_event_was_trimmed(new_log):

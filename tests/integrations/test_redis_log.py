@@ -12,7 +12,6 @@ import pytest
 import redis
 
 from agentroster.errors import InvalidDefinition, LogUnavailable
-from agentroster.events.log import retained
 from agentroster.integrations.redis import RedisLog
 from tests.integrations.redis_server import PASSWORD, PATIENCE, event, fill, ids, running, until
 
@@ -172,7 +171,8 @@ async def test_entries_that_are_not_events_are_skipped(server, caplog):
             server.client.xadd("agentroster:events", fields)
         assert await log.read(cursor) == ([], await log.head(), False)
         await fill(log, 2, 3)
-        assert [[each.id for each in batch] async for batch in retained(log, limit=2)] == [["1", "2"], ["3"]]
+        pages = [first := await log.read(limit=2), await log.read(first.cursor, limit=2)]
+        assert [[entry.event.id for entry in page.entries] for page in pages] == [["1", "2"], ["3"]]
     assert caplog.text.count("skipped") == 1
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import httpx2
@@ -50,6 +51,7 @@ def registry():
 
     registry = Registry(tenants=load)
     registry.agents.register(echo)
+    registry.agents.alias("old", "echo", reason="renamed")
     registry.graphs.register("flow", echo, hidden=True)
     registry.listeners.register("audit", lambda event: None, filter=EventFilter(tenant="globex"))
     return registry
@@ -93,7 +95,7 @@ def test_a_caller_sees_its_tenants_components_and_looking_is_no_run(call):
     assert {call("acme", f"/registry/components/{path}").text for path in paths} == {'{"detail":"no such component"}'}
     assert call("acme", "/agents/globex/own/invoke", {"input": 1}).status_code == 404
     assert "globex/own" in call("operator", "/registry/components?tenant=globex").text
-    assert len(call("operator", "/runs").json()["items"]) == 1  # the failed invocation
+    assert call("operator", "/runs").json()["items"] == []
 
 
 def test_lists_are_paged(call):
@@ -110,6 +112,22 @@ def test_lists_are_paged(call):
         assert list(all_of(path, "after")) == call("acme", path).json()["items"]
 
 
+def test_history_holds_what_the_log_does_and_no_more(registry):
+    with TestClient(create_app(registry, authorize, log=MemoryLog(8)), headers={"x-who": "acme"}) as client:
+        for at_once in (1, 1, 1, 5, 1):  # of four events each
+            ids = [client.post("/agents/echo/invoke", json={"input": 1}).json()["run_id"] for _ in range(at_once)]
+            listed = [run["run_id"] for run in client.get("/runs").json()["items"]]
+            assert (listed[0], len(listed) <= 2) == (ids[-1], True)
+        assert len(listed) == 2
+
+
+def test_a_run_that_has_partly_left_the_log_has_no_complete_cost(registry):
+    with TestClient(create_app(registry, authorize, log=MemoryLog(6)), headers={"x-who": "acme"}) as client:
+        for _ in range(2):
+            client.post("/agents/echo/invoke", json={"input": 1})
+        assert [run["cost_complete"] for run in client.get("/runs").json()["items"]] == [True, False]
+
+
 def test_every_route_refuses_a_stranger_and_another_origin(call):
     paths = call("operator", "/openapi.json").json()["paths"]
     assert len(paths) == 9
@@ -124,6 +142,10 @@ def test_every_route_refuses_a_stranger_and_another_origin(call):
 
 def test_results_and_errors_are_json_without_secrets(call):
     assert call("acme", "/agents/echo/invoke", {"input": "hi"}).json()["output"] == {"said": "hi", "with": "[redacted]"}
+    said = ["sorted(xs, key=len)", {"token": 1}, "x" * 500]
+    assert call("acme", "/agents/echo/invoke", {"input": said}).json()["output"]["said"] == said
+    assert call("operator", "/agents/echo/invoke", {"input": 1}).status_code == 422
+    assert call("acme", "/events/stream?kind=a,b").status_code == 422
     failed = call("acme", "/agents/echo/invoke", {"input": "fail"})
     assert (failed.status_code, failed.json()["detail"]) == (500, "the run failed with ValueError")
     assert "key-123" not in call("acme", f"/runs/{failed.json()['run_id']}/events").text
@@ -204,6 +226,19 @@ def test_the_stream_is_the_callers_own_resumes_and_tells_of_a_gap(registry):
         for stale in (cursor, "nonsense"):
             with listen(**{"last-event-id": stale}) as response:
                 assert next(messages(response))["event"] == "gap"
+
+
+def test_a_stream_of_one_run_has_its_grandchildren_too(registry):
+    async def nest(depth):
+        return [registry.config.run_id, *(await registry.agents.invoke("nest", depth - 1) if depth else ())]
+
+    registry.agents.register(nest)
+    with serving(create_app(registry, authorize)) as client:
+        client.headers["x-who"] = "acme"
+        ids = client.post("/agents/nest/invoke", json={"input": 3}).json()["output"]
+        with client.stream("GET", f"/events/stream?since=start&kind=agent.started&run_id={ids[1]}") as response:
+            events = takewhile(lambda message: "event" not in message, messages(response))
+            assert [json.loads(message["data"])["run"]["run_id"] for message in events] == ids[1:]
 
 
 def test_a_stream_ends_when_its_caller_loses_access(registry, monkeypatch):

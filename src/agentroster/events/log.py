@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import AsyncIterator
 from typing import NamedTuple, Protocol
 
 import anyio
@@ -91,14 +90,3 @@ class MemoryLog:
 
     def _cursor(self, number: int) -> str:
         return f"{self._epoch}-{number}"
-
-
-async def retained(log: EventLog, limit: int = 1000) -> AsyncIterator[list[RegistryEvent]]:
-    """All that the log holds now, in batches."""
-    head, cursor = await log.head(), None
-    while (page := await log.read(cursor, limit=limit)).entries:
-        yield [entry.event for entry in page.entries]
-        if len(page.entries) < limit or any(entry.cursor == head for entry in page.entries):
-            return
-        cursor = page.cursor
-        await anyio.sleep(0)

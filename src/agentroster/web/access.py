@@ -14,6 +14,7 @@ from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import EventLog
 from agentroster.registry.registry import Registry
+from agentroster.web.mirror import Mirror
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,7 @@ class Service:
     registry: Registry
     authorize: Authorize
     log: EventLog
+    mirror: Mirror
     max_body: int
 
 

@@ -19,6 +19,7 @@ from agentroster.events.log import EventLog, MemoryLog
 from agentroster.registry.registry import Registry
 from agentroster.web import components, history, invoking, stream
 from agentroster.web.access import Authorize, Caller, Service
+from agentroster.web.mirror import Mirror
 
 _INSPECTOR = Path(__file__).with_name("inspector")
 _HEADERS = {
@@ -53,8 +54,9 @@ def create_app(
             yield
 
     app = FastAPI(title="agentroster", lifespan=lifespan, openapi_url=None)
-    app.state.service = service = Service(registry.root, authorize, MemoryLog() if log is None else log, max_body)
-    registry.root.events.record(service.log, content=content)
+    log = MemoryLog() if log is None else log
+    app.state.service = Service(registry.root, authorize, log, Mirror(log), max_body)
+    registry.root.events.record(log, content=content)
     for module in (components, history, stream, invoking):
         app.include_router(module.routes)
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
-from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import ADDITIVE, KINDS, ComponentId
 from agentroster.errors import ComponentNotFound, InvalidName
-from agentroster.registry.blocks import RunBlock
 from agentroster.registry.registry import Registry
 from agentroster.registry.snapshot import ComponentRecord
-from agentroster.scopes.definition import NOTHING
 from agentroster.web.access import Access, Caller, Served
+from agentroster.web.look import Look
 from agentroster.web.paging import Limit, Paged, first
 
 routes = APIRouter()
@@ -50,7 +46,7 @@ async def standing(service: Served, caller: Caller) -> Standing:
 @routes.get("/registry/components")
 async def components(service: Served, caller: Caller, after: str = "", limit: Limit = 200) -> Paged[ComponentRecord]:
     """By id, without the hidden ones."""
-    async with _Look(service.registry, caller) as view:
+    async with Look(service.registry, caller) as view:
         records = [r for r in _records(view, caller) if r.id > after and not r.metadata.get("hidden")]
     return first(sorted(records, key=lambda record: str(record.id)), limit, lambda record: record.id)
 
@@ -58,7 +54,7 @@ async def components(service: Served, caller: Caller, after: str = "", limit: Li
 @routes.get("/registry/components/{kind}/{name:path}")
 async def component(service: Served, caller: Caller, kind: str, name: str) -> Explained:
     """With the layers that it shadows, and who shares its instance."""
-    async with _Look(service.registry, caller) as view:
+    async with Look(service.registry, caller) as view:
         try:
             found = view.explain(ComponentId(name, KINDS.get(kind, kind)))
         except (ComponentNotFound, InvalidName):
@@ -71,17 +67,12 @@ async def component(service: Served, caller: Caller, kind: str, name: str) -> Ex
 
 def _records(view: Registry, caller: Access) -> list[ComponentRecord]:
     """The app's listeners and middleware are the operator's business: a filter, for one, may name other tenants."""
-    return [record for record in view.snapshot().components if caller.is_operator or record.id.kind not in ADDITIVE]
-
-
-class _Look(RunBlock):
-    """A run that only looks, and so leaves nothing in the history."""
-
-    def __init__(self, registry: Registry, caller: Access) -> None:
-        super().__init__(registry, NOTHING if caller.tenant is None else caller.tenant, None, EMPTY, None)
-
-    def _start(self, *_: Any) -> None:
-        pass
-
-    def _finish(self, *_: Any) -> None:
-        pass
+    records = view.snapshot().components
+    if caller.is_operator:
+        return list(records)
+    known = {record.id.key for record in records}
+    return [
+        record.model_copy(update={"dependencies": tuple(id for id in record.dependencies if id.key in known)})
+        for record in records
+        if record.id.kind not in ADDITIVE
+    ]

@@ -10,10 +10,11 @@ from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
 from agentroster.events.envelope import RegistryEvent, RunInfo
-from agentroster.events.log import EventLog, retained
+from agentroster.events.kinds import is_bookkeeping
 from agentroster.events.tree import RunTree
 from agentroster.events.views import Usage
 from agentroster.web.access import Access, Caller, Served
+from agentroster.web.mirror import Mirror
 from agentroster.web.paging import Limit, Paged, first
 
 routes = APIRouter()
@@ -35,16 +36,30 @@ class Run(BaseModel):
     cost_complete: bool
 
 
+class Family:
+    """A run and those inside it, learnt from events in their order."""
+
+    def __init__(self, id: str) -> None:
+        self._ids = {id}
+
+    def takes(self, event: RegistryEvent) -> bool:
+        run = event.run
+        if run is None or self._ids.isdisjoint((run.run_id, run.parent_run_id, run.root_run_id)):
+            return False
+        self._ids.add(run.run_id)
+        return True
+
+
 @routes.get("/runs")
 async def runs(service: Served, caller: Caller, before: str | None = None, limit: Limit = 50) -> Paged[Run]:
     """The newest first."""
-    return _page(await _by_root(service.log, caller, lambda run: True), before, limit)
+    return _page(await _by_root(service.mirror, caller, lambda run: True), before, limit)
 
 
 @routes.get("/threads/{id:path}/runs")
 async def thread(service: Served, caller: Caller, id: str, before: str | None = None, limit: Limit = 50) -> Paged[Run]:
     """The newest first."""
-    return _page(await _by_root(service.log, caller, lambda run: run.thread_id == id), before, limit)
+    return _page(await _by_root(service.mirror, caller, lambda run: run.thread_id == id), before, limit)
 
 
 @routes.get("/runs/{id}/events")
@@ -52,12 +67,10 @@ async def events(
     service: Served, caller: Caller, id: str, after: str | None = None, limit: Limit = 500
 ) -> Paged[RegistryEvent]:
     """Those of a run and of the runs inside it, the oldest first."""
-    family, found = {id}, []
-    for events in (await _by_root(service.log, caller, lambda run: id in (run.run_id, run.root_run_id))).values():
-        for event in events:
-            if event.run and family & {event.run.run_id, event.run.parent_run_id, event.run.root_run_id}:
-                family.add(event.run.run_id)
-                found.append(event)
+    family = Family(id)
+    found: list[RegistryEvent] = []
+    for events in (await _by_root(service.mirror, caller, lambda run: id in (run.run_id, run.root_run_id))).values():
+        found += filter(family.takes, events)
     if not found:
         raise HTTPException(404, "no such run")
     # If `after` has left the log, all that remains is newer.
@@ -65,20 +78,19 @@ async def events(
     return first(found[start:], limit, lambda event: event.id)
 
 
-async def _by_root(log: EventLog, caller: Access, wanted: Callable[[RunInfo], bool]) -> dict[str, list[RegistryEvent]]:
+async def _by_root(mirror: Mirror, caller: Access, wanted: Callable[[RunInfo], bool]) -> dict[str, list[RegistryEvent]]:
     """The caller's events, for each root run that has a wanted one."""
     roots: dict[str, list[RegistryEvent]] = {}
-    async for batch in retained(log):
-        for event in batch:
-            if event.run and caller.sees(event):
-                roots.setdefault(event.run.root_run_id, []).append(event)
+    for event in await mirror.events():
+        if event.run and caller.sees(event):
+            roots.setdefault(event.run.root_run_id, []).append(event)
     return {id: events for id, events in roots.items() if any(e.run and wanted(e.run) for e in events)}
 
 
 def _page(roots: dict[str, list[RegistryEvent]], before: str | None, limit: int) -> Paged[Run]:
-    ids = list(reversed(roots))
+    ids = [id for id, events in reversed(roots.items()) if not all(is_bookkeeping(e.kind) for e in events)]
     if before is not None:
-        ids = ids[ids.index(before) + 1 :] if before in roots else []
+        ids = ids[ids.index(before) + 1 :] if before in ids else []
     return first([_summary(id, roots[id]) for id in ids[: limit + 1]], limit, lambda run: run.run_id)
 
 
@@ -95,5 +107,5 @@ def _summary(id: str, events: list[RegistryEvent]) -> Run:
         started=events[0].time,
         seconds=root.seconds if root else None,
         cost=total.cost,
-        cost_complete=total.complete,
+        cost_complete=total.complete and bool(root and root.started),
     )

@@ -8,14 +8,18 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_jsonable_python
 
 from agentroster.components.ids import KINDS, ComponentId
-from agentroster.events.payloads import Converter
+from agentroster.events.secrets import REDACTED
 from agentroster.registry.redaction import redaction_for
 from agentroster.registry.registry import Registry
 from agentroster.web.access import Access, Caller, Served, Service
+from agentroster.web.look import Look
 
 routes = APIRouter()
+
+_SHORTEST_SECRET = 8
 
 
 class Invocation(BaseModel):
@@ -47,20 +51,23 @@ async def invoke_graph(request: Request, service: Served, caller: Caller, name: 
 async def _invoke(request: Request, service: Service, caller: Access, view: str, name: str) -> Any:
     if not caller.can_invoke:
         raise HTTPException(403, "this caller may not invoke")
+    if caller.tenant is None and service.registry.tenants.declared:
+        raise HTTPException(422, "pick a tenant to invoke as, with ?tenant=")
     body, run_id = await _read(request, service.max_body), None
+    async with Look(service.registry, caller) as look:
+        if name not in getattr(look, view):
+            raise HTTPException(404, f"no such {KINDS[view]}")
     thread: dict[str, Any] = {"thread_id": body.thread_id} if body.thread_id else {}
     try:
         async with service.registry.run(parent=None, **caller.identity, **thread) as run:
-            if name in getattr(run, view):
-                run_id = run.config.run_id
-                result = await getattr(run, view).invoke(ComponentId(name, KINDS[view]), body.input)
-                return Outcome(run_id=run_id, output=_as_json(result, run))
+            run_id = run.config.run_id
+            result = await getattr(run, view).invoke(ComponentId(name, KINDS[view]), body.input)
+            return Outcome(run_id=run_id, output=_as_json(result, run))
     except Exception as error:
         if run_id is None:
             raise
         # Only the type, since a message may quote anything.
         return JSONResponse({"detail": f"the run failed with {type(error).__name__}", "run_id": run_id}, 500)
-    raise HTTPException(404, f"no such {KINDS[view]}")
 
 
 async def _read(request: Request, limit: int) -> Invocation:
@@ -78,8 +85,19 @@ async def _read(request: Request, limit: int) -> Invocation:
 
 
 def _as_json(result: Any, run: Registry) -> Any:
-    """As an event's content would be: bounded, and without the run's credentials."""
+    """The whole answer, less the run's credentials. Events' redaction guesses, and would change what was said."""
     assert run._bound is not None
-    scrub = redaction_for(run._bound, run._bound.current_table(), wide=True).scrub
+    known = redaction_for(run._bound, run._bound.current_table(), wide=True).secrets
+    secrets = sorted((secret for secret in known if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def cleared(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {cleared(key): cleared(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [cleared(item) for item in value]
+        for secret in secrets if isinstance(value, str) else ():
+            value = value.replace(secret, REDACTED)
+        return value
+
     is_transcript = hasattr(result, "all_messages")  # Pydantic AI's result, which holds the instructions too
-    return Converter(scrub, summarise=False).convert(result.output if is_transcript else result)
+    return cleared(to_jsonable_python(result.output if is_transcript else result, inf_nan_mode="strings"))

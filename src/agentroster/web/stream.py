@@ -7,13 +7,17 @@ from typing import Annotated, Literal
 
 import anyio
 from fastapi import APIRouter, Header, HTTPException, Query, Request
+from pydantic import StringConstraints
 from sse_starlette import EventSourceResponse
 
 from agentroster.errors import LogUnavailable
 from agentroster.events.filters import EventFilter
 from agentroster.web.access import Caller, Served, identify
+from agentroster.web.history import Family
 
 routes = APIRouter()
+
+_Kind = Annotated[str, StringConstraints(pattern=r"^[\w.*-]{1,100}$")]
 
 RECHECK = 10.0
 """Seconds after which a stream asks `authorize` again, so that a caller who has lost access loses the stream."""
@@ -25,13 +29,14 @@ async def stream(
     service: Served,
     caller: Caller,
     since: Literal["now", "start"] = "now",
-    kind: Annotated[list[str] | None, Query(max_length=50)] = None,
+    kind: Annotated[list[_Kind] | None, Query(max_length=50)] = None,
     run_id: str | None = None,
     thread_id: str | None = None,
     last_event_id: Annotated[str | None, Header(max_length=200)] = None,
 ) -> EventSourceResponse:
     """Each message is an event. `position` only moves the id, and `gap` says that events were lost."""
-    wanted = EventFilter(kinds=kind, run_id=run_id, thread_id=thread_id)
+    wanted = EventFilter(kinds=kind, thread_id=thread_id)
+    family = None if run_id is None else Family(run_id)
     start = last_event_id or (await service.log.head() if since == "now" else None)
 
     async def still_allowed() -> bool:
@@ -55,8 +60,9 @@ async def stream(
             if page.gap:
                 yield {"event": "gap", "data": "{}"}
             for id, event in page.entries:
-                if caller.sees(event) and wanted.matches(event):
+                if caller.sees(event) and (not family or family.takes(event)) and wanted.matches(event):
                     yield {"id": id, "data": event.model_dump_json()}
+                    await anyio.sleep(0)  # so that it learns when the client has gone
             if is_due or page.gap or not wait:  # not at each page, which would tell of other tenants' traffic
                 yield {"event": "position", "id": page.cursor, "data": "{}"}
             cursor, wait = page.cursor, RECHECK

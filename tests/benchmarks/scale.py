@@ -1,0 +1,146 @@
+"""A warm lookup, a web request and a tenant's first run, each beside its baseline, at two sizes. Then the import.
+
+Run it with `uv run python -m tests.benchmarks.scale`.
+"""
+
+import asyncio
+import itertools
+import subprocess
+import sys
+import tracemalloc
+
+from dependency_injector import containers, providers
+from fastapi import FastAPI
+
+from agentroster import Component, Components, RegistryContainer, Tenant
+from agentroster.integrations.asgi import RegistryMiddleware
+from tests.benchmarks.requests import App, Client, Handler, Orders, Service, Session, Users
+from tests.benchmarks.timing import describe_machine, interleaved, report
+
+
+def padded(components, tenants):
+    """The request's app, with more components, and tenants that each override three and are all loaded."""
+
+    def load(id):
+        return Tenant(stores={f"c{number}": id for number in range(3)})
+
+    more = {f"c{number}": Component(providers.Factory(Client), lifetime="app") for number in range(components)}
+    parts = {"stores": Components(**more), "tenants": providers.Object(load)}
+    parts["registry_options"] = providers.Dict(max_tenants=tenants, max_age=1e9)
+    registry = type(RegistryContainer)("Padded", (App,), parts)().registry()
+    ids = [f"t{number}" for number in range(tenants)]
+    requests(registry, ids)(3 * tenants)
+    return registry, ids
+
+
+def requests(registry, ids):
+    tenants = itertools.cycle(ids)
+
+    def run(count):
+        for tenant in itertools.islice(tenants, count):
+            with registry.run(tenant=tenant) as run:
+                run.stores.get("handler")
+
+    return run
+
+
+def warm_gets(registry, ids):
+    def run(count):
+        with registry.run(tenant=ids[0]):
+            for _ in range(count):
+                registry.stores.get("client")
+
+    return run
+
+
+def singleton_calls(count):
+    singleton = providers.Singleton(Client)
+    for _ in range(count):
+        singleton()
+
+
+def web_requests(runner, registry=None, ids=()):
+    """Straight into the ASGI app, so that no server or client dilutes the difference."""
+    app, client, tenants = FastAPI(), Client(), itertools.cycle(ids)
+
+    @app.get("/")
+    async def index() -> str:
+        if registry:
+            return type(await registry.stores.aget("handler")).__name__
+        session = Session(client)
+        return type(Handler(Service(Users(session), Orders(session)), client)).__name__
+
+    async def receive():
+        return {"type": "http.request"}
+
+    async def send(message):
+        assert message.get("status", 200) == 200
+
+    async def run(count):
+        for _ in range(count):
+            await app({"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}, receive, send)
+
+    if registry:
+        app.add_middleware(RegistryMiddleware, registry=registry, tenant=lambda request: next(tenants))
+    return lambda count: runner.run(run(count))
+
+
+_fresh = itertools.count()
+
+
+def first_runs(registry, ids):
+    def run(count):
+        for _ in range(count):
+            with registry.run(tenant=f"new{next(_fresh)}") as run:
+                run.stores.get("c0")
+
+    return run
+
+
+def containers_per_tenant(components):
+    singletons = {f"c{number}": providers.Singleton(Client) for number in range(components)}
+    cls = type(containers.DeclarativeContainer)("PerTenant", (containers.DeclarativeContainer,), singletons)
+    return lambda count: [cls(c0="t", c1="t", c2="t") for _ in range(count)]
+
+
+def bytes_each(fn, count):
+    tracemalloc.start()
+    try:
+        _kept = fn(count)
+        return tracemalloc.get_traced_memory()[0] // count
+    finally:
+        tracemalloc.stop()
+
+
+def importing(statement):
+    return lambda count: subprocess.run([sys.executable, "-c", statement], check=True)
+
+
+def main():
+    describe_machine("dependency-injector", "fastapi")
+    sizes = {"1,000 of each": padded(1000, 1000), "10,000 of each": padded(10_000, 10_000)}
+
+    def beside(title, baseline, make, count, *args):
+        contenders = {name: (make(*args, *size), count) for name, size in sizes.items()}
+        samples = interleaved(baseline | contenders, rounds=31)
+        report(title, samples, next(iter(baseline or sizes)))
+        if baseline:
+            report("  and at ten times the size", {name: samples[name] for name in sizes}, next(iter(sizes)))
+
+    beside("A request", {}, requests, 1000)
+    beside("A warm get", {"Singleton": (singleton_calls, 20_000)}, warm_gets, 5000)
+    with asyncio.Runner() as runner:
+        beside("A FastAPI request", {"by hand": (web_requests(runner), 300)}, web_requests, 300, runner)
+    beside("A tenant's first run", {"a container": (containers_per_tenant(1000), 1)}, first_runs, 50)
+    roomy, _ = padded(1000, 1)
+    roomy.tenants.max_tenants = 1000
+    ours, theirs = bytes_each(first_runs(roomy, ()), 200), bytes_each(containers_per_tenant(1000), 5)
+    print(f"  memory: {ours} bytes, and {theirs} for a container ({ours / theirs:.1%})")
+
+    four = "import dependency_injector.containers, anyio, blinker; from pydantic import BaseModel"
+    imports = {"the four": four, "agentroster": "import agentroster", "Python alone": "pass"}
+    report("Importing", interleaved({name: (importing(s), 1) for name, s in imports.items()}, rounds=11), "the four")
+
+
+if __name__ == "__main__":
+    main()

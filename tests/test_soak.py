@@ -1,0 +1,21 @@
+import logging
+
+import pytest
+
+from tests.benchmarks.soak import FAULTS, Soak
+
+
+@pytest.mark.anyio
+async def test_a_short_soak_finds_no_fault(caplog):
+    caplog.set_level(logging.CRITICAL, "agentroster")
+    counts, _ = await Soak(tenants=200).run(4000, stages=1)
+    assert {name: counts[name] for name in FAULTS} == dict.fromkeys(FAULTS, 0)
+    happened = (
+        "cancellations",
+        "rotations",
+        "replacements",
+        "failed factories",
+        "failed teardowns",
+        "failed listeners",
+    )
+    assert all(counts[name] for name in happened)
