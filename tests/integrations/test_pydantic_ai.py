@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 from pydantic_ai import Agent, ModelResponse, RetryPromptPart, RunContext, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
@@ -208,3 +209,28 @@ def test_importing_without_the_extra_says_what_to_install():
         "agentroster[pydantic-ai]"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+async def test_a_denied_model_gets_in_neither_as_a_twin_nor_as_a_member(registry):
+    private, public = TestModel(custom_output_text="private"), TestModel(custom_output_text="public")
+    for name, model in (("private", private), ("public", public)):
+        registry.models.register(name, model, provider="test", model_id="test")
+    registry.models.register("both", FallbackModel(private, public))
+    registry.agents.register("own", adapt(Agent(private)))
+    registry.agents.register("both", adapt(Agent(), model_policy=AgentModelPolicy(default_model="both")))
+    for name in ("own", "both"):
+        assert await answer(registry, name) == "private"
+        with pytest.raises(NoModelAvailable):
+            await answer(registry, name, model_policy=ModelResolverPolicy(denied_models=["private"]))
+
+
+async def test_a_credential_that_is_split_over_chunks_is_redacted(shared):
+    async def chunks(messages, info):
+        for chunk in ("It is ", "acme-", "key-1", "23 or ", "not, ", "a"):
+            yield chunk
+
+    shared.listeners.register("all", (events := []).append, content=True)
+    shared.agents.register("a", adapt(Agent(FunctionModel(stream_function=chunks))))
+    await answer(shared, "a", tenant="acme")
+    deltas = [event.payload["delta"] for event in events if event.kind == "model.delta"]
+    assert deltas == ["It is ", "[redacted] or ", "not, ", "a"]

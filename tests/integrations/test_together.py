@@ -1,22 +1,25 @@
 """One request through all three frameworks."""
 
 import sys
+from contextlib import nullcontext
 
 import anyio
 import pytest
+from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import CachePolicy, Command, interrupt
 from pydantic_ai import Agent, ModelResponse, RetryPromptPart, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
 from typing_extensions import TypedDict
 
 from agentroster import AgentModelPolicy, Ref
+from agentroster.errors import InvalidDefinition, ScopeError
 from agentroster.events import RunTree
 from agentroster.integrations import langgraph, mcp, pydantic_ai
 from agentroster.sources import AgentFolder
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+pytestmark = pytest.mark.anyio
 
 SERVER = """
 import os
@@ -33,6 +36,11 @@ def find(text: str) -> str:
 
 server.run()
 """
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
 
 
 class State(TypedDict):
@@ -139,3 +147,26 @@ async def test_a_tool_that_interrupts_its_graph_has_not_failed(registry):
         assert await registry.graphs.invoke("g", Command(resume="yes")) == {"text": "yes"}
     assert [event.payload.get("interrupted") for event in events if event.kind == "tool.completed"] == [True, None]
     assert [event.kind for event in events if event.kind.endswith("failed")] == []
+
+
+@pytest.mark.parametrize("config", [None, {"configurable": {"thread_id": "memo"}}, {"configurable": {"x": 1}}])
+async def test_a_graph_that_langgraph_cannot_discover_shares_no_storage_between_tenants(shared, config):
+    def note(state):
+        return {"text": state.get("text") or shared.config.tenant}
+
+    async def call(state):
+        return await hidden["graph"].ainvoke({}, config)
+
+    inner = StateGraph(State).add_node(note, cache_policy=CachePolicy()).add_edge(START, "note")
+    hidden = {"graph": inner.compile(InMemorySaver(), cache=InMemoryCache())}
+    shared.graphs.register("g", langgraph.adapt(StateGraph(State).add_node(call).add_edge(START, "call").compile()))
+    for tenant in ("acme", "globex"):
+        async with shared.run(tenant=tenant, thread_id="t"):
+            own_thread = config and "thread_id" in config["configurable"]
+            with pytest.raises(ScopeError, match="thread_id of its own") if own_thread else nullcontext():
+                assert await shared.graphs.invoke("g", {}) == {"text": tenant}
+
+
+def test_an_mcp_timeout_must_be_a_number():
+    with pytest.raises(InvalidDefinition, match="timeout"):
+        mcp.stdio("server", timeout="30")

@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     raise ImportError('RegistryMiddleware needs Starlette: install "agentroster[asgi]"') from error
 
-from agentroster.errors import UnknownTenant
+from agentroster.errors import InvalidDefinition, UnknownTenant
 from agentroster.registry.registry import Registry
 
 Identify = Callable[[Any], str | Awaitable[str | None] | None]
@@ -37,6 +37,8 @@ class RegistryMiddleware:
         user: Identify | None = None,
         anonymous: bool = False,
     ) -> None:
+        if not all(each is None or callable(each) for each in (tenant, user)):
+            raise InvalidDefinition("tenant and user are functions of the request")
         self._app, self._registry = app, registry
         self._tenant, self._user, self._anonymous = tenant, user, anonymous
 

@@ -182,6 +182,7 @@ def _runnable_call(
     fn = getattr(target, "ainvoke", None) or getattr(target, "invoke", None) or target
     if not callable(fn):
         raise TypeMismatch(
-            f"{declared.id.label} is a {type(target).__name__}, which has no ainvoke or invoke and is not callable"
+            f"{declared.id.label} is a {type(target).__name__}, which has no ainvoke or invoke and is not callable. "
+            "A framework's agent needs its adapter's adapt()"
         )
     return input, partial(fn, input) if is_async(fn) else partial(_in_thread, partial(fn, input))

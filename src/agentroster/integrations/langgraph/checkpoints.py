@@ -10,7 +10,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, Checkpoin
 from langgraph.checkpoint.serde.types import ERROR
 
 from agentroster.errors import ScopeError
-from agentroster.integrations.langgraph.keys import Whose
+from agentroster.integrations.langgraph.keys import ON_READ, Whose
 
 Writes = Sequence[tuple[str, Any]]
 
@@ -89,6 +89,8 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
         given = (config or {}).get("configurable", {})
         if given.get("thread_id") is None:
             raise ScopeError(f"{owner.graph.label} reads checkpoints by thread, and was given no thread_id")
+        if vouch := ON_READ.get():
+            vouch()
         # A checkpointer saves every other string in `configurable` and `metadata`, so it is shown none.
         place = {name: given[name] for name in ("checkpoint_ns", "checkpoint_id") if name in given}
         return {"configurable": {"thread_id": owner.thread_key(given["thread_id"]), **place}}

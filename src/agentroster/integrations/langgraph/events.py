@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +14,8 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.types import Command, Send
 
 from agentroster.components.ids import ComponentId
+from agentroster.errors import ScopeError
+from agentroster.integrations.langgraph.keys import ON_READ
 from agentroster.integrations.langgraph.structure import Path
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import SpanBlock
@@ -36,6 +39,7 @@ class GraphEvents(GraphCallbackHandler):
         self._nodes: dict[UUID, _Node] = {}
         self._routing: dict[UUID, tuple[_Node, str]] = {}
         self._steps: dict[UUID | None, int] = {}
+        self._isolated: set[UUID] = set()
 
     def on_chain_start(
         self,
@@ -49,6 +53,9 @@ class GraphEvents(GraphCallbackHandler):
         **kwargs: Any,
     ) -> None:
         tags, metadata = tags or [], metadata or {}
+        if not self._isolated:  # the first is the adapted graph itself
+            self._isolated.add(run_id)
+        ON_READ.set(partial(self._isolated.add, run_id))
         if f"graph:step:{metadata.get('langgraph_step')}" in tags:
             self._start_node(run_id, parent_run_id, metadata)
         elif parent_run_id and (node := self._nodes.get(parent_run_id)) and "seq:step:1" not in tags:
@@ -88,6 +95,12 @@ class GraphEvents(GraphCallbackHandler):
         name, step = metadata["langgraph_node"], metadata["langgraph_step"]
         outer = metadata["langgraph_checkpoint_ns"].split("|")[:-1]  # each is "node:task", or a count of calls
         node = self._nodes[run_id] = _Node((*(part.partition(":")[0] for part in outer if ":" in part), name), None)
+        if len(node.path) == 1 and graph_run not in self._isolated:
+            # With a thread of its own, LangGraph hands a graph none of its caller's storage.
+            raise ScopeError(
+                f"a node of {self._id.label} calls a graph with a thread_id of its own, whose storage all tenants "
+                "would share. Leave the thread_id out, or register that graph with adapt() and invoke it"
+            )
         if name == START:
             return
         if self._steps.get(graph_run) != step:

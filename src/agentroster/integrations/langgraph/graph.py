@@ -41,6 +41,8 @@ _STORAGE: dict[str, tuple[type, Any]] = {
     "cache": (BaseCache, ScopedCache),
 }
 
+_CACHE = "__pregel_cache"  # LangGraph has no public way to hand a cache down
+
 PAUSES.append(GraphInterrupt)
 
 
@@ -69,6 +71,7 @@ def adapt(
             raise InvalidDefinition(f"{role}= takes a name in stores, not a {type(name).__name__}")
 
     routes: dict[Path, Mapping[str, Any]] = {}
+    spare = next((ScopedCache(part.cache, OWNER.get) for path, part in walk(graph) if path and part.cache), None)
     for path, part in walk(graph):
         routes |= {(*path, node): named for node, named in routers(part).items()}
         if path:  # in place, because a node's function may hold the subgraph
@@ -85,7 +88,7 @@ def adapt(
                 found = type(given).__name__
                 raise TypeMismatch(f"the {role} of {descriptor.id.label} is a {found}, not a {expected.__name__}")
             setattr(own, role, given)
-        return ScopedGraph(own, registry, descriptor.id, store_scope, context, routes)
+        return ScopedGraph(own, registry, descriptor.id, store_scope, context, routes, spare)
 
     metadata = describe(graph, has_checkpointer=bool(checkpointer or graph.checkpointer))
     return Component(providers.Factory(build, **needs), graph=metadata)
@@ -102,7 +105,9 @@ class ScopedGraph:
         store_scope: StoreScope,
         context: Any,
         routes: Mapping[Path, Mapping[str, Any]],
+        spare_cache: ScopedCache | None,
     ) -> None:
+        self._spare_cache = spare_cache  # a subgraph's, for when the graph has none
         self._graph, self._registry, self._id = graph, registry, id
         self._store_scope, self._context, self._routes = store_scope, context, routes
 
@@ -144,6 +149,8 @@ class ScopedGraph:
         _isolate(graph, lambda: owner)
         config = to_runnable_config(run)
         config["configurable"] |= unreserved(thaw(run.configurable))  # for nodes: `ScopedSaver` saves none of it
+        # Every graph that a node calls inherits this, and would otherwise use its own cache for all tenants.
+        config["configurable"][_CACHE] = graph.cache or self._spare_cache
         # Called from another graph's node, LangGraph would hand this graph that one's checkpointer and store.
         ambient, token = var_child_runnable_config.set(None), OWNER.set(owner)
         try:

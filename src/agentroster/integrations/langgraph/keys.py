@@ -44,6 +44,9 @@ class Owner:
 OWNER: ContextVar[Owner | None] = ContextVar("agentroster.langgraph.owner", default=None)
 """Set while an adapted graph is in use, for the parts of it that are shared and cannot be copied."""
 
+ON_READ: ContextVar[Callable[[], None] | None] = ContextVar("agentroster.langgraph.on_read", default=None)
+"""A scoped checkpointer calls it, which shows that the graph that has just started is isolated."""
+
 Whose = Callable[[], Owner | None]
 """It gives `None` where a subgraph is used on its own, and then keys stay as they are."""
 

@@ -47,6 +47,8 @@ def http(
 
 
 def _source(factory: Any, *arguments: Any) -> Component[Any]:
+    if not (isinstance(timeout := arguments[-1], int | float) and timeout > 0):
+        raise InvalidDefinition(f"timeout is a positive number of seconds, not {timeout!r}")
     return Component(providers.Factory(factory, *arguments), lifetime="app")
 
 

@@ -11,7 +11,7 @@ from dependency_injector import providers
 from pydantic_ai import Agent, AgentRunResult
 from pydantic_ai.toolsets import FunctionToolset
 
-from agentroster.components.descriptors import ComponentDescriptor, ComponentOptions
+from agentroster.components.descriptors import ComponentDescriptor, ComponentOptions, check_options
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.policies import AgentModelPolicy
 from agentroster.errors import InvalidDefinition, TypeMismatch
@@ -27,6 +27,8 @@ class Prompt:
     """A prompt with keywords for `Agent.run`. It is no dict, so that JSON from a request can never set `deps`."""
 
     def __init__(self, user_prompt: Any = None, **keywords: Any) -> None:
+        if not isinstance(keywords.get("model"), str | None):
+            raise TypeMismatch("model= is the name of a registered model")
         self.keywords = {"user_prompt": user_prompt, **keywords}
 
 
@@ -68,7 +70,7 @@ def adapt(
         raise InvalidDefinition(f"adapt takes a Pydantic AI Agent or a provider of one, not a {type(agent).__name__}")
     asked = freeze_strings("tools", options.get("tools", ()))
     parse_names(asked)
-    policy = options.get("model_policy")
+    policy = check_options(options).get("model_policy")
     described: dict[str, Any] = {"models": policy.words() if policy else None, "tools": asked}
     if isinstance(agent, Agent):
         own = (name for each in agent.toolsets if isinstance(each, FunctionToolset) for name in each.tools)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, UserPromptPart
 from pydantic_ai.models import Model, infer_model
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
 
@@ -16,6 +18,7 @@ from agentroster.errors import NoModelAvailable, TypeMismatch
 from agentroster.models.resolver import ResolvedModel
 from agentroster.registry.registry import Registry
 from agentroster.scopes.position import locate_use
+from agentroster.scopes.scope import Scope
 from agentroster.testing.fakes import FakeModel
 
 
@@ -62,6 +65,9 @@ class Chooser:
 
     def identify(self, model: Model) -> Choice:
         """What is about to serve a request. An agent's own model, or `agent.override`, gets past no policy."""
+        scope, _ = locate_use(self.registry._app, self.registry._bound, "a model")
+        if is_restricted := scope.current_table().restricts_models():
+            _refuse_denied_parts(model, scope)
         if self.current and self.current.model is model:
             return self.current
         models = self.registry.models
@@ -72,8 +78,7 @@ class Chooser:
                 is_plain and models.get(each.id) is model
             ):
                 return Choice(model, each.id, known.provider or model.system, known.model_id or model.model_name)
-        scope, _ = locate_use(self.registry._app, self.registry._bound, "a model")
-        if scope.current_table().restricts_models():
+        if is_restricted:
             raise NoModelAvailable(
                 f"the agent's own model, {model.system}/{model.model_name}, is no registered model that may be used "
                 f"{scope.label}. Register it with that provider and model_id, or give the agent a model_policy",
@@ -81,6 +86,22 @@ class Chooser:
             )
         name = as_name(f"{model.system}/{model.model_name}") or "unregistered"
         return Choice(model, ComponentId(name, "model"), model.system, model.model_name)
+
+
+def _refuse_denied_parts(model: Model, scope: Scope) -> None:
+    """A registered object that the scope may not use stays forbidden under another name, or inside a wrapper."""
+    table = scope.current_table()
+    usable = [d.value for lookup in table.visible("model") for d in (lookup.declared, lookup.definition) if d]
+    for part in _parts(model):
+        if not any(part is value for value in usable) and any(part is d.value for d in table.definitions()):
+            raise NoModelAvailable(f"the agent's own model, or a part of its chosen one, may not be used {scope.label}")
+
+
+def _parts(model: Model) -> Iterator[Model]:
+    yield model
+    inner = model.models if isinstance(model, FallbackModel) else []
+    for each in [model.wrapped] if isinstance(model, WrapperModel) else inner:
+        yield from _parts(each)
 
 
 def _wraps(outer: Model, inner: Model) -> bool:

@@ -14,8 +14,10 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
 
 from agentroster.integrations.pydantic_ai.models import Choice
+from agentroster.registry.redaction import redaction_for
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import SpanBlock
+from agentroster.scopes.position import whereabouts
 
 _UNITS = ("cache_read_tokens", "cache_write_tokens", "input_audio_tokens", "output_audio_tokens")
 
@@ -35,9 +37,7 @@ class Reported(WrapperModel):
         async with self._span(messages) as span:
             if self._registry._reporter.bus.heard["model.delta"] and _streams(self.wrapped):
                 async with self.wrapped.request_stream(*request) as stream:
-                    async for event in stream:
-                        if text := _text_of(event):
-                            await self._registry.aemit("model.delta", self._choice.id, {"delta": text})
+                    await self._report_deltas(stream)
                 response = stream.get()
             else:
                 response = await self.wrapped.request(*request)
@@ -58,6 +58,18 @@ class Reported(WrapperModel):
                 yield stream
             self._account(span, stream.get())
 
+    async def _report_deltas(self, stream: StreamedResponse) -> None:
+        """Text that may be the start of a credential waits for the next chunk, so that redaction sees it whole."""
+        scope, held = whereabouts(self._registry._app, self._registry._bound), ""
+        secrets = redaction_for(scope, scope.last_table()).secrets
+        async for event in stream:
+            held += _text_of(event) or ""
+            if held and not any(_ends_inside(held, secret) for secret in secrets):
+                await self._registry.aemit("model.delta", self._choice.id, {"delta": held})
+                held = ""
+        if held:
+            await self._registry.aemit("model.delta", self._choice.id, {"delta": held})
+
     def _with_defaults(self, settings: ModelSettings | None) -> ModelSettings | None:
         return merge_model_settings(cast("ModelSettings | None", self._choice.defaults), settings)
 
@@ -73,6 +85,10 @@ class Reported(WrapperModel):
         # A server that reports no usage has not served for free.
         cost = self._registry.catalog.cost(choice.provider, choice.model_id, **usage) if any(usage.values()) else None
         span.payload.update(output=response.text, usage=usage, cost=cost, resolved_model=choice.record)
+
+
+def _ends_inside(text: str, secret: str) -> bool:
+    return any(text.endswith(secret[:size]) for size in range(1, min(len(secret), len(text) + 1)))
 
 
 def _streams(model: Model) -> bool:
