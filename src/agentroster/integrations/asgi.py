@@ -46,13 +46,15 @@ class RegistryMiddleware:
         if scope["type"] == "lifespan":
             await self._lifespan(scope, receive, send)
             return
-        async with AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(await self._run_for(scope))
-            except (UnknownTenant, HTTPException) as error:
-                await _refuse(error, scope, receive, send)
-            else:
+        entered = False
+        try:
+            async with await self._run_for(scope):
+                entered = True
                 await self._app(scope, receive, send)
+        except (UnknownTenant, HTTPException) as error:
+            if entered:
+                raise
+            await _refuse(error, scope, receive, send)
 
     async def _run_for(self, scope: Scope) -> Any:
         request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
@@ -60,7 +62,7 @@ class RegistryMiddleware:
         if tenant is None and self._registry.tenants.declared and not self._anonymous:
             raise UnknownTenant("the request names no tenant")
         named: dict[str, Any] = {} if tenant is None else {"tenant": tenant}
-        if (user := await _ask(self._user, request)) is not None:
+        if self._user and (user := await _ask(self._user, request)) is not None:
             named["user"] = user
         # Never a child: a server may start a request in the context of the one before it.
         return self._registry.run(parent=None, **named)
@@ -97,7 +99,7 @@ class RegistryMiddleware:
 
 async def _ask(identify: Identify | None, request: HTTPConnection) -> str | None:
     answer = identify(request) if identify else None
-    return await answer if inspect.isawaitable(answer) else answer
+    return answer if type(answer) is str or not inspect.isawaitable(answer) else await answer
 
 
 async def _refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
