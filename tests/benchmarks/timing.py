@@ -24,7 +24,7 @@ def report(title, samples, baseline):
     print(f"\n{title}")
     for name, times in samples.items():
         ratio = statistics.median(time / base for time, base in zip(times, samples[baseline], strict=True))
-        print(f"  {name:<46}{statistics.median(times) * 1e6:>10.2f} us{ratio:>8.2f} x {baseline}")
+        print(f"  {name:<46}{statistics.median(times) * 1e6:>10.2f} us{ratio:>8.3g} x {baseline}")
 
 
 def growth(fn, count):
