@@ -392,6 +392,7 @@ def test_a_module_imported_late_sees_no_tenant_either(shared, tmp_path, write, m
         ("instructions: &more be nice", "anchor"),
         ("instructions: Rule: be nice", "colon"),
         ("tools:\n\t- rag", "tab"),
+        ("```", "Markdown fence"),
         ("description:\xa0Helps\nhidden: true", "non-breaking space"),
     ],
 )

@@ -48,6 +48,8 @@ def _cause(lines: list[str], number: int, problem: str) -> str:
     line = lines[number] if number < len(lines) else ""
     if re.match(r" *\t", line):
         return ". Indent with spaces, not with a tab"
+    if line.startswith("```"):
+        return ". Remove the Markdown fence around it"
     if any("\xa0" in each for each in lines[max(number - 1, 0) : number + 1]):
         return ". There is a non-breaking space where a plain one belongs"
     return ". If the text has a colon in it, put it in quotes" if "mapping values" in problem else ""
