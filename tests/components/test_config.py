@@ -170,3 +170,14 @@ def test_no_id_is_made_until_one_is_read(shared, monkeypatch):
         assert made == []
         assert child.config is child.config
         assert len(made) == 2
+
+
+def test_version_1_with_a_single_model_policy_opens_whole():
+    stored = json.loads(SAMPLE.with_name("run_config_v1_one_policy.json").read_text())
+    written = json.loads(RunConfig.from_json(json.dumps(stored)).to_json())
+    assert (written.pop("model_policies"), {**written, "model_policy": None}) == ([], stored)
+    denying = RunConfig.from_json(json.dumps({**stored, "model_policy": {"denied_models": ["big"]}}))
+    assert denying.model_policy.denied_models == ("big",)
+    for damaged in (written, {**stored, "model_policies": []}):
+        with pytest.raises(InvalidDefinition):
+            RunConfig.from_json(json.dumps(damaged))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
 from pydantic_core import PydanticSerializationError, core_schema
 
 from agentroster.components.access import Patterns, intersect, unite
@@ -121,6 +121,15 @@ class _Stored(BaseModel):
     recursion_limit: int
     components: list[ComponentId]
     depth: NonNegativeInt
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_policy(cls, stored: Any) -> Any:
+        """Version 1 may have a single `model_policy` in place of the list."""
+        if not isinstance(stored, dict) or "model_policy" not in stored or "model_policies" in stored:
+            return stored
+        policy = stored.pop("model_policy")
+        return {**stored, "model_policies": [] if policy is None else [policy]}
 
 
 def brought(config: RunConfig) -> list[ComponentId]:
