@@ -60,8 +60,12 @@ class SchemaCheck:
         try:
             self(value)
         except ValidationError as error:
-            faults = "; ".join(": ".join(map(str, [*fault["loc"], fault["msg"]])) for fault in error.errors())
-            raise InvalidDefinition(f"{self._name} does not fit its schema {where}: {faults}") from None
+            raise InvalidDefinition(f"{self._name} does not fit its schema {where}: {misfits(error)}") from None
+
+
+def misfits(error: ValidationError) -> str:
+    """What a `SchemaCheck` found, on one line."""
+    return "; ".join(": ".join(map(str, [*fault["loc"], fault["msg"]])) for fault in error.errors())
 
 
 def _revealed(value: Any) -> Any:

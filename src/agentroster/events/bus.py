@@ -11,6 +11,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Protocol
 
+from blinker import ANY
+
 from agentroster.errors import InvalidDefinition, ListenerFailed, RedactionFailed
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter, Heading
@@ -66,6 +68,19 @@ class Receiver:
         raise NotImplementedError
 
 
+class Tap(Receiver):
+    """Hands each event to a function, at once."""
+
+    def __init__(
+        self, name: str, take: Callable[[RegistryEvent], None], filter: EventFilter | None, *, content: bool
+    ) -> None:
+        super().__init__(name, filter, content=content, redact=None)
+        self.take = take
+
+    def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
+        self.take(event)
+
+
 class _Heard(dict[str, bool]):
     def __init__(self, work_out: Callable[[str], bool]) -> None:
         self._work_out = work_out
@@ -98,6 +113,15 @@ class Bus:
                 self._signals[kind] = signal = EventSignal(kind, self._changed)
                 self._patterns = [*self._patterns, signal] if "*" in kind else self._patterns
             return self._signals[kind]
+
+    def attach(self, receiver: Receiver, sender: str | None = None) -> None:
+        """Have it hear one audience's events, or else everyone's."""
+        self.note_interest(receiver.filter, +1)
+        self.subscriptions.connect(receiver, ANY if sender is None else sender)
+
+    def detach(self, receiver: Receiver) -> None:
+        self.subscriptions.disconnect(receiver)
+        self.note_interest(receiver.filter, -1)
 
     def note_interest(self, filter: EventFilter, change: int) -> None:
         """Count a receiver in (+1) or out (-1)."""

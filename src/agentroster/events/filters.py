@@ -82,13 +82,19 @@ class EventFilter:
 
     def select(self, events: Iterable[RegistryEvent]) -> Iterator[RegistryEvent]:
         """The matching events of a stored stream."""
+        return filter(self.follower(), events)
+
+    def follower(self) -> Callable[[RegistryEvent], bool]:
+        """Like `matches`, for events in their order, from which it learns the runs inside `run_id`."""
         family, unbound = {self.run_id}, replace(self, run_id=None)
-        for event in events:
+
+        def matches(event: RegistryEvent) -> bool:
             if self.run_id and event.run and event.run.parent_run_id in family:
                 family.add(event.run.run_id)
             descends = self.run_id and event.run and event.run.run_id in family
-            if (unbound if descends else self).matches(event):
-                yield event
+            return (unbound if descends else self).matches(event)
+
+        return matches
 
 
 @lru_cache(maxsize=4096)

@@ -39,6 +39,11 @@ def level_of(kind: str) -> Level:
     return LEVELS.get(kind) or ("error" if kind.endswith("failed") else "info")
 
 
+def prefix_of(kind: str) -> str:
+    """What a span's events have in common: `graph.node_` for `graph.node_started`."""
+    return kind.removesuffix("started").removesuffix("completed").removesuffix("failed")
+
+
 def is_bookkeeping(kind: str) -> bool:
     """Whether the registry itself reports this kind, about itself."""
     return kind in LEVELS and (kind.startswith(("registry.", "listener.", "catalog.")) or kind.endswith("registered"))

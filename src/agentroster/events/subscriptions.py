@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Self
 
 import anyio.lowlevel
-from blinker import ANY
 
 from agentroster.errors import EventQueueFull, ScopeError
 from agentroster.events.bus import Blocked, Bus, Hook, Receiver
@@ -49,8 +48,7 @@ class Subscription(Receiver):
             raise ScopeError("a subscription is entered once. Call subscribe() again")
         sender = self._bind(self)
         self._entered = True
-        self._bus.note_interest(self.filter, +1)
-        self._bus.subscriptions.connect(self, ANY if sender is None else sender)
+        self._bus.attach(self, sender)
         return self
 
     async def __aexit__(self, *details: object) -> None:
@@ -60,8 +58,7 @@ class Subscription(Receiver):
         """Hear no more. Iteration ends after the events that are queued."""
         if self._entered and not self.queue.closed:
             self.queue.close()
-            self._bus.subscriptions.disconnect(self)
-            self._bus.note_interest(self.filter, -1)
+            self._bus.detach(self)
 
     def __aiter__(self) -> Self:
         return self

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from agentroster.events.envelope import RegistryEvent
+from agentroster.events.kinds import prefix_of
 
 _ENDS = ("completed", "failed")
 _SPANS = ("run.", "agent.", "graph.", "graph.node_", "tool.", "model.")
@@ -36,7 +37,7 @@ class Node:
         event = self.started or self.ended
         if event is None:
             return "run" if self.is_run else "span"
-        kind = _prefix(event.kind)[:-1]
+        kind = prefix_of(event.kind)[:-1]
         if event.component is None:
             return kind
         return event.component if kind == event.component.kind else f"{kind} {event.component}"
@@ -160,10 +161,6 @@ def _why(event: RegistryEvent) -> str:
     return f" ({': '.join(str(event.payload[key]) for key in ('source', 'detail') if key in event.payload)})"
 
 
-def _prefix(kind: str) -> str:
-    return kind.removesuffix("started").removesuffix("completed").removesuffix("failed")
-
-
 def _is_run(id: str, event: RegistryEvent) -> bool:
     return event.run is not None and event.run.run_id == id
 
@@ -176,8 +173,8 @@ def _closes(event: RegistryEvent, node: Node) -> bool:
     if node.ended or not event.kind.endswith(_ENDS):
         return False
     if node.started is None:
-        return _prefix(event.kind) in _SPANS
-    return _prefix(event.kind) == _prefix(node.started.kind) and event.component == node.started.component
+        return prefix_of(event.kind) in _SPANS
+    return prefix_of(event.kind) == prefix_of(node.started.kind) and event.component == node.started.component
 
 
 def _parent_run(node: Node) -> str | None:

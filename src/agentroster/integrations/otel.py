@@ -13,6 +13,7 @@ except ImportError as error:
 
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
+from agentroster.events.kinds import prefix_of
 from agentroster.providers.sources import Component
 
 _OPERATIONS = {"agent": "invoke_agent", "graph": "invoke_workflow", "tool": "execute_tool", "model": "chat"}
@@ -41,7 +42,7 @@ class _Spans:
     def __call__(self, event: RegistryEvent) -> None:
         if event.run is None:
             return
-        prefix = event.kind.removesuffix("started").removesuffix("completed").removesuffix("failed")
+        prefix = prefix_of(event.kind)
         if event.id == event.run.span_id:
             parent = self._open.get(event.parent)
             span = self._tracer.start_span(

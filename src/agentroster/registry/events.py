@@ -7,8 +7,7 @@ from typing import Literal
 from blinker import NamedSignal
 
 from agentroster.errors import InvalidDefinition, ScopeError
-from agentroster.events.bus import Blocked, Hook, Receiver
-from agentroster.events.envelope import RegistryEvent
+from agentroster.events.bus import Hook, Tap
 from agentroster.events.filters import EventFilter
 from agentroster.events.log import EventLog
 from agentroster.events.queues import DEFAULT_BUFFER, Overflow
@@ -17,15 +16,6 @@ from agentroster.registry.reporter import Reporter, audiences
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.position import ambient, locate
 from agentroster.scopes.scope import Scope
-
-
-class _Recorder(Receiver):
-    def __init__(self, log: EventLog, content: bool) -> None:
-        super().__init__("the event log", None, content=content, redact=None)
-        self.log = log
-
-    def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
-        self.log.append(event)
 
 
 class Events:
@@ -57,10 +47,10 @@ class Events:
         """Append every event to `log` from now on. A second call for the same log changes nothing."""
         self._require_app("record()")
         with self._app.lock:
-            if not any(getattr(each, "log", None) is log for each in self._bus.subscriptions.snapshot()):
-                recorder = _Recorder(log, content)
-                self._bus.note_interest(recorder.filter, +1)
-                self._bus.subscriptions.connect(recorder)
+            if not any(
+                isinstance(each, Tap) and each.take == log.append for each in self._bus.subscriptions.snapshot()
+            ):
+                self._bus.attach(Tap("the event log", log.append, None, content=content))
 
     def subscribe(
         self,

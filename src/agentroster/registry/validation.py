@@ -107,6 +107,7 @@ def _dangling(scope: Scope) -> _Found:
     native = {
         ComponentId(x, "tool").key for d in table.definitions() for x in d.options.get("tools", ()) if "*" not in x
     }
+    nameable = keys | native
     for old in table.aliases():
         new = table.follow(old)[-1]
         if new not in (ids if new.version else keys):
@@ -115,7 +116,7 @@ def _dangling(scope: Scope) -> _Found:
     for name, lists in () if layer.resolver else (("allow", layer.allow), ("deny", layer.deny)):
         for view, patterns in lists.items():
             for id in (ComponentId(pattern, KINDS[view]) for pattern in patterns if "*" not in pattern):
-                if table.follow(id)[-1].key not in keys | native:
+                if table.follow(id)[-1].key not in nameable:
                     hint = did_you_mean(id.ref, (known.ref for known in ids if known.kind == id.kind))
                     message = f"{name} names {id.label} {scope.label}, which is not registered.{hint}"
                     yield (scope, name, id), ComponentNotFound(message)

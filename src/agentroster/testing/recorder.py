@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from agentroster.components.ids import ComponentId
-from agentroster.events.bus import Blocked, Receiver
+from agentroster.events.bus import Tap
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.kinds import LEVELS
@@ -68,24 +68,15 @@ def _wanted(kind: str, component: str | None) -> str:
     return f"{kind} of {component}" if component else kind
 
 
-class _Tap(Receiver):
-    events: list[RegistryEvent]
-
-    def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
-        self.events.append(event)
-
-
 class EventRecorder(Seen):
     """Records every tenant's events, in every thread, from now until `close()` or the end of its `with` block."""
 
     def __init__(self, registry: Registry, filter: EventFilter | None = None, *, content: bool = False) -> None:
         super().__init__(registry, [])
         self._bus = registry._reporter.bus
-        self._tap = _Tap("the recorder", filter, content=content, redact=None)
-        self._tap.events = self.events
+        self._tap = Tap("the recorder", self.events.append, filter, content=content)
         self._recording = True
-        self._bus.note_interest(self._tap.filter, +1)
-        self._bus.subscriptions.connect(self._tap)
+        self._bus.attach(self._tap)
 
     def __enter__(self) -> Self:
         return self
@@ -96,8 +87,7 @@ class EventRecorder(Seen):
     def close(self) -> None:
         if self._recording:
             self._recording = False
-            self._bus.subscriptions.disconnect(self._tap)
-            self._bus.note_interest(self._tap.filter, -1)
+            self._bus.detach(self._tap)
 
     @property
     def tree(self) -> RunTree:

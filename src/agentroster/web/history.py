@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from datetime import datetime
 from decimal import Decimal
+from itertools import chain
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
 from agentroster.events.envelope import RegistryEvent, RunInfo
+from agentroster.events.filters import EventFilter
 from agentroster.events.kinds import is_bookkeeping
 from agentroster.events.tree import RunTree
 from agentroster.events.views import Usage
@@ -36,20 +38,6 @@ class Run(BaseModel):
     cost_complete: bool
 
 
-class Family:
-    """A run and those inside it, learnt from events in their order."""
-
-    def __init__(self, id: str) -> None:
-        self._ids = {id}
-
-    def takes(self, event: RegistryEvent) -> bool:
-        run = event.run
-        if run is None or self._ids.isdisjoint((run.run_id, run.parent_run_id, run.root_run_id)):
-            return False
-        self._ids.add(run.run_id)
-        return True
-
-
 @routes.get("/runs")
 async def runs(service: Served, caller: Caller, before: str | None = None, limit: Limit = 50) -> Paged[Run]:
     """The newest first."""
@@ -67,10 +55,8 @@ async def events(
     service: Served, caller: Caller, id: str, after: str | None = None, limit: Limit = 500
 ) -> Paged[RegistryEvent]:
     """Those of a run and of the runs inside it, the oldest first."""
-    family = Family(id)
-    found: list[RegistryEvent] = []
-    for events in (await _by_root(service.mirror, caller, lambda run: id in (run.run_id, run.root_run_id))).values():
-        found += filter(family.takes, events)
+    roots = await _by_root(service.mirror, caller, lambda run: id in (run.run_id, run.root_run_id))
+    found = list(EventFilter(run_id=id, min_level="trace").select(chain(*roots.values())))
     if not found:
         raise HTTPException(404, "no such run")
     # If `after` has left the log, all that remains is newer.

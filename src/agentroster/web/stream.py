@@ -13,7 +13,6 @@ from sse_starlette import EventSourceResponse
 from agentroster.errors import LogUnavailable
 from agentroster.events.filters import EventFilter
 from agentroster.web.access import Caller, Served, identify
-from agentroster.web.history import Family
 
 routes = APIRouter()
 
@@ -35,8 +34,7 @@ async def stream(
     last_event_id: Annotated[str | None, Header(max_length=200)] = None,
 ) -> EventSourceResponse:
     """Each message is an event. `position` only moves the id, and `gap` says that events were lost."""
-    wanted = EventFilter(kinds=kind, thread_id=thread_id)
-    family = None if run_id is None else Family(run_id)
+    wanted = EventFilter(kinds=kind, run_id=run_id, thread_id=thread_id).follower()
     start = last_event_id or (await service.log.head() if since == "now" else None)
 
     async def still_allowed() -> bool:
@@ -60,7 +58,7 @@ async def stream(
             if page.gap:
                 yield {"event": "gap", "data": "{}"}
             for id, event in page.entries:
-                if caller.sees(event) and (not family or family.takes(event)) and wanted.matches(event):
+                if caller.sees(event) and wanted(event):
                     yield {"id": id, "data": event.model_dump_json()}
                     await anyio.sleep(0)  # so that it learns when the client has gone
             if is_due or page.gap or not wait:  # not at each page, which would tell of other tenants' traffic

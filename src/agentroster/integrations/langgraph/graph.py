@@ -71,8 +71,9 @@ def adapt(
             raise InvalidDefinition(f"{role}= takes a name in stores, not a {type(name).__name__}")
 
     routes: dict[Path, Mapping[str, Any]] = {}
-    spare = next((ScopedCache(part.cache, OWNER.get) for path, part in walk(graph) if path and part.cache), None)
-    for path, part in walk(graph):
+    parts = list(walk(graph))
+    spare = next((ScopedCache(part.cache, OWNER.get) for path, part in parts if path and part.cache), None)
+    for path, part in parts:
         routes |= {(*path, node): named for node, named in routers(part).items()}
         if path:  # in place, because a node's function may hold the subgraph
             _isolate(part, OWNER.get)

@@ -19,7 +19,7 @@ from pydantic_core import to_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentroster.components.frozen import freeze_strings
-from agentroster.components.json_schema import SchemaCheck
+from agentroster.components.json_schema import SchemaCheck, misfits
 from agentroster.errors import UnknownTenant
 from agentroster.integrations.asgi import Identify, RegistryMiddleware
 from agentroster.integrations.tools import OfferedTool, offered_tools, parse_names
@@ -120,8 +120,7 @@ class ToolServer:
             # Not left to `invoke`, whose `ValidationError` may as well come from inside the tool, with its data.
             SchemaCheck(name, tool.schema)(arguments)
         except ValidationError as error:
-            faults = "; ".join(": ".join(map(str, [*fault["loc"], fault["msg"]])) for fault in error.errors())
-            return _failure(f"Invalid arguments for {name}: {faults}")
+            return _failure(f"Invalid arguments for {name}: {misfits(error)}")
         try:
             return _result(await self._registry.tools.invoke(tool.ref, arguments))
         except ToolError as error:

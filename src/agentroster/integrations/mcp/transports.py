@@ -32,7 +32,7 @@ def stdio(
 ) -> Component[Session]:
     """A server that runs as a child process. Of this process's environment it gets only the SDK's short list."""
     env = env or {}
-    return _source(_stdio_session, _values([command, *args]), tuple(env), _values(env.values()), timeout)
+    return _source(_stdio_session, _values([command, *args]), tuple(env), _values(env.values()), timeout=timeout)
 
 
 def http(
@@ -43,13 +43,13 @@ def http(
     if token is not None and "authorization" in map(str.lower, headers):
         raise InvalidDefinition("an MCP server takes a token or an Authorization header, not both")
     address = _values([url] if token is None else [url, token])
-    return _source(_http_session, address, tuple(headers), _values(headers.values()), timeout)
+    return _source(_http_session, address, tuple(headers), _values(headers.values()), timeout=timeout)
 
 
-def _source(factory: Any, *arguments: Any) -> Component[Any]:
-    if not (isinstance(timeout := arguments[-1], int | float) and timeout > 0):
+def _source(factory: Any, *arguments: Any, timeout: float) -> Component[Any]:
+    if not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidDefinition(f"timeout is a positive number of seconds, not {timeout!r}")
-    return Component(providers.Factory(factory, *arguments), lifetime="app")
+    return Component(providers.Factory(factory, *arguments, timeout), lifetime="app")
 
 
 def _values(values: Iterable[Text]) -> providers.Callable[Any]:

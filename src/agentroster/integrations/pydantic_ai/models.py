@@ -91,10 +91,10 @@ class Chooser:
 def _refuse_denied_parts(model: Model, scope: Scope) -> None:
     """A registered object that the scope may not use stays forbidden under another name, or inside a wrapper."""
     table = scope.current_table()
-    usable = [d.value for lookup in table.visible("model") for d in (lookup.declared, lookup.definition) if d]
-    for part in _parts(model):
-        if not any(part is value for value in usable) and any(part is d.value for d in table.definitions()):
-            raise NoModelAvailable(f"the agent's own model, or a part of its chosen one, may not be used {scope.label}")
+    usable = {id(d.value) for lookup in table.visible("model") for d in (lookup.declared, lookup.definition) if d}
+    others = {id(part) for part in _parts(model)} - usable
+    if others and any(id(definition.value) in others for definition in table.definitions()):
+        raise NoModelAvailable(f"the agent's own model, or a part of its chosen one, may not be used {scope.label}")
 
 
 def _parts(model: Model) -> Iterator[Model]:
