@@ -7,7 +7,17 @@ from dependency_injector import providers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
-from pydantic_ai import Agent, ModelResponse, RetryPromptPart, RunContext, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    DeferredToolRequests,
+    ModelResponse,
+    RetryPromptPart,
+    RunContext,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+)
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
@@ -234,3 +244,13 @@ async def test_a_credential_that_is_split_over_chunks_is_redacted(shared):
     await answer(shared, "a", tenant="acme")
     deltas = [event.payload["delta"] for event in events if event.kind == "model.delta"]
     assert deltas == ["It is ", "[redacted] or ", "not, ", "a"]
+
+
+async def test_a_tool_that_waits_for_approval_has_not_failed(registry, recorder):
+    def pay():
+        raise ApprovalRequired
+
+    agent = Agent(calling("pay"), tools=[pay], output_type=[str, DeferredToolRequests])
+    registry.agents.register("a", adapt(agent))
+    assert [call.tool_name for call in (await answer(registry, "a")).approvals] == ["pay"]
+    assert recorder.never("*.failed").saw("tool.completed", "pay").event.payload == {"interrupted": True}

@@ -270,3 +270,28 @@ def test_serving_prints_a_loopback_url_with_a_token(command):
         finally:
             server.send_signal(signal.SIGINT)
     assert server.returncode == 0
+
+
+def test_a_denied_component_is_not_named_as_a_dependency():
+    registry = Registry({"acme": Tenant(deny={"tools": ["refund"]})})
+    registry.tools.register("refund", dict)
+    registry.agents.register("a", str, dependencies=["tool:refund"])
+    with TestClient(create_app(registry, authorize)) as client:
+        assert "refund" not in client.get("/registry/components", headers={"x-who": "acme"}).text
+        assert "refund" in client.get("/registry/components", headers={"x-who": "operator"}).text
+
+
+def test_two_apps_on_one_log_record_each_event_once(registry):
+    create_app(registry, authorize, log=(log := MemoryLog()))
+    with TestClient(create_app(registry, authorize, log=log), headers={"x-who": "acme"}) as client:
+        run_id = client.post("/agents/echo/invoke", json={"input": 1}).json()["run_id"]
+        assert len(client.get(f"/runs/{run_id}/events").json()["items"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("needed", "module", "extra"), [("fastapi", "web", "web"), ("opentelemetry", "integrations.otel", "otel")]
+)
+def test_importing_without_the_extra_says_what_to_install(needed, module, extra):
+    code = f"import sys; sys.modules[{needed!r}] = None; import agentroster.{module}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert f"agentroster[{extra}]" in result.stderr
