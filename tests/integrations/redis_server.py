@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -68,6 +69,11 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def threads():
+    """The adapter's. One that `close` has given up on ends by itself, after its pause between attempts."""
+    return [thread for thread in threading.enumerate() if thread.name.startswith("agentroster-redis")]
 
 
 def event(id, **fields):

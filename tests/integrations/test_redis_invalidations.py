@@ -4,7 +4,7 @@ import pytest
 
 from agentroster import Registry, Tenant
 from agentroster.integrations.redis import share_invalidations
-from tests.integrations.redis_server import PASSWORD, running, until
+from tests.integrations.redis_server import PASSWORD, running, threads, until
 
 CHANNEL = "agentroster:invalidations:0"
 
@@ -117,6 +117,7 @@ def test_leaving_with_unsent_invalidations_is_logged(server, one, caplog):
     with share_invalidations(one, server.url, close_timeout=0.01):
         one.tenants.invalidate("acme")
     assert "left unsent" in caplog.text
+    until(lambda: not threads())
 
 
 def test_a_message_that_cannot_be_read_reloads_every_tenant(server, one):

@@ -13,7 +13,7 @@ import redis
 
 from agentroster.errors import InvalidDefinition, LogUnavailable
 from agentroster.integrations.redis import RedisLog
-from tests.integrations.redis_server import PASSWORD, PATIENCE, event, fill, ids, running, until
+from tests.integrations.redis_server import PASSWORD, PATIENCE, event, fill, ids, running, threads, until
 
 pytestmark = pytest.mark.anyio
 
@@ -39,7 +39,7 @@ def test_closing_writes_what_is_buffered_and_ends_the_threads(server):
         for number in range(1000):
             log.append(event(number))
     assert (stored(server), log.dropped) == ([str(number) for number in range(1000)], 0)
-    assert [thread for thread in threading.enumerate() if thread.name.startswith("agentroster-redis")] == []
+    assert threads() == []
     log.append(event("late"))
     assert log.dropped == 1
     with pytest.raises(LogUnavailable, match="closed"):
@@ -53,6 +53,7 @@ def test_closing_gives_up_on_a_dead_redis_and_counts_what_is_left(server):
             log.append(event(number))
     log.close()
     assert log.dropped == 300
+    until(lambda: not threads())
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
