@@ -4,14 +4,15 @@ import operator
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
 from dependency_injector import providers
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.anyio
 
 ANN = {"tenant": "acme", "user": "ann", "thread_id": "t"}
 OTHERS = [{**ANN, "tenant": "globex"}, {**ANN, "user": "bob"}, {"tenant": "acme", "thread_id": "t"}]
+FIXED = {"configurable": {"thread_id": "fixed"}}
 
 
 @pytest.fixture
@@ -146,17 +148,117 @@ async def test_history_update_and_delete_keep_to_the_callers_thread(shared, save
         assert [state.values["log"] for state in await flow.aget_state_history(limit=2)] == [["a"], ["a"]]
 
 
-async def test_a_subgraph_on_a_thread_of_its_own_is_isolated_and_still_works_alone(shared, saver):
+async def test_a_subgraph_on_a_thread_of_its_own_is_isolated(shared, saver):
     memory = single(lambda state: {}).compile(saver)
-    thread = {"configurable": {"thread_id": "fixed"}}
 
     async def node(state):
-        return await memory.ainvoke({"log": [shared.config.tenant]}, thread)
+        return await memory.ainvoke({"log": [shared.config.tenant]}, FIXED)
 
     shared.graphs.register("flow", adapt(single(node).compile()))
     answers = [(await invoke(shared, {"tenant": tenant}))["log"] for tenant in ("acme", "globex", "acme")]
     assert answers == [["acme"], ["globex"], ["acme", "acme"]]
-    assert await memory.ainvoke({"log": ["alone"]}, thread) == {"log": ["alone"]}
+
+
+async def test_a_subgraph_still_works_alone_where_there_are_no_tenants(registry, saver):
+    memory = single(lambda state: {}).compile(saver)
+    registry.graphs.register("flow", adapt(single(memory).compile()))
+    await invoke(registry, {})
+    await memory.ainvoke({"log": ["first"]}, FIXED)
+    assert await memory.ainvoke({"log": ["second"]}, FIXED) == {"log": ["first", "second"]}
+
+
+@pytest.mark.parametrize("other", [{"tenant": "globex"}, {"user": "bob"}, {"parent": None}])
+@pytest.mark.parametrize("use", ["store", "subgraph", "subgraph on its own thread", "cached subgraph"])
+async def test_a_node_cannot_use_its_graphs_storage_in_someone_elses_run(shared, saver, other, use):
+    ran, memory = [], InMemoryStore()
+    builder = single(lambda state: ran.append(state), cache_policy=CachePolicy())
+    inner = builder.compile(saver if "thread" in use else None, cache=InMemoryCache() if "cached" in use else None)
+
+    async def node(state, *, store: BaseStore):
+        if "cached" in use:
+            await inner.ainvoke(state)
+            ran.clear()
+        async with shared.run(**other):
+            if use == "store":
+                await store.aput(("notes",), "k", {"of": "someone else"})
+            else:
+                await inner.ainvoke(state, FIXED if "thread" in use else None)
+
+    shared.graphs.register("flow", adapt(single(node).compile(store=memory)))
+    with pytest.raises(ScopeError, match="another tenant or user"):
+        await invoke(shared, ANN)
+    assert (ran, memory.list_namespaces(), [saved async for saved in saver.alist(None)]) == ([], [], [])
+
+
+async def test_a_task_that_is_called_in_someone_elses_run_is_not_cached_for_the_caller(shared):
+    @task(cache_policy=CachePolicy())
+    async def whose():
+        return shared.config.tenant
+
+    @entrypoint(cache=InMemoryCache())
+    async def flow(input):
+        with suppress(ScopeError):
+            async with shared.run(tenant=input):
+                return await whose()
+
+    shared.graphs.register("flow", adapt(flow))
+    assert [await invoke(shared, ANN, tenant) for tenant in ("globex", "acme")] == [None, "acme"]
+
+
+async def test_a_node_may_invoke_a_graph_or_a_chain_in_someone_elses_run(shared):
+    def remember(state, *, store: BaseStore):
+        store.put(("notes",), shared.config.tenant, {})
+        return {"log": [item.key for item in store.search(())]}
+
+    async def node(state, *, store: BaseStore):
+        await store.aput(("notes",), "acme", {})
+        async with shared.run(tenant="globex"):
+            return await RunnableLambda(lambda answer: answer).ainvoke(await shared.graphs.invoke("inner", state))
+
+    memory = InMemoryStore()
+    shared.graphs.register("inner", adapt(single(remember).compile(store=memory)))
+    shared.graphs.register("flow", adapt(single(node).compile(store=memory)))
+    assert await invoke(shared, ANN) == {"log": ["globex"]}
+
+
+async def test_a_tenants_store_serves_its_other_users_and_a_thread_that_it_is_handed_to(shared):
+    async def node(state, *, store: BaseStore):
+        async with shared.run(user="bob"):
+            await store.aput(("notes",), "k", {"by": "bob"})
+        return {"log": [without_context(store.get, ("notes",), "k").value]}
+
+    shared.graphs.register("flow", adapt(single(node).compile(store=InMemoryStore()), store_scope="tenant"))
+    assert await invoke(shared, ANN) == {"log": [{"by": "bob"}]}
+
+
+def without_context(fn, *args):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(fn, *args).result()
+
+
+async def test_a_graph_is_refused_in_a_thread_that_lacks_the_context(shared):
+    shared.graphs.register("flow", adapt(single(lambda state: {}).compile(store=InMemoryStore())))
+    async with shared.run(**ANN):
+        flow = await shared.graphs.aget("flow")
+        with pytest.raises(ScopeError, match="outside any run"):
+            without_context(asyncio.run, flow.ainvoke({"log": []}))
+
+
+@pytest.mark.parametrize("has", ["checkpointer", "store", "cache", "the node's config"])
+async def test_a_subgraph_is_refused_in_a_thread_that_lacks_the_context(shared, has):
+    def remember(state, runtime: Runtime):
+        if runtime.store:
+            runtime.store.put(("notes",), "k", state)
+
+    storage = {"checkpointer": InMemorySaver(), "store": InMemoryStore(), "cache": InMemoryCache()}
+    inner = single(remember, cache_policy=CachePolicy()).compile(**{has: storage[has]} if has in storage else {})
+
+    def node(state, config: RunnableConfig):
+        return without_context(inner.invoke, state, FIXED if has in storage else config)
+
+    shared.graphs.register("flow", adapt(single(node).compile()))
+    with pytest.raises(ScopeError, match="lacks the context"):
+        await invoke(shared, ANN)
 
 
 @pytest.mark.parametrize("place", ["stores", "compiled", "subgraph", "subgraph without checkpoints", "closure"])

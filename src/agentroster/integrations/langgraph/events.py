@@ -13,11 +13,9 @@ from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.types import Command, Send
 
-from agentroster.components.ids import ComponentId
 from agentroster.errors import ScopeError
-from agentroster.integrations.langgraph.keys import ON_READ
+from agentroster.integrations.langgraph.keys import ON_READ, OWNER, Owner
 from agentroster.integrations.langgraph.structure import Path
-from agentroster.registry.registry import Registry
 from agentroster.registry.spans import SpanBlock
 
 
@@ -34,8 +32,9 @@ class GraphEvents(GraphCallbackHandler):
     run_inline = True
     raise_error = True
 
-    def __init__(self, registry: Registry, id: ComponentId, routers: Mapping[Path, Mapping[str, Any]]) -> None:
-        self._registry, self._id, self._routers = registry, id, routers
+    def __init__(self, owner: Owner, routers: Mapping[Path, Mapping[str, Any]]) -> None:
+        self._owner, self._registry, self._id, self._routers = owner, owner.registry, owner.graph, routers
+        self._tasks: set[str | None] = {None}
         self._nodes: dict[UUID, _Node] = {}
         self._routing: dict[UUID, tuple[_Node, str]] = {}
         self._steps: dict[UUID | None, int] = {}
@@ -53,6 +52,7 @@ class GraphEvents(GraphCallbackHandler):
         **kwargs: Any,
     ) -> None:
         tags, metadata = tags or [], metadata or {}
+        self._check_task(metadata.get("langgraph_checkpoint_ns"))
         if not self._isolated:  # the first is the adapted graph itself
             self._isolated.add(run_id)
         ON_READ.set(partial(self._isolated.add, run_id))
@@ -90,6 +90,18 @@ class GraphEvents(GraphCallbackHandler):
         """End the nodes that LangGraph gave up without a callback, as it may when it is cancelled."""
         for run_id in reversed(list(self._nodes)):
             self.on_chain_error(error, run_id=run_id)
+
+    def _check_task(self, namespace: str | None) -> None:
+        """The result of a node or a `@task` is saved and cached as the owner's, so it must run as the owner."""
+        if namespace in self._tasks:  # a chain inside one has the same namespace, and saves nothing
+            return
+        if OWNER.get() is None:
+            raise ScopeError(
+                f"a node of {self._id.label} calls a graph in a thread that lacks the context. "
+                "Start the thread with asyncio.to_thread or contextvars.copy_context().run"
+            )
+        self._owner.check()
+        self._tasks.add(namespace)
 
     def _start_node(self, run_id: UUID, graph_run: UUID | None, metadata: Mapping[str, Any]) -> None:
         name, step = metadata["langgraph_node"], metadata["langgraph_step"]

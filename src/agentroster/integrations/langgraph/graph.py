@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, get_args
+from weakref import WeakSet
 
 from dependency_injector import providers
 from langchain_core.runnables import RunnableConfig
@@ -34,6 +36,7 @@ from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import PAUSES
+from agentroster.scopes.position import locate_use
 
 _STORAGE: dict[str, tuple[type, Any]] = {
     "checkpointer": (BaseCheckpointSaver, ScopedSaver),
@@ -42,6 +45,9 @@ _STORAGE: dict[str, tuple[type, Any]] = {
 }
 
 _CACHE = "__pregel_cache"  # LangGraph has no public way to hand a cache down
+
+_SERVING_TENANTS: WeakSet[Graph] = WeakSet()
+"""The subgraphs of the graphs that a registry with tenants has built."""
 
 PAUSES.append(GraphInterrupt)
 
@@ -72,17 +78,20 @@ def adapt(
 
     routes: dict[Path, Mapping[str, Any]] = {}
     parts = list(walk(graph))
-    spare = next((ScopedCache(part.cache, OWNER.get) for path, part in parts if path and part.cache), None)
+    subgraphs = [part for path, part in parts if path]
+    spare = next((part.cache for part in subgraphs if part.cache), None)
     for path, part in parts:
         routes |= {(*path, node): named for node, named in routers(part).items()}
         if path:  # in place, because a node's function may hold the subgraph
-            _isolate(part, OWNER.get)
+            _isolate(part, partial(_owner_of_subgraph, part))
         for node in part.nodes.values():
             for runnable in unwrapped(node.bound):
                 if isinstance(runnable, ToolNode):
                     gate(runnable)
 
     def build(registry: Registry, descriptor: ComponentDescriptor, context: Any, **storage: Any) -> ScopedGraph:
+        if registry.tenants.declared:
+            _SERVING_TENANTS.update(subgraphs)
         own = copy.copy(graph)
         for role, given in storage.items():
             if not isinstance(given, expected := _STORAGE[role][0]):
@@ -106,7 +115,7 @@ class ScopedGraph:
         store_scope: StoreScope,
         context: Any,
         routes: Mapping[Path, Mapping[str, Any]],
-        spare_cache: ScopedCache | None,
+        spare_cache: BaseCache[Any] | None,
     ) -> None:
         self._spare_cache = spare_cache  # a subgraph's, for when the graph has none
         self._graph, self._registry, self._id = graph, registry, id
@@ -114,8 +123,8 @@ class ScopedGraph:
 
     async def ainvoke(self, input: Any) -> Any:
         """`registry.graphs.invoke` calls this, and adds the child run, limits and middleware."""
-        events = GraphEvents(self._registry, self._id, self._routes)
         with self._scoped() as (graph, config):
+            events = GraphEvents(self._owner(), self._routes)
             try:
                 return await graph.ainvoke(input, {**config, "callbacks": [events]}, context=self._context)
             except BaseException as error:
@@ -140,18 +149,23 @@ class ScopedGraph:
             if isinstance(graph.checkpointer, ScopedSaver):
                 await graph.checkpointer.adelete_thread(config["configurable"]["thread_id"])
 
+    def _owner(self) -> Owner:
+        locate_use(self._registry._app, None, self._id.label)  # or every lost context would be one and the same owner
+        run = self._registry.config
+        return Owner(self._registry, self._id, run.tenant, run.user, self._store_scope)
+
     @contextmanager
     def _scoped(self) -> Iterator[tuple[Graph, RunnableConfig]]:
-        run = self._registry.config
+        owner, run = self._owner(), self._registry.config
         if self._graph.checkpointer and run.thread_id is None:
             raise ScopeError(f"{self._id.label} saves checkpoints, so it needs registry.run(thread_id=...)")
-        owner = Owner(self._registry, self._id, run.tenant, run.user, self._store_scope)
         graph = copy.copy(self._graph)
         _isolate(graph, lambda: owner)
         config = to_runnable_config(run)
         config["configurable"] |= unreserved(thaw(run.configurable))  # for nodes: `ScopedSaver` saves none of it
         # Every graph that a node calls inherits this, and would otherwise use its own cache for all tenants.
-        config["configurable"][_CACHE] = graph.cache or self._spare_cache
+        cache = graph.cache or self._spare_cache
+        config["configurable"][_CACHE] = cache and ScopedCache(cache, lambda: owner)
         # Called from another graph's node, LangGraph would hand this graph that one's checkpointer and store.
         ambient, token = var_child_runnable_config.set(None), OWNER.set(owner)
         try:
@@ -159,6 +173,17 @@ class ScopedGraph:
         finally:
             OWNER.reset(token)
             var_child_runnable_config.reset(ambient)
+
+
+def _owner_of_subgraph(subgraph: Graph) -> Owner | None:
+    """Use on its own looks just like a call from a node's thread, so where there are tenants both are refused."""
+    if (owner := OWNER.get()) is None and subgraph in _SERVING_TENANTS:
+        raise ScopeError(
+            f"the subgraph {subgraph.name!r} keeps tenants' data, and was called outside its adapted graph or in a "
+            "thread that lacks the context. Start the thread with asyncio.to_thread, or compile a second graph to "
+            "use on its own"
+        )
+    return owner
 
 
 def _isolate(graph: Graph, whose: Whose) -> None:

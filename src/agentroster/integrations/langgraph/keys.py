@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from agentroster.components.ids import ComponentId
+from agentroster.errors import ScopeError
 from agentroster.registry.registry import Registry
+from agentroster.scopes.position import whereabouts
 
 VERSION = 1
 
@@ -19,6 +21,8 @@ StoreScope = Literal["user", "tenant"]
 
 @dataclass(frozen=True, slots=True)
 class Owner:
+    """It gives no key in someone else's run. Nor does it give theirs, as the backend may be this tenant's own."""
+
     registry: Registry
     graph: ComponentId
     tenant: str | None
@@ -27,14 +31,29 @@ class Owner:
 
     def thread_key(self, thread_id: object) -> str:
         """Without the graph's version, so that a thread outlives an upgrade."""
+        self.check()
         name = self.graph.key.partition(":")[2]
         return _json("agentroster", VERSION, self.tenant, self.user, name, str(thread_id))
 
     def cache_label(self) -> str:
+        self.check()
         return self._label("cache", self.user, self.graph.ref)
 
     def store_label(self) -> str:
+        self.check(any_user=self.store_scope == "tenant")
         return self._label("store", self.user) if self.store_scope == "user" else self._label("store")
+
+    def check(self, *, any_user: bool = False) -> None:
+        """A thread without the context passes: what it was handed is bound to this owner, like a run's registry."""
+        here = whereabouts(self.registry._app, None).keeper
+        if here is self.registry._app:
+            return
+        run = here.config if here.closed else self.registry.config
+        if run.tenant != self.tenant or not (any_user or run.user == self.user):
+            raise ScopeError(
+                f"a node of {self.graph.label} uses a subgraph, a task or the store in a run of another tenant or "
+                "user. Register that work as a graph with adapt(), and invoke it in that run"
+            )
 
     def _label(self, *parts: str | None) -> str:
         # Hashed, because backends join labels with "." or ",", and match them as patterns or regardless of case.
@@ -48,7 +67,7 @@ ON_READ: ContextVar[Callable[[], None] | None] = ContextVar("agentroster.langgra
 """A scoped checkpointer calls it, which shows that the graph that has just started is isolated."""
 
 Whose = Callable[[], Owner | None]
-"""It gives `None` where a subgraph is used on its own, and then keys stay as they are."""
+"""It gives `None` where a subgraph that serves no tenants is used on its own, and then keys stay as they are."""
 
 
 def _json(*parts: str | int | None) -> str:
