@@ -10,8 +10,14 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode, ToolRuntime
 from langgraph.types import Command, interrupt
 
-from agentroster.errors import ComponentNotFound, DuplicateComponent, TypeMismatch
-from agentroster.integrations.langgraph import ScopedToolNode, adapt, scoped_tools
+from agentroster.errors import ComponentNotFound, DuplicateComponent, InvalidDefinition, TypeMismatch
+from agentroster.integrations.langgraph import (
+    ScopedToolNode,
+    adapt,
+    from_runnable_config,
+    scoped_tools,
+    to_runnable_config,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -137,6 +143,27 @@ async def test_a_sync_call_does_not_get_round_the_gate(desk):
     desk.graphs.register("flow", adapt(graph_of(node)))
     with pytest.raises(TypeMismatch, match="ainvoke"):
         await answer(desk, calling("shout", text="a"))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda desk: scoped_tools(["refund"]), "registry must be a Registry, not list"),
+        (lambda desk: scoped_tools(desk, native=[print]), "each tool in native must be a BaseTool"),
+        (lambda desk: scoped_tools(desk, native=shout), "native is a list of tools"),
+        (lambda desk: scoped_tools(desk, native=None), "native is a list of tools"),
+        (lambda desk: ScopedToolNode([shout]), "registry must be a Registry, not list"),
+        (lambda desk: ScopedToolNode(desk, native=shout), "native is a list of tools"),
+        (lambda desk: ScopedToolNode(desk, [shout]), "tools must be a list of strings"),
+        (lambda desk: to_runnable_config({}), "config must be a RunConfig, not dict"),
+        (lambda desk: from_runnable_config(desk.config), "config must be a Mapping, not RunConfig"),
+        (lambda desk: from_runnable_config({"configurable": ["a"]}), "configurable must be a Mapping, not list"),
+    ],
+)
+async def test_an_argument_of_the_wrong_type_is_named(desk, call, message):
+    async with desk.run(tenant="acme"):
+        with pytest.raises(InvalidDefinition, match=message):
+            await call(desk)
 
 
 async def test_two_tools_under_one_name_are_refused(desk):

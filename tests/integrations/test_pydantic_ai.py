@@ -23,8 +23,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
 from agentroster import AgentModelPolicy, Component, ComponentId, ModelResolverPolicy, Ref, Registry, Tenant
-from agentroster.errors import NoModelAvailable, TypeMismatch
-from agentroster.integrations.pydantic_ai import Prompt, adapt, build_agent
+from agentroster.errors import InvalidDefinition, NoModelAvailable, TypeMismatch
+from agentroster.integrations.pydantic_ai import Prompt, RegistryCapability, RegistryToolset, adapt, build_agent
 from agentroster.integrations.tools import wire_name
 from agentroster.sources import AgentFolder
 from agentroster.testing import FakeModel, FakeTool
@@ -118,6 +118,22 @@ async def test_each_tenant_is_offered_its_own_tools_and_deps():
         assert await answer(registry, "a", tenant=name) == f"I am key of {name} / key of {name}"
     with pytest.raises(TypeMismatch):
         await answer(registry, "a", {"user_prompt": "hi", "deps": "key of globex"}, tenant="acme")
+
+
+def test_validate_checks_only_the_tools_that_are_also_dependencies():
+    registry = Registry({"acme": Tenant(tools={"own": double}), "globex": Tenant(deny={"tools": ["double"]})})
+    registry.tools.register(double)
+    registry.agents.register("a", adapt(Agent(TestModel()), tools=["double", "own"]))
+    assert registry.validate() == []
+    registry.agents.register("b", adapt(Agent(TestModel()), tools=["duoble"], dependencies=["tool:duoble"]))
+    (problem,) = registry.validate()
+    assert 'Did you mean "double"?' in str(problem)
+
+
+@pytest.mark.parametrize("part", [RegistryCapability, RegistryToolset])
+def test_a_missing_registry_is_named(part):
+    with pytest.raises(InvalidDefinition, match="registry must be a Registry, not list"):
+        part(["refund"])
 
 
 def test_the_descriptor_names_models_and_tools(registry):

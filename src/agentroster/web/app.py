@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster.errors import InvalidDefinition, InvalidName, LogUnavailable, UnknownTenant
 from agentroster.events.log import EventLog, MemoryLog
+from agentroster.integrations.arguments import check_type
 from agentroster.registry.registry import Registry
 from agentroster.web import components, history, invoking, stream
 from agentroster.web.access import Authorize, Caller, Service
@@ -45,6 +46,7 @@ def create_app(
     max_body: int = 2**20,
 ) -> FastAPI:
     """An ASGI app to mount. From now on `log` gets the registry's events: summaries or, with `content`, all."""
+    check_type("registry", registry, Registry)
     if not callable(authorize):
         raise InvalidDefinition("authorize is a function from a request to an Access, or to None to refuse it")
 

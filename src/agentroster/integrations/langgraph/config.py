@@ -9,6 +9,7 @@ from langchain_core.runnables import RunnableConfig
 
 from agentroster.components.config import RunConfig
 from agentroster.errors import ScopeError
+from agentroster.integrations.arguments import check_type
 
 _RUN = "__agentroster_run"
 _RESERVED = ("__", "checkpoint_", "langgraph_")
@@ -16,6 +17,7 @@ _RESERVED = ("__", "checkpoint_", "langgraph_")
 
 def to_runnable_config(config: RunConfig) -> RunnableConfig:
     """Safe with any checkpointer: those save top-level strings and numbers, and only `thread_id` is one."""
+    check_type("config", config, RunConfig)
     identity = {name: getattr(config, name) for name in ("run_id", "root_run_id", "tenant", "user")}
     thread = {} if config.thread_id is None else {"thread_id": config.thread_id}
     runnable: RunnableConfig = {
@@ -30,7 +32,10 @@ def to_runnable_config(config: RunConfig) -> RunnableConfig:
 
 def from_runnable_config(config: RunnableConfig, *, tenant: str | None = None, user: str | None = None) -> RunConfig:
     """The `RunConfig` that it was made from, or else a new one with its settings, for `tenant` and `user`."""
-    configurable = config.get("configurable") or {}
+    check_type("config", config, Mapping)
+    configurable, metadata = config.get("configurable") or {}, config.get("metadata") or {}
+    check_type("configurable", configurable, Mapping)
+    check_type("metadata", metadata, Mapping)
     if isinstance(run := configurable.get(_RUN), RunConfig):
         if tenant not in (None, run.tenant) or user not in (None, run.user):
             raise ScopeError("the RunnableConfig was made from a run of another tenant or user")
@@ -41,7 +46,7 @@ def from_runnable_config(config: RunnableConfig, *, tenant: str | None = None, u
         user=user,
         thread_id=None if thread_id is None else str(thread_id),
         tags=tuple(config.get("tags") or ()),
-        metadata=unreserved(config.get("metadata") or {}),
+        metadata=unreserved(metadata),
         configurable=unreserved(configurable),
         max_concurrency=config.get("max_concurrency"),
     )

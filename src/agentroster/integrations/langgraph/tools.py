@@ -16,7 +16,8 @@ from langgraph.types import Command
 from pydantic_core import to_json
 
 from agentroster.components.frozen import freeze_strings, thaw
-from agentroster.errors import DuplicateComponent, TypeMismatch
+from agentroster.errors import DuplicateComponent, InvalidDefinition, TypeMismatch
+from agentroster.integrations.arguments import check_type
 from agentroster.integrations.langgraph.keys import OWNER
 from agentroster.integrations.tools import invoke_native, offered_tools, permits
 from agentroster.registry.registry import Registry
@@ -26,6 +27,7 @@ async def scoped_tools(
     registry: Registry, names: Iterable[str] | None = None, *, native: Iterable[BaseTool] = ()
 ) -> list[BaseTool]:
     """For `model.bind_tools`: those of `names` that the current scope has, and those of `native` that it permits."""
+    check_type("registry", registry, Registry)
     tools: dict[str, BaseTool] = {
         name: _Registered(
             name=name,
@@ -36,12 +38,19 @@ async def scoped_tools(
         )
         for name, tool in (await offered_tools(registry, names)).items()
     }
-    for own in native:
+    for own in _listed(native):
+        check_type("each tool in native", own, BaseTool)
         if own.name in tools:
             raise DuplicateComponent(f"a LangChain tool and a registered one are both offered as {own.name!r}")
         if own.ref in registry.tools if isinstance(own, _Registered) else permits(registry, own.name):
             tools[own.name] = own if isinstance(own, _Gated) else _Native.around(own, registry)
     return list(tools.values())
+
+
+def _listed(native: Iterable[BaseTool]) -> list[BaseTool]:
+    if isinstance(native, BaseTool | str) or not isinstance(native, Iterable):  # a tool iterates over its fields
+        raise InvalidDefinition(f"native is a list of tools, not a {type(native).__name__}")
+    return list(native)
 
 
 class _Gated(BaseTool):
@@ -134,7 +143,8 @@ class ScopedToolNode(_GatedNode):
     def __init__(
         self, registry: Registry, names: Iterable[str] | None = None, *, native: Iterable[BaseTool] = (), **options: Any
     ) -> None:
-        super().__init__(list(native), **options)
+        check_type("registry", registry, Registry)
+        super().__init__(_listed(native), **options)
         self._offered = registry, None if names is None else freeze_strings("tools", names)
 
     def _source(self) -> tuple[Registry, Sequence[str] | None]:

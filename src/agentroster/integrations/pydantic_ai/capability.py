@@ -14,6 +14,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from agentroster.components.policies import AgentModelPolicy
 from agentroster.errors import ScopeError
+from agentroster.integrations.arguments import check_type
 from agentroster.integrations.pydantic_ai.models import Chooser
 from agentroster.integrations.pydantic_ai.requests import Reported
 from agentroster.integrations.pydantic_ai.toolsets import CALLER, Gate
@@ -33,6 +34,9 @@ class RegistryCapability(AbstractCapability[Any]):
     _: KW_ONLY
     override: str | None = None
     previous: ResolvedModel | None = None
+
+    def __post_init__(self) -> None:
+        check_type("registry", self.registry, Registry)
 
     def get_model(self) -> Model | None:
         # A run needs some model before `for_run`, whose result makes the real choice.

@@ -15,6 +15,7 @@ from pydantic_core import SchemaValidator, core_schema
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.ids import ComponentId
 from agentroster.errors import ToolFailed
+from agentroster.integrations.arguments import check_type
 from agentroster.integrations.tools import invoke_native, offered_tools, permits
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import PAUSES
@@ -35,6 +36,7 @@ class RegistryToolset(AbstractToolset[Any]):
     """Those of `names` that the current scope has, or all that it lists. One instance serves every tenant."""
 
     def __init__(self, registry: Registry, names: Iterable[str] | None = None) -> None:
+        check_type("registry", registry, Registry)
         self._registry = registry
         self._names = None if names is None else freeze_strings("tools", names)
 

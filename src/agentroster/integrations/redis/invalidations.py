@@ -12,6 +12,7 @@ from threading import Condition, Thread
 from pydantic import BaseModel
 from redis import Redis
 
+from agentroster.integrations.arguments import check_type
 from agentroster.integrations.redis.client import RETRY_AFTER, TIMEOUT, Outage, channel, connect, logger
 from agentroster.integrations.redis.subscriber import Subscriber
 from agentroster.registry.registry import Registry
@@ -33,6 +34,7 @@ def share_invalidations(
 
     Enter it in each worker, after any fork. Redis need not be up.
     """
+    check_type("registry", registry, Registry)
     client, tenants, sender = connect(url), registry.tenants, secrets.token_hex(8)
     topic = channel(client, f"{name}:invalidations")
 
