@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ import anyio
 import pytest
 from pydantic import ValidationError
 
-from agentroster import Component, Ref, Registry, Required, Tenant
+from agentroster import Component, Ref, Registry, RegistryContainer, Required, Tenant
 from agentroster.errors import (
     ComponentNotFound,
     DuplicateComponent,
@@ -22,7 +23,16 @@ from agentroster.errors import (
     ScopeClosed,
     ScopeError,
 )
-from agentroster.integrations.mcp import ServerUnavailable, ToolFailed, add_tools, http, manifest_tools, stdio
+from agentroster.integrations.mcp import (
+    ServerUnavailable,
+    ToolFailed,
+    add_tools,
+    create_server,
+    http,
+    manifest_tools,
+    stdio,
+)
+from agentroster.integrations.tools import offered_tools
 from agentroster.sources import AgentFolder
 from tests.integrations import mcp_server
 from tests.integrations.mcp_http import serving
@@ -106,6 +116,43 @@ async def test_odd_and_colliding_names_map_back(registry):
             assert [await registry.tools.invoke(ref) for ref in refs] == names
             assert refs[1] == "hub/get_user"
             assert await add_tools(other, "hub") == refs[::-1]
+
+
+@once
+@pytest.mark.parametrize("layer", ["app", "run", "manifest"])
+async def test_a_denied_name_covers_the_tools_that_were_renamed_from_it(layer):
+    names, calls = ["get_user", "Get-User", "wipe all", "files/drop", "pay@2", "find one"], []
+    deny = {"tools": ["hub/get-user", "hub/wipe_all", "hub/files/*", "hub/pay"]}
+    registry = Registry(tenants={"acme": Tenant(deny=deny), "globex": Tenant()})
+
+    async def reach(tenant):
+        """The server's names for what the tenant is offered, and for what it can call."""
+        async with registry.run(tenant=tenant) as run, manifest_tools(run, servers if layer == "manifest" else {}):
+            if layer == "run":
+                await add_tools(run, "hub")
+            for tool in run.tools.list():
+                with suppress(ComponentNotFound):
+                    await run.tools.invoke(tool.id)
+            offered = [run.tools.describe(tool.ref) for tool in (await offered_tools(run)).values()]
+        called, calls[:] = {name for name, _ in calls}, []
+        return {tool.metadata.display_name for tool in offered}, called
+
+    with serving(web(names, calls=calls)) as url:
+        servers = {"hub": {"url": url}}
+        registry.stores.register("hub", http(url))
+        async with registry:
+            if layer == "app":
+                await add_tools(registry, "hub")
+            assert await reach("acme") == ({"find one"}, {"find one"})
+            assert await reach("globex") == (set(names), set(names))
+
+
+@once
+async def test_an_allowed_name_admits_only_the_tool_that_has_it(registry):
+    with serving(web(["get_user", "Get-User"])) as url:
+        registry.stores.register("hub", http(url))
+        async with registry, registry.run(allow={"tools": ["hub/get_user"]}) as run:
+            assert await add_tools(run, "hub") == ["hub/get_user"]
 
 
 async def test_no_call_carries_another_tenants_token(shared, url):
@@ -421,6 +468,46 @@ async def test_a_folders_agent_uses_its_manifests_servers(shared, url, tmp_path)
                 assert await shared.agents.invoke("finder") == f"found by {key}"
 
 
+@once
+async def test_an_edited_server_closes_when_no_agent_or_run_needs_it(registry, url, tmp_path):
+    def builder(manifest, registry):
+        async def agent(pause):
+            async with manifest_tools(registry, manifest.mcp_servers):
+                before = await registry.tools.invoke("hub/whoami")
+                if pause:
+                    await pause()
+                assert await registry.tools.invoke("hub/whoami") == before
+                return before["pid"]
+
+        return agent
+
+    def write(name, token, text=""):
+        server = {"command": sys.executable, "args": [SCRIPT], "env": {"TOKEN": token}}
+        (tmp_path / name).mkdir(exist_ok=True)
+        manifest = {"id": name, "name": name, "instructions": text, "mcp_servers": {"hub": server}}
+        (tmp_path / name / "agent.yaml").write_text(json.dumps(manifest))
+        assert not folder.refresh().problems
+
+    async def edit_the_other():
+        write("two", "new")
+        async with registry.run(parent=None):
+            assert await registry.agents.invoke("two") == new
+
+    folder = AgentFolder(registry, tmp_path, builder=builder, trusted=True)
+    async with registry:
+        write("one", "old")
+        write("two", "old")
+        old = await registry.agents.invoke("one")
+        assert await registry.agents.invoke("two") == old
+        write("one", "new")
+        new = await registry.agents.invoke("one")
+        assert await registry.agents.invoke("two", edit_the_other) == old != new
+        write("one", "new", "Be brief.")
+        assert await registry.agents.invoke("one") == new
+        assert not is_running(old)
+        assert len(vars(registry)["_mcp_servers"]) == 1
+
+
 async def test_a_manifests_servers_need_a_run_where_there_are_tenants(shared, url):
     with pytest.raises(ScopeError, match="outside any run"):
         await manifest_tools(shared, {"hub": {"url": url}}).__aenter__()
@@ -445,6 +532,28 @@ async def test_bad_settings_say_where(shared, servers, message):
     async with shared, shared.run(tenant="acme"):
         with pytest.raises(InvalidDefinition, match=message):
             await manifest_tools(shared, servers).__aenter__()
+
+
+@once
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda registry: stdio("x", env=["A=1"]), "env must be a Mapping, not list"),
+        (lambda registry: stdio("x", env={1: "a"}), "each name in env must be a str, not int"),
+        (lambda registry: http("x", headers=[("A", "1")]), "headers must be a Mapping, not list"),
+        (lambda registry: http("x", token="t", headers={b"A": "1"}), "each name in headers must be a str, not bytes"),
+        (lambda registry: create_server("crm"), "registry must be a Registry, not str"),
+        (lambda registry: create_server(RegistryContainer()), r"Pass its registry\(\)"),
+        (lambda registry: create_server(registry, name=None), "name must be a str, not NoneType"),
+        (lambda registry: add_tools(registry.tools, "hub"), "registry must be a Registry, not View"),
+        (lambda registry: add_tools(registry, "hub", via="acme"), "via must be a Registry, not str"),
+        (lambda registry: manifest_tools(None, {}).__aenter__(), "registry must be a Registry"),
+        (lambda registry: manifest_tools(registry, ["hub"]).__aenter__(), "mcp_servers must be a mapping, not list"),
+    ],
+)
+async def test_an_argument_of_the_wrong_type_is_named(registry, call, message):
+    with pytest.raises(InvalidDefinition, match=message):
+        await call(registry)
 
 
 def test_importing_without_mcp_says_what_to_install():

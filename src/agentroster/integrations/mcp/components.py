@@ -5,13 +5,17 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from mcp.types import Tool
 
 from agentroster.components.ids import MAX_LENGTH, ComponentId
+from agentroster.errors import ComponentNotFound, InvalidName
+from agentroster.integrations.arguments import check_type
 from agentroster.integrations.mcp.sessions import Session
+from agentroster.integrations.tools import RENAMED_FROM, denies, scope_of
 from agentroster.providers.sources import Component
 from agentroster.registry.batches import Batches
 from agentroster.registry.registry import Registry
@@ -28,42 +32,55 @@ async def add_tools(registry: Registry, server: str, *, via: Registry | None = N
     They go to the layer that `registry.tools.register` writes to, and are listed with that layer's
     credentials. To publish the list that one run sees instead, pass that run as `via`.
     """
+    check_type("registry", registry, Registry)
     store, batch = ComponentId(server, "store"), Batches(registry)
-    lister = via or (registry if registry._bound else registry.root)
+    lister = (registry if registry._bound else registry.root) if via is None else via
+    check_type("via", lister, Registry)
     tools = await (await lister.stores.aget(store, Session)).list_tools()
     find = partial(batch.registry.stores.aget, store, Session)
-    sources = admitted(registry, tool_sources(store.spelling, tools, find, dependencies=[store]))
+    sources = tool_sources(registry, store.spelling, tools, find, dependencies=[store])
     batch.commit(sources)
     return [id.ref for id in sources]
 
 
-def tool_sources(namespace: str, tools: Iterable[Tool], find: FindSession, **options: Any) -> dict[ComponentId, Any]:
-    by_name = {tool.name: tool for tool in tools}
-    ids = _ids(namespace, by_name)
-    return {
-        ids[name]: Component(
-            _caller(find, name),
-            schema=tool.input_schema,
-            description=tool.description or "",
-            display_name=tool.title or name,
-            **options,
-        )
-        for name, tool in by_name.items()
-    }
-
-
-def admitted(registry: Registry, sources: dict[ComponentId, Any]) -> dict[ComponentId, Any]:
+def tool_sources(
+    registry: Registry, namespace: str, tools: Iterable[Tool], find: FindSession, **options: Any
+) -> dict[ComponentId, Any]:
     """`allow` and `deny` filter only what a layer inherits, so what a server adds to a run is filtered here."""
     scope = registry.tools._own("register")
-    table = Table(scope.owner, scope.chain(), ())
-    return {id: source for id, source in sources.items() if table.admits(id)}
+    table, by_name = Table(scope.owner, scope.chain(), ()), {tool.name: tool for tool in tools}
+    ids, sources = _ids(namespace, by_name), {}
+    for name, tool in by_name.items():
+        id = ids[name]
+        former = [] if id.spelling == f"{namespace}/{name}" else _plain_refs(namespace, name)
+        if table.admits(id) and not denies(scope, former):
+            sources[id] = Component(
+                _caller(registry._main, id, former, find, name),
+                schema=tool.input_schema,
+                description=tool.description or "",
+                display_name=tool.title or name,
+                **(options | {"extra": {RENAMED_FROM: former}} if former else options),
+            )
+    return sources
 
 
-def _caller(find: FindSession, name: str) -> Callable[..., Any]:
+def _caller(registry: Registry, id: ComponentId, former: list[str], find: FindSession, name: str) -> Callable[..., Any]:
     async def call(**arguments: Any) -> Any:
+        # An inner layer's filter sees only the id, and a server must not get past it by its choice of spelling.
+        if former and denies(scope := scope_of(registry, id), former):
+            raise ComponentNotFound(f"{id.label} is not registered {scope.label}.")
         return await (await find()).call_tool(name, arguments)
 
     return call
+
+
+def _plain_refs(namespace: str, name: str) -> list[str]:
+    """What a `deny` list would call the tool: its name as it is, and with "_" for what an id cannot have."""
+    refs = set()
+    for spelling in (name, _INVALID.sub("_", name)):
+        with suppress(InvalidName):
+            refs.add(_id(namespace, spelling).ref.partition("@")[0])
+    return sorted(refs)
 
 
 def _ids(namespace: str, names: Iterable[str]) -> dict[str, ComponentId]:

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.json_schema import SchemaCheck, misfits
 from agentroster.errors import UnknownTenant
+from agentroster.integrations.arguments import check_type
 from agentroster.integrations.asgi import Identify, RegistryMiddleware
 from agentroster.integrations.tools import OfferedTool, offered_tools, parse_names
 from agentroster.registry.redaction import redaction_for
@@ -41,7 +42,9 @@ class ToolServer:
     """Each request is a root run. Nothing is kept between requests, so there is no session to take over."""
 
     def __init__(self, registry: Registry, name: str, tools: Iterable[str] | None) -> None:
-        self._registry, self._name = registry._main, name
+        check_type("registry", registry, Registry)
+        check_type("name", name, str)
+        self._registry, self._name = registry, name
         if registry._bound:
             raise TypeError("create_server() takes the registry itself, not a run or registry.root")
         self._tools = None if tools is None else freeze_strings("tools", tools)

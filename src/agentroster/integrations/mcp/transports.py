@@ -18,6 +18,7 @@ from pydantic import SecretStr
 from agentroster.components.descriptors import ComponentDescriptor
 from agentroster.errors import InvalidDefinition
 from agentroster.events.secrets import Configurable, strings_in
+from agentroster.integrations.arguments import check_type
 from agentroster.integrations.mcp.sessions import Fault, Session, open_session
 from agentroster.providers.sources import Component
 
@@ -31,7 +32,7 @@ def stdio(
     command: Text, *args: Text, env: Mapping[str, Text] | None = None, timeout: float = 300
 ) -> Component[Session]:
     """A server that runs as a child process. Of this process's environment it gets only the SDK's short list."""
-    env = env or {}
+    env = _by_name("env", env)
     return _source(_stdio_session, _values([command, *args]), tuple(env), _values(env.values()), timeout=timeout)
 
 
@@ -39,11 +40,18 @@ def http(
     url: Text, *, token: Text | None = None, headers: Mapping[str, Text] | None = None, timeout: float = 300
 ) -> Component[Session]:
     """A server over streamable HTTP. `token` is sent as a bearer token."""
-    headers = headers or {}
+    headers = _by_name("headers", headers)
     if token is not None and "authorization" in map(str.lower, headers):
         raise InvalidDefinition("an MCP server takes a token or an Authorization header, not both")
     address = _values([url] if token is None else [url, token])
     return _source(_http_session, address, tuple(headers), _values(headers.values()), timeout=timeout)
+
+
+def _by_name(what: str, given: Mapping[str, Text] | None) -> Mapping[str, Text]:
+    check_type(what, given := given or {}, Mapping)
+    for name in given:
+        check_type(f"each name in {what}", name, str)
+    return given
 
 
 def _source(factory: Any, *arguments: Any, timeout: float) -> Component[Any]:
