@@ -8,6 +8,7 @@ from pydantic_ai import Agent
 from pydantic_ai.models.test import TestModel
 
 from agentroster import AgentModelPolicy
+from agentroster.errors import InvalidDefinition
 from agentroster.integrations.otel import tracing
 from agentroster.integrations.pydantic_ai import adapt
 
@@ -72,3 +73,41 @@ async def test_a_failure_is_an_error_and_content_is_there_only_if_asked_for(shar
     assert (span.status.status_code, span.attributes["error.type"]) == (StatusCode.ERROR, "ValueError")
     assert span.attributes.get("gen_ai.tool.call.arguments") == ('{"text": "private"}' if content else None)
     assert ("private" in span.to_json(), "acme-key" in span.to_json()) == (content, False)
+
+
+@pytest.mark.parametrize("withheld", ["tool.completed", "run.completed", ".completed"])
+async def test_a_span_whose_end_is_withheld_ends_with_its_run(shared, otel, withheld):
+    def hook(event):
+        if event.kind.endswith(withheld):
+            raise ValueError
+        return event
+
+    shared.events.redact(hook)
+    shared.listeners.register("otel", listener := tracing(otel[0]))
+    shared.tools.register("find", lambda: "private result")
+    async with shared.run(tenant="acme"):
+        await shared.tools.invoke("find")
+    assert {span.name: "agentroster.end_withheld" in span.attributes for span in otel[1].get_finished_spans()} == {
+        "execute_tool find": withheld != "run.completed",
+        "run": withheld != "tool.completed",
+    }
+    assert listener.source._open == {}
+
+
+@pytest.mark.parametrize("is_withheld", [False, True])
+async def test_a_span_that_outlives_its_run_ends_after_it(shared, otel, is_withheld):
+    shared.events.redact(lambda event: None if is_withheld and event.kind == "tool.failed" else event)
+    shared.listeners.register("otel", tracing(otel[0]))
+    with shared.run(tenant="acme"):
+        stray = shared.span("tool:slow").__enter__()
+    assert [span.name for span in otel[1].get_finished_spans()] == ["run"]
+    stray.__exit__(ValueError, ValueError(), None)
+    with shared.run(tenant="acme"):
+        pass
+    (span,) = (span for span in otel[1].get_finished_spans() if span.name != "run")
+    assert span.status.status_code == (StatusCode.UNSET if is_withheld else StatusCode.ERROR)
+
+
+async def test_a_provider_of_the_wrong_type_is_named(otel):
+    with pytest.raises(InvalidDefinition, match="provider must be a TracerProvider, not Tracer"):
+        tracing(otel[0].get_tracer("app"))

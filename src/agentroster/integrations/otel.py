@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 try:
     from opentelemetry import trace
@@ -14,7 +15,11 @@ except ImportError as error:
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.kinds import prefix_of
+from agentroster.integrations.arguments import check_type
 from agentroster.providers.sources import Component
+from agentroster.scopes.context import CURRENT
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.spans import SPAN, Span
 
 _OPERATIONS = {"agent": "invoke_agent", "graph": "invoke_workflow", "tool": "execute_tool", "model": "chat"}
 _NAMES = {"agent": "gen_ai.agent.name", "graph": "gen_ai.agent.name", "tool": "gen_ai.tool.name"}
@@ -28,8 +33,17 @@ _USAGE = {
 
 def tracing(provider: trace.TracerProvider | None = None, *, content: bool = False) -> Component[Any]:
     """A source for `listeners`. Prompts, arguments, results and error messages need `content=True`."""
+    if provider is not None:
+        check_type("provider", provider, trace.TracerProvider)
     spans = _Spans(trace.get_tracer("agentroster", tracer_provider=provider), content)
     return Component(spans, content=content, filter=EventFilter(kinds=["*started", "*completed", "*failed"]))
+
+
+class _Open(NamedTuple):
+    span: trace.Span
+    prefix: str
+    work: Span | None
+    """The registry's span, or `None` for a run."""
 
 
 class _Spans:
@@ -37,7 +51,9 @@ class _Spans:
 
     def __init__(self, tracer: trace.Tracer, content: bool) -> None:
         self._tracer, self._content = tracer, content
-        self._open: dict[str | None, tuple[trace.Span, str]] = {}
+        self._open: dict[str | None, _Open] = {}
+        self._of_run: dict[str, set[str | None]] = {}
+        self._outliving: set[str | None] = set()  # still at work when their run ended
 
     def __call__(self, event: RegistryEvent) -> None:
         if event.run is None:
@@ -47,17 +63,43 @@ class _Spans:
             parent = self._open.get(event.parent)
             span = self._tracer.start_span(
                 _name(event, prefix),
-                context=trace.set_span_in_context(parent[0]) if parent else None,
+                context=trace.set_span_in_context(parent.span) if parent else None,
                 kind=trace.SpanKind.CLIENT if prefix == "model." else trace.SpanKind.INTERNAL,
                 attributes={key: value for key, value in self._at_start(event, prefix[:-1]) if value is not None},
             )
-            self._open[event.id] = span, prefix
-        elif not event.kind.endswith("started") and self._open.get(event.parent, (None, ""))[1] == prefix:
-            span, _ = self._open.pop(event.parent)
-            span.set_attributes({key: value for key, value in self._at_end(event, prefix[:-1]) if value is not None})
+            self._open[event.id] = _Open(span, prefix, None if event.id == event.run.run_id else SPAN.get())
+            self._note(event.run.run_id, event.id)
+        elif not event.kind.endswith("started") and (ended := self._take(event.parent, prefix)):
+            self._of_run.get(event.run.run_id, set()).discard(event.parent)
+            ended.set_attributes({key: value for key, value in self._at_end(event, prefix[:-1]) if value is not None})
             if event.kind.endswith("failed"):
-                span.set_status(trace.StatusCode.ERROR, event.payload.get("error_message") if self._content else None)
-            span.end()
+                ended.set_status(trace.StatusCode.ERROR, event.payload.get("error_message") if self._content else None)
+            ended.end()
+
+    def _take(self, id: str | None, prefix: str) -> trace.Span | None:
+        """The span, for one caller only: another thread may be ending a run."""
+        found = self._open.get(id)
+        return found.span if found and found.prefix == prefix and self._open.pop(id, None) else None
+
+    def _note(self, run_id: str, id: str) -> None:
+        """A hook may withhold any event, so the end of the run is learnt from the run itself."""
+        scope = CURRENT.get()
+        if isinstance(scope, Scope) and scope.run and not scope.run.closed:
+            with scope.owner.lock:
+                if run_id not in self._of_run:
+                    scope.run.at_end += (partial(self._end_withheld, run_id),)
+                self._of_run.setdefault(run_id, set()).add(id)
+
+    def _end_withheld(self, run_id: str) -> None:
+        for id in self._of_run.pop(run_id, set()) | self._outliving:
+            found = self._open.get(id)
+            if found and found.work and not found.work.ended:
+                self._outliving.add(id)
+                continue
+            self._outliving.discard(id)
+            if found and (span := self._take(id, found.prefix)):
+                span.set_attribute("agentroster.end_withheld", True)
+                span.end()
 
     def _at_start(self, event: RegistryEvent, kind: str) -> Iterator[tuple[str, Any]]:
         assert event.run is not None
