@@ -1,6 +1,8 @@
+import gc
 import json
 import queue
 import shutil
+import sys
 import threading
 
 import anyio
@@ -304,6 +306,29 @@ def test_broken_code_keeps_the_last_good_version(registry, folder, write, broken
     assert registry.agents["a"] == "good"
     (problem,) = folder.refresh().problems
     assert (problem.file, problem.line, message in problem.message) == (file, line, True)
+
+
+def test_edits_leave_no_modules_behind_and_an_old_agent_keeps_its_own(registry, folder, write, tmp_path):
+    code = "from . import state\ndef agent():\n    from . import late, state as again\n"
+    write("a/agent.py", code + "    return late.N, again is state\ndef factory():\n    return agent\n")
+    write("a/state.py", "")
+
+    def edit(number):
+        write("a/late.py", f"N = {number}")
+        folder.refresh()
+        gc.collect()
+        return registry.agents.get("a")
+
+    def loaded():
+        files = (getattr(module, "__file__", None) for name, module in sys.modules.copy().items() if "roster" in name)
+        return sum(file == str(tmp_path / "a/state.py") for file in files)
+
+    first = edit(0)
+    assert [edit(number)() for number in range(1, 6)] == [(number, True) for number in range(1, 6)]
+    assert loaded() <= 2  # the current version, and the one that it could have fallen back on
+    assert first() == (0, True)
+    edit(6)
+    assert loaded() <= 2
 
 
 def test_a_module_that_looks_something_up_cannot_keep_the_first_tenants(shared, write, tmp_path, monkeypatch):
