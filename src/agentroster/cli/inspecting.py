@@ -11,11 +11,11 @@ from pydantic import ValidationError
 
 from agentroster.cli.loading import Agents, App, Plugins, TenantId, load, load_and_warn
 from agentroster.cli.output import FOUND, AsJson, print_diff, print_json, print_table, say
+from agentroster.components.faults import word_faults
 from agentroster.components.ids import KINDS, VIEWS, ComponentId
 from agentroster.components.settings import did_you_mean
 from agentroster.errors import ComponentNotFound, InvalidDefinition
 from agentroster.files import write_whole
-from agentroster.models.entries import explain as first_fault
 from agentroster.models.snapshots import read_json
 from agentroster.registry.registry import Registry
 from agentroster.registry.snapshot import Snapshot
@@ -23,7 +23,7 @@ from agentroster.sources import Problem
 
 commands = typer.Typer()
 
-Id = Annotated[str, typer.Argument(help="Such as tool:refund. The kind may be left out if the name is unique.")]
+_Id = Annotated[str, typer.Argument(help="Such as tool:refund. The kind may be left out if the name is unique.")]
 
 
 @commands.command("list")
@@ -60,7 +60,7 @@ def list_(
 
 @commands.command()
 def describe(
-    id: Id,
+    id: _Id,
     app: App = None,
     agents: Agents = None,
     plugin: Plugins = None,
@@ -86,7 +86,7 @@ def _shown(value: Any) -> str:
 
 @commands.command()
 def explain(
-    id: Id,
+    id: _Id,
     app: App = None,
     agents: Agents = None,
     plugin: Plugins = None,
@@ -188,4 +188,4 @@ def _read_snapshot(file: Path) -> Snapshot:
     try:
         return Snapshot.model_validate(read_json(file))
     except ValidationError as error:
-        raise InvalidDefinition(f"{file} is not a snapshot of version 1 ({first_fault(error)})") from None
+        raise InvalidDefinition(f"{file} is not a snapshot of version 1 ({word_faults(error.errors()[:1])})") from None

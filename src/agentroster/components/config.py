@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, mod
 from pydantic_core import PydanticSerializationError, core_schema
 
 from agentroster.components.access import Patterns, intersect, unite
+from agentroster.components.faults import word_faults
 from agentroster.components.frozen import EMPTY, FrozenDict
 from agentroster.components.ids import ComponentId
 from agentroster.components.policies import ModelResolverPolicy
@@ -84,8 +85,7 @@ class RunConfig:
         try:
             values = dict(_Stored.model_validate_json(text))
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, e['loc'])) or 'text'}: {e['msg']}" for e in error.errors())
-            raise InvalidDefinition(f"not a RunConfig of version 1. {'; '.join(problems)}") from None
+            raise InvalidDefinition(f"not a RunConfig of version 1. {word_faults(error.errors(), 'text')}") from None
         del values["version"]
         if policies := tuple(values.pop("model_policies")):
             values |= {"_policies": policies, "model_policy": policies[-1]}

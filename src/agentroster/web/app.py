@@ -14,6 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition, InvalidName, LogUnavailable, UnknownTenant
 from agentroster.events.log import EventLog, MemoryLog
 from agentroster.integrations.arguments import check_type
@@ -79,8 +80,7 @@ def create_app(
 
 async def _as_json(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
-        faults = (f"{'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}" for fault in error.errors()[:5])
-        return JSONResponse({"detail": "; ".join(faults)}, 422)
+        return JSONResponse({"detail": word_faults(error.errors()[:5], "body")}, 422)
     status, detail = next(answer for kind, answer in _ERRORS.items() if isinstance(error, kind))
     return JSONResponse({"detail": detail}, status)
 

@@ -18,8 +18,9 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from agentroster.components.faults import word_faults
 from agentroster.components.frozen import freeze_strings
-from agentroster.components.json_schema import SchemaCheck, misfits
+from agentroster.components.json_schema import SchemaCheck
 from agentroster.errors import UnknownTenant
 from agentroster.integrations.arguments import check_type
 from agentroster.integrations.asgi import Identify, RegistryMiddleware
@@ -123,7 +124,7 @@ class ToolServer:
             # Not left to `invoke`, whose `ValidationError` may as well come from inside the tool, with its data.
             SchemaCheck(name, tool.schema)(arguments)
         except ValidationError as error:
-            return _failure(f"Invalid arguments for {name}: {misfits(error)}")
+            return _failure(f"Invalid arguments for {name}: {word_faults(error.errors())}")
         try:
             return _result(await self._registry.tools.invoke(tool.ref, arguments))
         except ToolError as error:

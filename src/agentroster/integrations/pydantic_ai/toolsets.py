@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema
 
+from agentroster.components.faults import word_faults
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.ids import ComponentId
 from agentroster.errors import ToolFailed
 from agentroster.integrations.arguments import check_type
+from agentroster.integrations.pydantic_ai.models import Chooser
 from agentroster.integrations.tools import invoke_native, offered_tools, permits
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import PAUSES
-
-if TYPE_CHECKING:
-    from agentroster.integrations.pydantic_ai.models import Chooser
 
 CALLER: ContextVar[Chooser | None] = ContextVar("agentroster.pydantic_ai.caller", default=None)
 """Inside a tool, the calling agent's choice of model, for sub-agents to inherit."""
@@ -71,8 +70,7 @@ class RegistryToolset(AbstractToolset[Any]):
         except ValidationError as error:
             if id.label not in error.title:  # the tool's own, which may quote data that is not for the model
                 raise RuntimeError(f"{id.label} raised a ValidationError for {error.title}") from error
-            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-            raise ModelRetry(f"Invalid arguments. {'; '.join(faults)}") from None
+            raise ModelRetry(f"Invalid arguments. {word_faults(error.errors())}") from None
 
 
 @dataclass
