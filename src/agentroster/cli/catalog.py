@@ -16,7 +16,7 @@ from agentroster.registry.registry import Registry
 
 commands = typer.Typer(help="Import, compare and use the offline catalog of models.", no_args_is_help=True)
 
-Tokens = Annotated[int, typer.Option(min=0, metavar="TOKENS")]
+_Tokens = Annotated[int, typer.Option(min=0, metavar="TOKENS")]
 
 
 @commands.command("import")
@@ -51,9 +51,9 @@ def cost(
     provider: str,
     model_id: str,
     input: Annotated[int, typer.Option(min=0, metavar="TOKENS", help="With the cached ones.")] = 0,
-    output: Tokens = 0,
-    cache_read: Tokens = 0,
-    cache_write: Tokens = 0,
+    output: _Tokens = 0,
+    cache_read: _Tokens = 0,
+    cache_write: _Tokens = 0,
     snapshot: Annotated[Path | None, typer.Option(help="A snapshot to use too.")] = None,
     app: App = None,
     tenant: TenantId = None,

@@ -29,8 +29,11 @@ def print_json(value: Any) -> None:
 
 
 def say(text: object, *, style: str = "", error: bool = False) -> None:
-    lines = "\n".join(map(printable, str(text).split("\n")))
-    Console(stderr=error, soft_wrap=True).print(Text(lines, style))
+    Console(stderr=error, soft_wrap=True).print(_plain(text, style))
+
+
+def _plain(text: object, style: str = "") -> Text:
+    return Text("\n".join(map(printable, str(text).split("\n"))), style)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, header: bool = True) -> None:
@@ -38,7 +41,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, he
     for number, heading in enumerate(headings):
         table.add_column(heading, style="bold" if number == 0 else "", overflow="fold")
     for row in rows:
-        table.add_row(*(Text("\n".join(map(printable, str("" if cell is None else cell).split("\n")))) for cell in row))
+        table.add_row(*(_plain("" if cell is None else cell) for cell in row))
     Console(width=None if sys.stdout.isatty() else 400).print(table)
 
 

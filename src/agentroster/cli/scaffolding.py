@@ -62,9 +62,10 @@ def agent(
     files = {folder / "manifest.yaml": _MANIFEST.format(id=json.dumps(name), name=json.dumps(title))}
     files |= {folder / "agent.py": _CODE} if python else {}
     folder.mkdir(parents=True)
-    for file, text in {
-        **files,
-        folder.with_name(_SCHEMA): json.dumps(AgentManifest.model_json_schema(), indent=2),
-    }.items():
+    for file, text in files.items():
         file.write_text(text, "utf-8")
-    print_json(list(files)) if as_json else say("\n".join(f"Made {file}" for file in files))
+    folder.with_name(_SCHEMA).write_text(json.dumps(AgentManifest.model_json_schema(), indent=2), "utf-8")
+    if as_json:
+        print_json(list(files))
+    else:
+        say("\n".join(f"Made {file}" for file in files))

@@ -1,4 +1,4 @@
-"""The agent manifest: its fields, reading one, and its JSON Schema for editors."""
+"""The agent manifest: its fields, and reading one."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from agentroster.sources.problems import BadFile, Problem
 
 MAX_BYTES = 2**20
 DEFAULT_TOOLS = ("rag", "file_search")
-ID_PATTERN = r"^[a-z0-9](?:[a-z0-9-]{0,50}[a-z0-9])?$"
-ID_RULE = "an id has lower-case letters, digits and inner hyphens, 52 at most"
+_ID_PATTERN = r"^[a-z0-9](?:[a-z0-9-]{0,50}[a-z0-9])?$"
+_ID_RULE = "an id has lower-case letters, digits and inner hyphens, 52 at most"
 
 
 def check_id(id: str) -> str:
-    if not re.fullmatch(ID_PATTERN, id):
-        raise ValueError(ID_RULE)
+    if not re.fullmatch(_ID_PATTERN, id):
+        raise ValueError(_ID_RULE)
     return id
 
 
@@ -49,7 +49,9 @@ class AgentManifest(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     manifest_version: int = Field(default=1, ge=1, le=1)
-    id: Annotated[str, AfterValidator(check_id)] = Field(json_schema_extra={"pattern": ID_PATTERN}, description=ID_RULE)
+    id: Annotated[str, AfterValidator(check_id)] = Field(
+        json_schema_extra={"pattern": _ID_PATTERN}, description=_ID_RULE
+    )
     name: str = Field(min_length=1, description="For display.")
     description: _Text = ""
     instructions: _Text = Field(default="", description="The system prompt.")

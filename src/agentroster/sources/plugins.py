@@ -22,7 +22,7 @@ from agentroster.sources.properties import Parameters, misspelt
 
 FeatureType = Literal["credential", "model", "tool"]
 _TYPES: tuple[FeatureType, ...] = ("credential", "model", "tool")
-ENTRY_POINTS = "agentroster.plugins"
+_ENTRY_POINTS = "agentroster.plugins"
 
 
 class Feature(dict[str, Any]):
@@ -76,12 +76,12 @@ class Plugin:
     @staticmethod
     def available() -> list[str]:
         """The names of the plugins that installed packages offer. None of them is imported."""
-        return sorted(entry_points(group=ENTRY_POINTS).names)
+        return sorted(entry_points(group=_ENTRY_POINTS).names)
 
     @classmethod
     def from_package(cls, name: str) -> Plugin:
         """Import one of those. Its entry point is a `Plugin`, or a function that returns one."""
-        for point in entry_points(group=ENTRY_POINTS, name=name):
+        for point in entry_points(group=_ENTRY_POINTS, name=name):
             found = point.load()
             if not isinstance(plugin := found() if callable(found) else found, cls):
                 raise InvalidDefinition(f"the entry point {point.value} gives a {type(plugin).__name__}, not a Plugin")

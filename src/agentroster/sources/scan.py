@@ -12,7 +12,7 @@ from agentroster.sources.manifests import MAX_BYTES, AgentManifest, check_id, li
 from agentroster.sources.plain_yaml import Lines
 from agentroster.sources.problems import BadFile, Problem, read_bytes
 
-MANIFESTS = ("manifest.yaml", "manifest.yml", "agent.yaml")
+_MANIFESTS = ("manifest.yaml", "manifest.yml", "agent.yaml")
 MAX_PYTHON_FILES = 200
 
 _MISNAMED = re.compile(r"manifest(?!.*\.(?:py|in)$)|.*\.ya?ml\.txt$|agent\.ya?ml", re.IGNORECASE)
@@ -44,18 +44,18 @@ def scan(folder: Path, before: Scanned | None) -> Scanned:
     except OSError as error:
         return Scanned(folder, problems=[Problem(folder, None, f"it cannot be read: {error.strerror}")])
     if not files:
-        message = f"it has no {', '.join(MANIFESTS)} or agent.py"
+        message = f"it has no {', '.join(_MANIFESTS)} or agent.py"
         return Scanned(folder, problems=[Problem(folder, None, message)], is_empty=True)
     return before if before and before.files == files else _parse(folder, files)
 
 
 def _read(folder: Path) -> dict[Path, bytes]:
     names = os.listdir(folder)
-    paths = [folder / name for name in MANIFESTS if name in names]
+    paths = [folder / name for name in _MANIFESTS if name in names]
     if len(paths) > 1:
         raise BadFile.at(paths[1], None, f"the folder has {paths[0].name} too. Keep one of them")
     for name in () if paths else sorted(filter(_MISNAMED.match, names)):  # else it would lose its id and `hidden`
-        raise BadFile.at(folder / name, None, f"a manifest must be named {', '.join(MANIFESTS[:-1])} or agent.yaml")
+        raise BadFile.at(folder / name, None, f"a manifest must be named {', '.join(_MANIFESTS[:-1])} or agent.yaml")
     for parent, subfolders, files in os.walk(folder) if "agent.py" in names else ():
         # Only what can be imported: not ".git", and not a virtual environment.
         subfolders[:] = sorted(n for n in subfolders if n.isidentifier() and not Path(parent, n, "pyvenv.cfg").exists())
@@ -66,7 +66,7 @@ def _read(folder: Path) -> dict[Path, bytes]:
 
 
 def _parse(folder: Path, files: dict[Path, bytes]) -> Scanned:
-    scanned = Scanned(folder, files, manifest_file=next((path for path in files if path.name in MANIFESTS), None))
+    scanned = Scanned(folder, files, manifest_file=next((path for path in files if path.name in _MANIFESTS), None))
     try:
         if scanned.manifest_file:
             scanned.manifest, scanned.lines = read_manifest(files[scanned.manifest_file], scanned.manifest_file)

@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde.types import ERROR
 from agentroster.errors import ScopeError
 from agentroster.integrations.langgraph.keys import ON_READ, Whose
 
-Writes = Sequence[tuple[str, Any]]
+_Writes = Sequence[tuple[str, Any]]
 
 
 class ScopedSaver(BaseCheckpointSaver[Any]):
@@ -56,10 +56,10 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
         stored = await self.inner.aput(self._keyed(config), checkpoint, metadata, new_versions)
         return self._saved(stored, config, metadata)
 
-    def put_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
+    def put_writes(self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = "") -> None:
         self.inner.put_writes(self._keyed(config), self._cleared(writes), task_id, task_path)
 
-    async def aput_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
+    async def aput_writes(self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = "") -> None:
         await self.inner.aput_writes(self._keyed(config), self._cleared(writes), task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
@@ -104,7 +104,7 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
         parent = self._unkeyed(saved.parent_config, asked) if saved.parent_config else None
         return saved._replace(config=self._unkeyed(saved.config, asked), parent_config=parent)
 
-    def _cleared(self, writes: Writes) -> Writes:
+    def _cleared(self, writes: _Writes) -> _Writes:
         """A node's exception is saved as its type alone, since a client's message may quote its key."""
         if self._whose() is None:
             return writes

@@ -123,8 +123,8 @@ class ScopedGraph:
 
     async def ainvoke(self, input: Any) -> Any:
         """`registry.graphs.invoke` calls this, and adds the child run, limits and middleware."""
+        events = GraphEvents(self._owner(), self._routes)
         with self._scoped() as (graph, config):
-            events = GraphEvents(self._owner(), self._routes)
             try:
                 return await graph.ainvoke(input, {**config, "callbacks": [events]}, context=self._context)
             except BaseException as error:

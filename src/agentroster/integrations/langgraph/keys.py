@@ -14,7 +14,7 @@ from agentroster.errors import ScopeError
 from agentroster.registry.registry import Registry
 from agentroster.scopes.position import whereabouts
 
-VERSION = 1
+_VERSION = 1
 
 StoreScope = Literal["user", "tenant"]
 
@@ -33,7 +33,7 @@ class Owner:
         """Without the graph's version, so that a thread outlives an upgrade."""
         self.check()
         name = self.graph.key.partition(":")[2]
-        return _json("agentroster", VERSION, self.tenant, self.user, name, str(thread_id))
+        return _json("agentroster", _VERSION, self.tenant, self.user, name, str(thread_id))
 
     def cache_label(self) -> str:
         self.check()
@@ -57,7 +57,7 @@ class Owner:
 
     def _label(self, *parts: str | None) -> str:
         # Hashed, because backends join labels with "." or ",", and match them as patterns or regardless of case.
-        return f"agentroster-{VERSION}-{_digest(self.tenant)}-{_digest(*parts)}"
+        return f"agentroster-{_VERSION}-{_digest(self.tenant)}-{_digest(*parts)}"
 
 
 OWNER: ContextVar[Owner | None] = ContextVar("agentroster.langgraph.owner", default=None)

@@ -21,7 +21,7 @@ from agentroster.registry.batches import Batches
 from agentroster.registry.registry import Registry
 from agentroster.scopes.table import Table
 
-FindSession = Callable[[], Awaitable[Session]]
+_FindSession = Callable[[], Awaitable[Session]]
 
 _INVALID = re.compile(r"[^A-Za-z0-9_.-]")
 
@@ -44,7 +44,7 @@ async def add_tools(registry: Registry, server: str, *, via: Registry | None = N
 
 
 def tool_sources(
-    registry: Registry, namespace: str, tools: Iterable[Tool], find: FindSession, **options: Any
+    registry: Registry, namespace: str, tools: Iterable[Tool], find: _FindSession, **options: Any
 ) -> dict[ComponentId, Any]:
     """`allow` and `deny` filter only what a layer inherits, so what a server adds to a run is filtered here."""
     scope = registry.tools._own("register")
@@ -64,7 +64,9 @@ def tool_sources(
     return sources
 
 
-def _caller(registry: Registry, id: ComponentId, former: list[str], find: FindSession, name: str) -> Callable[..., Any]:
+def _caller(
+    registry: Registry, id: ComponentId, former: list[str], find: _FindSession, name: str
+) -> Callable[..., Any]:
     async def call(**arguments: Any) -> Any:
         # An inner layer's filter sees only the id, and a server must not get past it by its choice of spelling.
         if former and denies(scope := scope_of(registry, id), former):

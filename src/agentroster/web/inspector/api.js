@@ -20,7 +20,7 @@ export function takeToken() {
   return Boolean(given);
 }
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, body) {
     super(typeof body?.detail === "string" ? body.detail : `The server answered ${status}.`);
     this.status = status;

@@ -1,6 +1,6 @@
 // One root run's events, bounded, and the tree that they form. It follows the rules of `RunTree` in events/tree.py.
 
-export const MAX_EVENTS = 50_000;
+const MAX_EVENTS = 50_000;
 const MAX_CHARACTERS = 64_000_000;
 const SPANS = ["run.", "agent.", "graph.", "graph.node_", "tool.", "model."];
 
