@@ -3,11 +3,14 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
+import anyio.lowlevel
 import pytest
 from dependency_injector import providers
 
 from agentroster import Ref, RunConfig
-from agentroster.errors import ComponentNotFound
+from agentroster.errors import ComponentNotFound, DependencyCycle, ScopeError, TypeMismatch
+from agentroster.scopes import plans
 
 
 class Box:
@@ -20,7 +23,15 @@ def warm(registry, name="top", tenant="acme"):
         with registry.run(tenant=tenant) as run:
             run.stores.get(name)
             table = run._bound.table
-    assert f"store:{name}" in table.plans
+    assert name in table.plans["store"]
+
+
+@pytest.fixture
+def plain(monkeypatch):
+    """The questions that the plain path has answered from the top."""
+    asked, learn = [], plans._learn
+    monkeypatch.setattr(plans, "_learn", lambda question, scope: asked.append(question) or learn(question, scope))
+    return asked
 
 
 @pytest.fixture
@@ -104,3 +115,177 @@ def test_racing_threads_still_build_once(shared, chain):
     with shared.run(tenant="acme") as run, ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(look, [run] * 8))) == 1
     assert len(built) == 1
+
+
+def test_a_plan_serves_child_runs_threads_refs_and_runs_that_bring_other_kinds(shared, chain, plain):
+    chain(providers.Factory(Box))
+    plain.clear()
+    with shared.run(tenant="acme", tools={"own": print}) as run, ThreadPoolExecutor(1) as pool:
+        with shared.run(credentials={"token": "t"}):
+            top = shared.stores.get("top", Box)
+        assert top is Ref("store:top")() is pool.submit(run.stores.get, "top").result()
+    assert plain == []
+
+
+@pytest.mark.parametrize("layer", [{"credentials": {"key": "the run's"}}, {"deny": {"credentials": ["key"]}}])
+def test_a_run_that_changes_what_the_plan_found_does_not_use_it(shared, chain, layer):
+    chain(providers.Factory(str, Ref("credential:key")))
+    for _ in range(3):
+        with shared.run(tenant="acme", **layer), shared.run(tools={"own": print}):
+            if "deny" in layer:
+                with pytest.raises(ComponentNotFound):
+                    shared.stores.get("top")
+            else:
+                assert shared.stores["top"].other.content == "the run's"
+    with shared.run(tenant="acme"):
+        assert shared.stores["top"].other.content == "acme-key-123"
+
+
+def test_a_planned_instance_is_not_given_out_once_the_context_is_lost(shared):
+    shared.stores.register_factory("top", Box, lifetime="app")
+    for _ in range(3):
+        with shared.run():
+            shared.stores["top"]
+    with pytest.raises(ScopeError, match="outside any run"):
+        shared.stores["top"]
+
+
+def test_registering_in_one_run_leaves_the_tenants_plans_to_the_others(shared, chain, plain):
+    chain(providers.Factory(str, "the app's"))
+    with shared.run(tenant="acme") as run, shared.run():
+        run.stores.register("bottom", "the run's")
+        assert shared.stores["top"].other.content == "the run's"
+    plain.clear()
+    with shared.run(tenant="acme"):
+        assert shared.stores["top"].other.content == "the app's"
+    assert plain == []
+
+
+def test_a_call_component_is_built_for_each_use_and_closes_with_its_dependent(shared, ledger):
+    shared.stores.register_factory("part", ledger.sync("part"))
+    parts = providers.Factory(ledger.sync("whole"), a=Ref("store:part"), b=Ref("store:part"))
+    shared.stores.register("whole", parts, lifetime="run")
+    shared.stores.register("top", providers.Factory(Box, Ref("store:whole")))
+    warm(shared)
+    ledger.closed.clear()
+    with shared.run(tenant="acme"):
+        with shared.run():
+            first = shared.stores["top"]
+        second = shared.stores["top"]
+        assert first is not second and first.content is second.content
+        assert first.content["a"] is not first.content["b"]
+        assert ledger.closed == []
+    assert ledger.closed == ["whole", "part", "part"]
+
+
+def test_a_call_component_sees_the_config_of_the_build_above_it(shared):
+    def tags(config: RunConfig):
+        return config.tags
+
+    shared.stores.register_factory("tags", tags)
+    shared.stores.register("kept", providers.Factory(Box, Ref("store:tags")), lifetime="run")
+    shared.stores.register("top", providers.Factory(Box, Ref("store:tags"), Ref("store:kept")))
+    warm(shared)
+    with shared.run(tenant="acme", tags=["root"]), shared.run(tags=["child"]):
+        top = shared.stores["top"]
+    assert (top.content, top.other.content) == (("root", "child"), ("root",))
+
+
+def test_a_build_that_ties_itself_to_a_child_run_is_built_once_there_and_stays_there(shared):
+    def bottom():
+        shared.explain("store:bottom")  # leaves no record, so the instance is shared with no other run
+        return Box()
+
+    shared.stores.register_factory("bottom", bottom, lifetime="run")
+    shared.stores.register("top", providers.Factory(Box, Ref("store:bottom"), Ref("store:bottom")), lifetime="run")
+    warm(shared)
+    with shared.run(tenant="acme"):
+        with shared.run():
+            top = shared.stores["top"]
+            assert top.content is top.other and shared.stores["top"] is top
+        assert shared.stores["top"].content is not top.content
+
+
+def test_a_cycle_that_a_factory_makes_only_sometimes_is_named(shared, chain):
+    chain(providers.Factory(lambda: shared.config.user and shared.stores["top"]))
+    with shared.run(tenant="acme", user="u"), pytest.raises(DependencyCycle, match="store:top -> store:middle"):
+        shared.stores["top"]
+
+
+def test_a_credential_that_a_plan_builds_is_redacted(shared):
+    tokens = (f"token-number-{number}" for number in range(9))
+    shared.credentials.register_factory("token", lambda: next(tokens))
+    shared.stores.register("top", providers.Factory(Box, Ref("credential:token")), lifetime="run")
+    warm(shared)
+    heard = []
+    shared.events.signal("note.made").connect(lambda sender, event: heard.append(event), weak=False)
+    with shared.run(tenant="acme"):
+        shared.emit("note.made", payload={"text": shared.stores["top"].content})
+    assert "token-number" not in heard[0].model_dump_json()
+
+
+async def warm_async(registry):
+    for _ in range(3):
+        async with registry.run(tenant="acme"):
+            await registry.stores.aget("top")
+
+
+@pytest.mark.anyio
+async def test_a_shared_async_instance_serves_aget_only_and_only_until_it_closes(shared, ledger, plain):
+    shared.stores.register_factory("client", ledger.later("client"), lifetime="app")
+    shared.stores.register("top", providers.Factory(Box, Ref("store:client")), lifetime="run")
+    clients = []
+    for _ in range(2):
+        async with shared:
+            await warm_async(shared)
+            plain.clear()
+            async with shared.run(tenant="acme"):
+                clients.append((await shared.stores.aget("top")).content)
+                assert plain == []
+                with pytest.raises(TypeMismatch):
+                    shared.stores.get("top")
+    assert clients[0] is not clients[1]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("always", [True, False])
+async def test_a_function_that_returns_a_coroutine_is_awaited(shared, always):
+    calls = []
+
+    async def later():
+        await anyio.lowlevel.checkpoint()
+        return "awaited"
+
+    def bottom(config: RunConfig):
+        calls.append(config.run_id)
+        return later() if always or config.user else "at once"
+
+    shared.stores.register_factory("bottom", bottom, lifetime="run")
+    shared.stores.register("top", providers.Factory(Box, Ref("store:bottom")), lifetime="run")
+    await warm_async(shared)
+    assert len(calls) == 3
+    async with shared.run(tenant="acme", user="u"):
+        assert (await shared.stores.aget("top")).content == "awaited"
+
+
+@pytest.mark.anyio
+async def test_aget_waits_for_a_threads_build_without_blocking_the_loop(shared, chain):
+    begun, go_on = threading.Event(), threading.Event()
+
+    def bottom():
+        if shared.config.user:
+            begun.set()
+            assert go_on.wait(5)
+        return Box()
+
+    chain(providers.Factory(bottom))
+
+    async def release():
+        await anyio.wait_all_tasks_blocked()
+        go_on.set()
+
+    async with shared.run(tenant="acme", user="u"), anyio.create_task_group() as group:
+        group.start_soon(anyio.to_thread.run_sync, shared.stores.get, "bottom")
+        await anyio.to_thread.run_sync(begun.wait)
+        group.start_soon(release)
+        assert (await shared.stores.aget("top")).other.content is shared.stores["bottom"]

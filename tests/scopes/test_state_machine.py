@@ -5,7 +5,9 @@ scopes that tree is tied to. Equal trees with equal ties must be one object, and
 """
 
 import itertools
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from unittest import mock
 
 from dependency_injector import providers
 from hypothesis import settings
@@ -14,6 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from agentroster import Component, Ref, Registry, Tenant
 from agentroster.errors import ComponentNotFound, ScopeError
+from agentroster.scopes.definition import NOTHING
 from agentroster.scopes.plans import SIGHTINGS
 
 NAMES = "abcd"
@@ -84,6 +87,7 @@ class Scopes(RuleBasedStateMachine):
         self.tenants = {}
         self.stack = [Place(None)]
         self.opened = []
+        self.history = []  # what was built and closed
         self.shared = {}  # what the model says must be one object: the instance that was seen for it
         self.keys = {}  # and the other way round
 
@@ -98,6 +102,7 @@ class Scopes(RuleBasedStateMachine):
                 if how == "inside" or (how == "optional" and name in self.registry.stores):
                     parts[name] = self.registry.stores.get(name)
                 parts.setdefault(name, None)
+            self.history.append(("built", spec.serial))
             return Instance(spec, parts)
 
         def factory(**parts):
@@ -106,6 +111,7 @@ class Scopes(RuleBasedStateMachine):
                 yield instance
             finally:
                 instance.closed += 1
+                self.history.append(("closed", spec.serial))
                 instance.outlived = [part for part in list(instance.everything())[1:] if part.closed]
 
         arguments = {name: Ref(f"store:{name}") for name, how in spec.needs if how == "argument"}
@@ -202,13 +208,23 @@ class Scopes(RuleBasedStateMachine):
         place.overrides, place.run = here.overrides, place.block.__enter__()
         self.stack.append(place)
 
-    @rule(tenant=st.sampled_from(TENANTS), order=st.permutations(NAMES))
-    def serve_requests(self, tenant, order):
-        """Enough plain runs in a row for the fast path to take over."""
-        for _ in range(SIGHTINGS + 1):
-            self.open_run(tenant, [], [])
-            self.check(order)
-            self.close()
+    @rule(tenant=st.sampled_from(TENANTS), order=st.permutations(NAMES), in_a_child=st.booleans())
+    def serve_requests(self, tenant, order, in_a_child):
+        """Enough runs in a row for the fast path to take over. It must build what the plain path did, in its order."""
+        histories = []
+        for number in range(SIGHTINGS + 3):
+            plain = number < SIGHTINGS  # the first also builds what is shared
+            with mock.patch("agentroster.registry.view.recall", lambda *_: NOTHING) if plain else nullcontext():
+                self.history = []
+                self.open_run(tenant, [], [])
+                if in_a_child:
+                    self.open_run("child", [], [])
+                self.check(order)
+                if in_a_child:
+                    self.close()
+                self.close()
+                histories.append(self.history)
+        assert all(history == histories[SIGHTINGS - 1] for history in histories[SIGHTINGS:])
 
     @precondition(lambda self: len(self.stack) < 6)
     @rule(spec=specs())

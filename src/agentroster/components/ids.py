@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Any, Self
 
 from pydantic_core import CoreSchema, core_schema
@@ -50,6 +51,11 @@ class ComponentId(str):
             raise InvalidName(f"a component's name must be a string, not {type(text).__name__}")
         if isinstance(text, cls) and kind in (None, text.kind):
             return text
+        return cls._parse(text, kind)
+
+    @classmethod
+    @lru_cache(maxsize=1024)  # tenants and runs bring the same few names again and again
+    def _parse(cls, text: str, kind: str | None) -> Self:
         kind, rest = _split_kind(text, kind)
         if len(rest) > MAX_LENGTH:
             raise InvalidName(f"{kind} name {rest[:24]!r}... is longer than {MAX_LENGTH} characters")

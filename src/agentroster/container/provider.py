@@ -80,8 +80,8 @@ class RegistryProvider(Handle):
     def bind(self, container: Any) -> None:
         """Connect the container's providers to this registry."""
         if self._container is None:
-            self._container, self._watch = container, Watch(container, self.link)
-            self.link.connect = lambda: self()._app
+            self._container, self._watch = container, Watch(container, self.link, self._changed)
+            self.link.connect = lambda: (self._registry or self())._app
 
     def check(self) -> None:
         """Adopt the refs that no registry has, and run the captive check."""
@@ -109,7 +109,7 @@ class RegistryProvider(Handle):
                 self._making = registry = Registry(**container.registry_options())
                 app, define = registry._app, registry._app.define
                 app.define = lambda id, source, scope: define(id, self._adopted(source), scope)
-                app.before_run = self._notice_changes
+                app.before_run = self._watch.look
                 for view in KINDS:
                     for id, source in getattr(container, view).sources().items():
                         app.own().put(define(id, source, app))
@@ -121,10 +121,9 @@ class RegistryProvider(Handle):
             finally:
                 self._making = None
 
-    def _notice_changes(self) -> None:
-        if self._watch.has_changed():
-            self._follow_tenants(self()._app)
-            self.check()
+    def _changed(self) -> None:
+        self._follow_tenants(self()._app)
+        self.check()
 
     def _follow_tenants(self, app: AppScope) -> None:
         tenants = self._container.tenants

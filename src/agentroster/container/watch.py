@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from operator import attrgetter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dependency_injector import containers, providers
@@ -12,8 +11,6 @@ from agentroster.providers.captive import secure
 from agentroster.providers.graph import Handle
 from agentroster.providers.link import Link
 from agentroster.providers.refs import Anchor
-
-_overriding_state = attrgetter("last_overriding", "overrides")
 
 
 def outermost(container: Any) -> Any:
@@ -33,18 +30,21 @@ def nested(container: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 class Watch:
     """DI tells nobody when a provider is added or overridden, so each run starts with a quick look."""
 
-    def __init__(self, container: Any, link: Link) -> None:
+    def __init__(self, container: Any, link: Link, changed: Callable[[], None]) -> None:
         self._container = container
         self._link = link
-        self._tables: list[dict[str, Any]] = []
-        self._providers: list[Any] = []
-        self._seen: tuple[Any, ...] = (None, None, None, None)
+        self._changed = changed
+        self._seen: tuple[Any, ...] = (None, None, None, None, ())
 
-    def has_changed(self) -> bool:
-        parent, overrides, tables, states = self._seen
-        if parent is not self._container.parent or overrides is not self._link.overrides or tables != self._tables:
-            return True
-        return bool(states != [*map(_overriding_state, self._providers)])
+    def look(self) -> None:
+        """Call `changed` unless all is as at the last check."""
+        parent, linked, tables, copies, states = self._seen
+        for provider, overriding, overrides in states:
+            if provider.last_overriding is not overriding or provider.overrides is not overrides:
+                return self._changed()
+        if parent is not self._container.parent or linked is not self._link.overrides or tables != copies:
+            self._changed()
+        return None
 
     def check(self) -> None:
         """Guard every singleton, and raise if one is captive."""
@@ -58,11 +58,10 @@ class Watch:
                     named.append(provider)
                     tops += map(_container_of, provider.overrides)
         secure(named, names)
-        self._tables = tables
         options = self._container.registry_options  # read once, so not worth watching
-        self._providers = [p for p in named if not isinstance(p, Anchor | Handle) and p is not options]
-        states = [*map(_overriding_state, self._providers)]
-        self._seen = self._container.parent, self._link.overrides, [dict(table) for table in tables], states
+        watched = (p for p in named if not isinstance(p, Anchor | Handle) and p is not options)
+        states = [(provider, provider.last_overriding, provider.overrides) for provider in watched]
+        self._seen = self._container.parent, self._link.overrides, tables, [dict(table) for table in tables], states
 
 
 def _container_of(provider: Any) -> Any:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from dependency_injector import errors, providers
 
 from agentroster.components.config import RunConfig
 from agentroster.components.signatures import annotated_as, function_of, is_async, positional_names, signature_of
-from agentroster.providers.graph import AnyProvider, called, reached, walk
+from agentroster.providers.graph import AnyProvider, called, is_handed_on, reached, walk
 from agentroster.providers.link import UNBOUND, FollowsScope
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
@@ -64,10 +65,10 @@ class _Provided:
     """Any other provider. DI calls it, and calls the refs inside it synchronously."""
 
     def __init__(self, provider: AnyProvider) -> None:
-        self._provider = provider
+        self.provider = provider
 
     def get(self, build: Build, call: Arguments = ((), {})) -> Any:
-        value = self._provider(*call[0], **call[1])
+        value = self.provider(*call[0], **call[1])
         if inspect.iscoroutine(value) or asyncio.isfuture(value):
             getattr(value, "close", bool)()
             raise needs_aget(build.definition)
@@ -75,14 +76,14 @@ class _Provided:
 
     async def aget(self, build: Build, call: Arguments = ((), {})) -> Any:
         app = build.scope.owner
-        for inner in _about_to_be_called(self._provider):
+        for inner in _about_to_be_called(self.provider):
             if isinstance(inner, Ref) and _is_local(inner, app) and inner.request.gives == "instance":
                 await await_early(find(inner.label, build.scope, build), build)
             elif isinstance(inner, Component) and not inner.last_overriding and _is_local(inner, app):
                 await await_early(inner.definition(app, build), build)
-        value = self._provider(*call[0], **call[1])
+        value = self.provider(*call[0], **call[1])
         if inspect.iscoroutine(value) or asyncio.isfuture(value):
-            build.is_async = True
+            build.awaited()
             # A future may be an async `Singleton`'s, which other requests are waiting for too.
             return await (asyncio.shield(value) if asyncio.isfuture(value) else value)
         return value
@@ -100,6 +101,10 @@ def _about_to_be_called(provider: AnyProvider) -> Iterator[AnyProvider]:
         inner = filter(None, [provider.providers.get(selector())])  # type: ignore[misc]
     for other in inner:
         yield from _about_to_be_called(other)
+
+
+def _takes_components(provider: AnyProvider) -> bool:
+    return any(isinstance(p, Ref | Component) and not is_handed_on(p) for p in walk([provider], called))
 
 
 def _is_local(provider: Ref | Component[Any], app: AppScope) -> bool:
@@ -143,6 +148,10 @@ class ProviderRecipe:
             isinstance(provider, FollowsScope) and provider.label == "run_config" for provider, _ in self._overridings
         )
 
+    @property
+    def overridings(self) -> list[tuple[AnyProvider, Any]] | None:
+        return None if self._settings else self._overridings
+
     def holds(self) -> bool:
         for provider, overriding in self._overridings:
             if provider.last_overriding is not overriding:
@@ -170,16 +179,22 @@ class ProviderRecipe:
             return self.target(*args, **kwargs)
         return self._call(args, kwargs, {n: a.get(build) for n, a in self._attributes.items()}, call)
 
-    def arguments(self) -> dict[int | str, str | Callable[[Build], Any]] | None:
-        if self.target is None or self._attributes:
+    def as_call(self) -> tuple[Callable[..., Any], dict[int | str, str | Callable[[Build], Any]]] | None:
+        if self.is_async:
             return None
+        if self.target is None or self._attributes:
+            if _takes_components(self._source):
+                return None
+            return lambda made: made, {0: partial(self.make, call=None)}
         args, kwargs = list(self._args), dict(self._kwargs)
         for name in positional_names(self.target)[len(args) :]:  # a call by position is the quicker one
             if name not in kwargs:
                 break
             args.append(kwargs.pop(name))
         named: list[tuple[int | str, _Argument]] = [*enumerate(args), *kwargs.items()]
-        return {name: a.question if isinstance(a, _Referenced) else a.get for name, a in named}
+        if any(isinstance(a, _Provided) and _takes_components(a.provider) for _, a in named):
+            return None
+        return self.target, {name: a.question if isinstance(a, _Referenced) else a.get for name, a in named}
 
     async def amake(self, build: Build, call: Arguments | None) -> Any:
         if self.target is None:

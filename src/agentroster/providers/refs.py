@@ -11,9 +11,10 @@ from dependency_injector import providers
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.errors import InvalidDefinition, ScopeError
 from agentroster.providers.link import UNBOUND, FollowsScope, Link
-from agentroster.scopes import plans
 from agentroster.scopes.app import AppScope
+from agentroster.scopes.definition import NOTHING
 from agentroster.scopes.lookup import aprovide, find, provide
+from agentroster.scopes.plans import afetch, fetch, recall
 from agentroster.scopes.position import locate_use
 
 
@@ -87,6 +88,10 @@ class Ref(providers.ItemGetter, FollowsScope):
     def label(self) -> str:  # type: ignore[override]
         return str(self.id)
 
+    @cached_property
+    def _ref(self) -> str:
+        return self.id.ref
+
     def __deepcopy__(self, memo: Any) -> Ref:
         anchor = providers.deepcopy(self.anchor, memo)
         copied: Ref = memo.get(id(self)) or type(self)(self.request, anchor)  # copying the anchor may copy it
@@ -113,16 +118,19 @@ class Ref(providers.ItemGetter, FollowsScope):
             ref = self.anchor.ref(Request(self.request.name))
             ref.link, ref._called = Link(lambda: app), True
             return ref
-        scope, build = locate_use(app, None, self.label)
         if args or kwargs:
+            scope, build = locate_use(app, None, self.label)
             return provide(find(self.label, scope, build), scope, build, (args, kwargs))
-        return plans.get(self.label, scope, build)
+        instance = recall(app, None, self.anchor.kind, self._ref, False)
+        return fetch(self.label, *locate_use(app, None, self.label)) if instance is NOTHING else instance
 
     async def async_(self, *args: Any, **kwargs: Any) -> Any:
-        scope, build = locate_use(self._app(), None, self.label)
+        app = self._app()
         if args or kwargs:
+            scope, build = locate_use(app, None, self.label)
             return await aprovide(find(self.label, scope, build), scope, build, (args, kwargs))
-        return await plans.aget(self.label, scope, build)
+        instance = recall(app, None, self.anchor.kind, self._ref, True)
+        return await afetch(self.label, *locate_use(app, None, self.label)) if instance is NOTHING else instance
 
     @property
     def provider(self) -> Any:
@@ -145,7 +153,7 @@ class Ref(providers.ItemGetter, FollowsScope):
         self.link.overrides = tuple(other for other in self.link.overrides if other is not provider)
 
     def _app(self) -> AppScope:
-        app = self.link.app(repr(self))
+        app = self.link.connect() if self.link.connect else self.link.app(repr(self))
         if not self._called:  # a singleton that the container has not seen yet may be calling
             if app.before_run:
                 app.before_run()

@@ -28,7 +28,7 @@ class Batches:
         """Whether someone else has the name, in any version or as an alias, here or in a layer outside."""
         with self._scope.owner.lock:
             for layer in (scope.own() for scope in self._scope.chain()):
-                others = [d for d in layer.entries.get(id.key, {}).values() if d is not self._own.get(id)]
+                others = [d for d in layer.entries.get(id.key, ()) if d is not self._own.get(id)]
                 if others or id in layer.aliases:
                     return True
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from agentroster.components.ids import ComponentId
 from agentroster.components.settings import Sources
@@ -55,7 +55,8 @@ class RunBlock:
 
     def __enter__(self) -> Registry:
         scope = self._prepare(False)
-        scope.join()
+        if not scope.join():
+            scope.owner.tenants.load(scope, cast(str, scope.tenant_id))
         scope.enter()
         if self.agent or self._registry._reporter.bus.heard["run.started"]:
             try:
@@ -67,7 +68,8 @@ class RunBlock:
 
     async def __aenter__(self) -> Registry:
         scope = self._prepare(True)
-        await scope.ajoin()
+        if not scope.join():
+            await scope.owner.tenants.aload(scope, cast(str, scope.tenant_id))
         scope.enter()
         if self.agent or self._registry._reporter.bus.heard["run.started"]:
             blocked: Blocked = []

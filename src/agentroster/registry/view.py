@@ -17,10 +17,11 @@ from agentroster.events.kinds import LEVELS
 from agentroster.providers.sources import Component
 from agentroster.registry.describe import describe
 from agentroster.registry.invoke import invoke
-from agentroster.scopes import changes, plans
+from agentroster.scopes import changes
 from agentroster.scopes.build import Build
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, ask, find, provide
+from agentroster.scopes.plans import afetch, fetch, recall
 from agentroster.scopes.position import ambient, locate, locate_use
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import LIST, listed
@@ -30,16 +31,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_CLASSES = (type, UnionType)
+
 
 class View:
     """`registry.tools`, `registry.agents` and so on. A `ref` is `name`, `namespace/name` or `name@version`."""
 
-    __slots__ = ("_prefix", "_registry", "kind")
+    __slots__ = ("_registry", "kind")
     __iter__ = None  # or Python would iterate by calling `view[0]`
 
     def __init__(self, registry: Registry, kind: str) -> None:
         self._registry = registry
-        self._prefix = f"{kind}:"
         self.kind = kind
 
     def __repr__(self) -> str:
@@ -55,12 +57,12 @@ class View:
     def get(self, ref: str, expected: Any = None) -> Any:
         """The instance for the current scope. With a class, it is checked to be one, unless it is a fake."""
         registry = self._registry
-        question = self._prefix + ref if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
-        scope, build = locate_use(registry._app, registry._bound, question)
-        if expected is None and not scope.owner.tracing:
-            return plans.get(question, scope, build)
-        with traced(scope, "lookup", question):
-            return _checked(plans.get(question, scope, build), expected, question, scope)
+        instance = recall(registry._app, registry._bound, self.kind, ref, False)
+        if instance is NOTHING:
+            question, scope, build = self._use(ref)
+            with traced(scope, "lookup", question):
+                return self._checked(fetch(question, scope, build), expected, ref)
+        return instance if expected is None else self._checked(instance, expected, ref)
 
     @overload
     async def aget(self, ref: str) -> Any: ...
@@ -68,11 +70,13 @@ class View:
     async def aget(self, ref: str, expected: Callable[..., T], /) -> T: ...
     async def aget(self, ref: str, expected: Any = None) -> Any:
         """Like `get`, for a component that is async or depends on one that is."""
-        question, scope, build = self._use(ref)
-        if expected is None and not scope.owner.tracing:
-            return await plans.aget(question, scope, build)
-        with traced(scope, "lookup", question):
-            return _checked(await plans.aget(question, scope, build), expected, question, scope)
+        registry = self._registry
+        instance = recall(registry._app, registry._bound, self.kind, ref, True)
+        if instance is NOTHING:
+            question, scope, build = self._use(ref)
+            with traced(scope, "lookup", question):
+                return self._checked(await afetch(question, scope, build), expected, ref)
+        return instance if expected is None else self._checked(instance, expected, ref)
 
     def __getitem__(self, ref: str) -> Any:
         return self.get(ref)
@@ -153,11 +157,21 @@ class View:
             scope.owner.report(scope, "model.alias_registered", ids[1], payload)
 
     def _question(self, ref: str) -> str:
-        return self._prefix + ref if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
+        return f"{self.kind}:{ref}" if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
 
     def _use(self, ref: str) -> tuple[str, Scope, Build | None]:
         question = self._question(ref)
         return question, *locate_use(self._registry._app, self._registry._bound, question)
+
+    def _checked(self, instance: Any, expected: Any, ref: str) -> Any:
+        cls = expected if expected is None or isinstance(expected, _CLASSES) else get_origin(expected) or expected
+        if cls is None or isinstance(instance, cls):
+            return instance
+        question, scope, _ = self._use(ref)
+        if scope.last_table().answer(question).fakes:
+            return instance
+        name = getattr(cls, "__name__", expected)
+        raise TypeMismatch(f"{ComponentId(question).label} is a {type(instance).__name__}, not a {name}")
 
     def _own(self, action: str) -> Scope:
         """The scope whose layer a change goes to."""
@@ -196,14 +210,6 @@ def _trace(scope: Scope, step: str, id: ComponentId) -> Iterator[None]:
         raise
     finally:
         scope.owner.report(scope, f"registry.{step}_completed", id, {"error": error})
-
-
-def _checked(instance: Any, expected: Any, question: str, scope: Scope) -> Any:
-    cls = expected if isinstance(expected, type | UnionType | None) else get_origin(expected) or expected
-    if cls is None or isinstance(instance, cls) or scope.last_table().answer(question).fakes:
-        return instance
-    name = getattr(cls, "__name__", expected)
-    raise TypeMismatch(f"{ComponentId(question).label} is a {type(instance).__name__}, not a {name}")
 
 
 def _buildable(definition: Definition) -> Definition:

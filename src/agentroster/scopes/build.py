@@ -45,7 +45,6 @@ class Build(Frame):
         "lookups",
         "order",
         "parent",
-        "path",
         "reads_config",
         "ready",
         "scope",
@@ -66,7 +65,7 @@ class Build(Frame):
         outer: Frame | None,
         lookups: frozenset[Lookup] = frozenset(),
         conditions: frozenset[Condition] = frozenset(),
-        path: tuple[str, ...] = (),
+        is_async: bool = False,
     ) -> None:
         self.owner = scope.owner
         self.outer = outer
@@ -82,10 +81,10 @@ class Build(Frame):
         self.fakes: tuple[OverrideScope, ...] = ()
         self.closers: tuple[Closer, ...] = ()
         self.secrets: tuple[Any, ...] = ()  # credentials that were built for it alone
-        self.reads_config = self.is_async = False
+        self.reads_config = False
+        self.is_async = is_async
         self.order = 0  # when it finished, if it has closers
         self.unfinished: tuple[Build, ...] = ()  # builds beneath it that are still going
-        self.path = path  # dependents that a plan will build later, for messages
         self.thread = get_ident()
         self.latch: Latch | None = None
         self.ready: dict[Definition, list[Any]] | None = None  # async dependencies, awaited in advance
@@ -122,7 +121,10 @@ class Build(Frame):
         own = scope is self.scope
         with scope.owner.lock:
             self.conditions |= other.conditions
-            self.lookups |= other.lookups if own else {at_root(scope.owner, lookup) for lookup in other.lookups}
+            if not own:
+                self.lookups |= {at_root(scope.owner, lookup) for lookup in other.lookups}
+            elif not other.lookups <= self.lookups:  # a plan knows by identity that it has foreseen them all
+                self.lookups |= other.lookups
         if own and other.reads_config:
             self.read_config()
         if other.is_async:
@@ -141,22 +143,39 @@ class Build(Frame):
     def move(self, home: Scope) -> None:
         """Change the home, under the lock. Waiters look again, since those outside it need wait no more."""
         if self.cached:
-            self.uncache()
             home.instances[self.definition] = (*home.instances.get(self.definition, ()), self)
-            self.definition.turn += 1
+            self._leave_home()  # second, so that a search without the lock finds it in one place or the other
         self.home = home
         if latch := self.latch:
             self.latch = None
             latch.set()
 
     def uncache(self) -> None:
-        """Leave the home's cache, under the lock."""
+        """Leave the cache for good, under the lock."""
+        self.cached = False
+        self._leave_home()
+
+    def _leave_home(self) -> None:
         instances, definition = self.home.instances, self.definition
         if others := tuple(build for build in instances.get(definition, ()) if build is not self):
             instances[definition] = others
         else:
             instances.pop(definition, None)
         definition.turn += 1
+
+    def awaited(self) -> None:
+        """Note that the build waits for something of its own, and not just for a dependency."""
+        self.is_async = self.definition.awaits = True
+
+    def finish(self, value: Any, outer: Frame) -> None:
+        self.value = value
+        self.outer = outer
+        self.scope = self.home
+        self.owner = self.parent = self.ready = None
+        if not self.reads_config:
+            self.config_scope = self.home
+        if self.latch:
+            self.latch.set()
 
     def read_config(self) -> None:
         # A "run" or "tenant" build has a config of its own, which is the same whoever asks.
@@ -201,5 +220,5 @@ def builds_in_progress() -> list[Build]:
 
 def needed_by() -> str:
     """A line for a message, with the path that led here. Empty outside a build."""
-    path = " -> ".join(id for build in builds_in_progress() for id in (*build.path, build.definition.id))
+    path = " -> ".join(build.definition.id for build in builds_in_progress())
     return f"\n  needed by {path}" if path else ""

@@ -25,7 +25,7 @@ def add(definition: Definition, *, replace: bool) -> bool:
     """Put the definition in its scope's layer. Returns whether it replaced one there."""
     id, scope = definition.id, definition.scope
     with _changing(scope, id) as (layer, table):
-        old = layer.exact(id)
+        old = layer.exact(id.key, id.version)
         replaced = [old] if old and (old.required or (replace and not id.version)) else []
         _swap(scope, table, replaced, [definition])
     return bool(replaced)
@@ -43,7 +43,7 @@ def _swap(scope: Scope, table: Table, old: Sequence[Definition], new: Sequence[D
     for id in (definition.id for definition in new):
         if (target := table.follow(id)[-1]) != id:
             raise DuplicateComponent(f'{id.label} is an alias of "{target.ref}". Register under that name')
-        if (there := layer.exact(id)) and there not in leaving:
+        if (there := layer.exact(id.key, id.version)) and there not in leaving:
             fix = "A version is never replaced" if id.version else "To replace it, register it with replace=True"
             raise DuplicateComponent(f"{id.label} is already registered {scope.label}. {fix}")
     for definition in old:

@@ -19,6 +19,10 @@ NOTHING: Any = object()
 class Condition(Protocol):
     """Something outside the layers that an instance was built on."""
 
+    @property
+    def overridings(self) -> Sequence[tuple[Any, Any]] | None:
+        """DI providers with their `last_overriding`, if it holds for just as long as they all keep those."""
+
     def holds(self) -> bool: ...
 
     def lapsed(self) -> bool:
@@ -47,8 +51,11 @@ class Recipe(Condition, Protocol):
 
     def make(self, build: Build, call: Arguments | None) -> Any: ...
 
-    def arguments(self) -> Mapping[int | str, str | Callable[[Build], Any]] | None:
-        """By position, then by name: each a reference or a getter. `None` if it does more than call `target`."""
+    def as_call(self) -> tuple[Callable[..., Any], Mapping[int | str, str | Callable[[Build], Any]]] | None:
+        """A sync function and its arguments, by position and then by name: each a reference or a getter.
+
+        `None` if the recipe takes components in any other way.
+        """
 
     async def amake(self, build: Build, call: Arguments | None) -> Any: ...
 
@@ -65,6 +72,7 @@ class Definition:
     __slots__ = (
         "__weakref__",
         "_recipe",
+        "awaits",
         "compile",
         "id",
         "lifetime",
@@ -92,6 +100,7 @@ class Definition:
         self.options = options
         self.lifetime: Lifetime = options.get("lifetime", "call")
         self.retired = False
+        self.awaits = False  # whether a build of it has ever had something of its own to wait for
         self.turn = 0  # counts changes to its cached instances, so that a search needs no lock
         self.memo: dict[str, Any] = {}  # for what the registry derives from it
         self._recipe: Recipe | None = None

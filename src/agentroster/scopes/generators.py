@@ -17,6 +17,8 @@ from agentroster.scopes.context import CURRENT, Frame, within
 class Closer:
     """The teardown of one generator. As a condition, it keeps closed instances and their dependents unused."""
 
+    overridings = None
+
     def __init__(self, id: ComponentId, frame: Frame) -> None:
         self.id = id
         self.frame = frame

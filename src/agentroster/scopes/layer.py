@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import ref
 
 from agentroster.components.access import Patterns
 from agentroster.components.frozen import EMPTY
@@ -24,6 +24,7 @@ class Layer:
     """Once its scope is open, a layer is read and changed only under the app's lock."""
 
     __slots__ = (
+        "_tables",
         "accepted",
         "aliases",
         "allow",
@@ -33,7 +34,6 @@ class Layer:
         "entries",
         "policies",
         "resolver",
-        "tables",
     )
 
     def __init__(
@@ -44,7 +44,7 @@ class Layer:
         resolver: Callable[[ComponentId], Any] | None = None,
         policies: Iterable[ModelResolverPolicy | None] = (),
     ) -> None:
-        self.entries: dict[str, dict[str | None, Definition]] = {}  # by key, then by version
+        self.entries: dict[str, tuple[Definition, ...]] = {}  # each key's versions
         self.aliases: dict[ComponentId, tuple[ComponentId, str]] = {}  # old id: new id and reason
         self.allow = allow
         self.deny = deny
@@ -53,7 +53,7 @@ class Layer:
         self.catalog: Entries = {}
         self.accepted: dict[ComponentId, Definition] = {}  # what the resolver has supplied
         self.edition = next(_editions)
-        self.tables: WeakSet[Table] = WeakSet()
+        self._tables: set[ref[Table]] = set()  # not a WeakSet, which would be a fifth of a tenant's memory
         for definition in definitions:
             self.put(definition)
 
@@ -61,7 +61,7 @@ class Layer:
         return bool(self.entries or self.aliases or self.allow or self.deny or self.resolver or self.has_model_rules)
 
     def __iter__(self) -> Iterator[Definition]:
-        return (definition for versions in self.entries.values() for definition in versions.values())
+        return (definition for versions in self.entries.values() for definition in versions)
 
     @property
     def has_model_rules(self) -> bool:
@@ -71,30 +71,34 @@ class Layer:
         """Its own definitions, and those that its resolver has given."""
         return [*self, *self.accepted.values()]
 
-    def exact(self, id: ComponentId) -> Definition | None:
-        return self.entries.get(id.key, {}).get(id.version)
+    def exact(self, key: str, version: str | None) -> Definition | None:
+        return next((definition for definition in self.entries.get(key, ()) if definition.id.version == version), None)
 
     def pick(self, keys: Iterable[str], version: str | None) -> Definition | None:
         """The definition under the first of `keys` that has one. No version means none, else the highest."""
         for key in keys:
-            versions = self.entries.get(key, {})
-            if version in versions:
-                return versions[version]
-            if versions and version is None:
-                return max(versions.values(), key=lambda definition: definition.id.order)
+            if versions := self.entries.get(key):
+                if definition := self.exact(key, version):
+                    return definition
+                if version is None:
+                    return max(versions, key=lambda definition: definition.id.order)
         return None
 
     def unversioned(self, keys: Iterable[str]) -> Definition | None:
-        return next(filter(None, (self.entries.get(key, {}).get(None) for key in keys)), None)
+        return next(filter(None, (self.exact(key, None) for key in keys)), None)
 
     def put(self, definition: Definition) -> None:
-        self.entries.setdefault(definition.id.key, {})[definition.id.version] = definition
+        """Its id must be free."""
+        self.entries[definition.id.key] = (*self.entries.get(definition.id.key, ()), definition)
 
     def drop(self, definition: Definition) -> None:
-        versions = self.entries[definition.id.key]
-        del versions[definition.id.version]
-        if not versions:
-            del self.entries[definition.id.key]
+        key = definition.id.key
+        self.entries[key] = tuple(other for other in self.entries[key] if other is not definition)
+        if not self.entries[key]:
+            del self.entries[key]
+
+    def underlies(self, table: Table) -> None:
+        self._tables.add(ref(table, self._tables.discard))
 
     def changed(self) -> None:
         self.edition = next(_editions)
@@ -102,6 +106,7 @@ class Layer:
 
     def outdate(self) -> None:
         """Make every table over this layer start again."""
-        for table in self.tables:
-            table.stale = True
-        self.tables.clear()
+        for reference in self._tables.copy():
+            if table := reference():
+                table.stale = True
+        self._tables.clear()

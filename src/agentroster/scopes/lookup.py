@@ -134,10 +134,10 @@ async def aprovide(definition: Definition, scope: Scope, parent: Build | None, c
                 await await_early(find(id, scope, build), build)
         value = await recipe.amake(build, call)
         if type(value) is CoroutineType:
-            build.is_async = True
+            build.awaited()
             value = await value
         elif type(value) is AsyncGeneratorType:
-            build.is_async = True
+            build.awaited()
             value = await _aopen(build, value)
         elif type(value) is GeneratorType:
             value = open_generator(build, value)
@@ -237,7 +237,7 @@ def _evict(closer: Closer, keeper: Scope) -> None:
         keeper.owner.reaper.sweep()
 
 
-def abandon(build: Build, error: BaseException) -> Teardown:
+def abandon(build: Build, error: BaseException | None) -> Teardown:
     """Give up a build. Returns the teardown of what it had opened so far."""
     noted = any(note.startswith("while building ") for note in getattr(error, "__notes__", ()))
     if isinstance(error, Exception) and not isinstance(error, RegistryError) and not noted:

@@ -1,216 +1,276 @@
 """The fast path: a lookup that a table has answered before, with its bookkeeping worked out in advance.
 
-What a component's declared arguments will find is the same in every run on one table. A plan has
-that record ready, and builds the `"run"` components in one loop, dependencies first. Anything else that
-happens, such as a lookup inside a factory, a teardown or a failure, goes through the plain path's code.
+What a component's declared arguments will find is the same in every run on one table. So a plan holds the shared
+instances among them, and a step for each `"run"` or `"call"` component, whose record is ready before it is built.
+Whatever else happens in a step, such as a lookup inside the factory or a teardown, is added to that record by the
+plain path's code.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import itemgetter
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from agentroster.components.ids import ComponentId
+from agentroster.errors import TypeMismatch
 from agentroster.scopes.build import Build
 from agentroster.scopes.context import CURRENT
 from agentroster.scopes.definition import NOTHING, Condition, Definition
 from agentroster.scopes.lookup import UNFINISHED, abandon, aprovide, find, open_generator, provide
+from agentroster.scopes.runs import RunScope
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.sharing import publish
 from agentroster.scopes.table import Lookup, Table
 from agentroster.scopes.teardown import log
 
+if TYPE_CHECKING:
+    from agentroster.scopes.app import AppScope
+
 SIGHTINGS = 2
-"""A question gets a plan when it has been asked this often."""
+"""A reference gets a plan when it has been asked for this often."""
 
 
-def get(question: str, scope: Scope, parent: Build | None) -> Any:
-    """The instance for a reference, by a plan if there is one."""
-    if parent is not None or scope.owner.tracing:
-        return provide(find(question, scope, parent), scope, parent)
-    if (plan := scope.table.plans.get(question)) is None or (value := plan.follow(scope)) is NOTHING:
-        value = provide(find(question, scope, None), scope, None)
+def recall(app: AppScope, bound: Scope | None, kind: str, ref: str, awaited: bool) -> Any:
+    """The instance by its plan, or `NOTHING` if the caller must `fetch` it."""
+    scope: Any
+    scope = frame = CURRENT.get()
+    if frame is None:
+        if bound is None and app.tenants.declared:
+            return NOTHING
+        scope = bound or app
+    elif type(frame) is not RunScope or frame.owner is not app or (bound is not None and bound is not frame):
+        return NOTHING
+    table = scope.table
+    if table.stale:
+        if scope.closed:
+            return NOTHING
+        table = scope.current_table()
+    plan: Plan | None = table.plans[kind].get(ref) if type(ref) is str else None
+    if plan is None or app.tracing or (plan.is_async and not awaited):
+        return NOTHING
+    if table.base is not None and not plan.kinds <= table.inherited:
+        return NOTHING
+
+    for provider, overriding in plan.overridings:
+        if provider.last_overriding is not overriding:
+            return _forget(table)
+    for build in plan.shared:
+        if not build.cached:
+            return _forget(table)
+    for condition in plan.conditions:
+        if not condition.holds():
+            return _forget(table)
+    if plan.value is not NOTHING or scope.run is None:
+        return plan.value
+
+    token = CURRENT.set(frame)  # each step sets its own, and this undoes them all
+    try:
+        return plan.get(scope, None)
+    except _Detour:
+        return NOTHING
+    except TypeMismatch:
+        if awaited:  # a factory that had always given a value has given something to await
+            return _forget(table)
+        raise
+    finally:
+        CURRENT.reset(token)
+
+
+def fetch(question: str, scope: Scope, parent: Build | None) -> Any:
+    """The instance by the plain path, which in time leads to a plan."""
+    instance = provide(find(question, scope, parent), scope, parent)
+    if parent is None:
         _learn(question, scope)
-    return value
+    return instance
 
 
-async def aget(question: str, scope: Scope, parent: Build | None) -> Any:
-    if parent is not None or scope.owner.tracing:
-        return await aprovide(find(question, scope, parent), scope, parent)
-    if (plan := scope.table.plans.get(question)) is None or (value := plan.follow(scope)) is NOTHING:
-        value = await aprovide(find(question, scope, None), scope, None)
+async def afetch(question: str, scope: Scope, parent: Build | None) -> Any:
+    instance = await aprovide(find(question, scope, parent), scope, parent)
+    if parent is None:
         _learn(question, scope)
-    return value
+    return instance
 
 
 def _learn(question: str, scope: Scope) -> None:
-    """Note that the plain path has answered `question`, and in time make a plan from what it has cached."""
-    table, lookup = scope.table, scope.table.answers.get(question)
-    if table.stale or not table.is_shared or scope is not scope.root or question in table.plans:
+    table, (kind, _, ref) = scope.table, question.partition(":")
+    if table.stale or not (base := table.base or table).is_shared or ref in base.plans[kind]:
         return
-    if lookup is None or lookup.question != question:  # an odd spelling, of which there is no end
+    if (lookup := table.answers.get(question)) is None or lookup.declared is None:
         return
-    sightings = table.memo.setdefault("sightings", {})
-    seen = sightings[question] = sightings.get(question, 0) + 1
+    if question != lookup.question and ref != lookup.declared.id.spelling:  # of odd spellings there is no end
+        return
+    if table.base is not None and kind not in table.inherited:
+        return
+    seen = base.sightings[question] = base.sightings.get(question, 0) + 1
     # After a failure it tries less and less often. What was missing may have been built since.
     if seen >= SIGHTINGS and seen & (seen - 1) == 0:
         try:
-            table.plans[question] = Plan(question, table, scope)
+            plan = Plan(*_Planner(base, scope.tenant or scope.owner).part_for(question))
         except _Unplannable:
             return
-        sightings.pop(question, None)
+        if table.base is None or plan.kinds <= table.inherited:  # or the plain path has not tried these factories
+            base.plans[kind][ref] = plan
+            base.sightings.pop(question, None)
+
+
+def _forget(table: Table) -> Any:
+    """Drop all the table's plans, since they have parts in common."""
+    table.plans.clear()
+    (table.base or table).memo.pop("parts", None)
+    return NOTHING
 
 
 class _Unplannable(Exception):
     pass
 
 
-class _Step:
-    """A plain object, a shared instance, or else a `"run"` component to build. `slot` is where its value goes."""
-
-    __slots__ = ("conditions", "definition", "getters", "lookups", "names", "needs", "path", "pick", "slot", "target")
-
-    def __init__(self, definition: Definition, path: tuple[ComponentId, ...], slot: int) -> None:
-        self.definition, self.path, self.slot = definition, path, slot
-        self.lookups: frozenset[Lookup] = frozenset()
-        self.conditions: frozenset[Condition] = frozenset()
-        self.target: Any = None
-        self.needs: list[_Step] = []
-        self.getters: list[tuple[int, Callable[[Build], Any]]] = []  # arguments that are no components, by slot
-        self.pick: Callable[[list[Any]], Any] = itemgetter(slice(0))  # takes its arguments from the slots
-        self.names: list[str] = []  # of the last arguments, which go by keyword
+class _Detour(BaseException):
+    """The run's cache holds what the plan did not foresee, such as a build that another thread has begun."""
 
 
 class Plan:
-    __slots__ = ("_conditions", "_last", "_question", "_shared", "_slots", "_steps", "_table")
+    """A part, with what must be checked before each use."""
 
-    def __init__(self, question: str, table: Table, run: Scope) -> None:
-        self._question, self._table = question, table
-        self._steps: list[_Step] = []
-        self._slots: list[Any] = []
-        self._shared: list[Build] = []
-        self._last = self._step_for(question, run, (), {})
-        self._conditions = [condition.holds for condition in self._last.conditions]
+    __slots__ = ("conditions", "get", "is_async", "kinds", "overridings", "shared", "value")
 
-    def follow(self, run: Scope) -> Any:
-        """The instance, or `NOTHING` if the plain path must take over. It never waits."""
-        if self._table.stale:
-            return NOTHING
-        for holds in self._conditions:
-            if not holds():
-                return self._drop()
-        for build in self._shared:
-            if build not in build.home.instances.get(build.definition, ()):
-                return self._drop()
-        if not self._steps:
-            return self._slots[0]
-        if run is not run.root:
-            return NOTHING
-        if found := run.instances.get(self._last.definition):
-            return found[0].value if self._fits(found[0], self._last, run) else NOTHING
-        token = CURRENT.set(outer := CURRENT.get())
+    def __init__(self, lookup: Lookup, part: _Part) -> None:
+        self.get, self.value, self.is_async, self.shared = part.get, part.value, part.is_async, part.shared
+        self.kinds = {each.question.partition(":")[0] for each in (lookup, *part.lookups)}
+        self.overridings = [pair for condition in part.conditions for pair in condition.overridings or ()]
+        self.conditions = [condition for condition in part.conditions if condition.overridings is None]
+
+
+class _Part:
+    """A component in a plan, with the record that a build of it has. By itself, one that exists already."""
+
+    __slots__ = ("conditions", "is_async", "lookups", "shared", "value")
+
+    def __init__(self, value: Any, build: Build | None = None) -> None:
+        self.value = value
+        self.lookups: frozenset[Lookup] = build.lookups if build else frozenset()
+        self.conditions: frozenset[Condition] = build.conditions if build else frozenset()
+        self.is_async = build.is_async if build else False
+        self.shared: tuple[Build, ...] = (build,) if build else ()
+
+    def get(self, run: RunScope, parent: Build | None) -> Any:
+        return self.value
+
+
+class _Step(_Part):
+    """A `"run"` or `"call"` component. It never waits: where it would have to, it raises `_Detour`."""
+
+    __slots__ = ("cached", "definition", "getters", "is_secret", "target")
+
+    def __init__(self, definition: Definition, planner: _Planner) -> None:
+        super().__init__(NOTHING)
+        recipe = definition.recipe()
+        if definition.awaits or definition.options.get("dependencies") or (call := recipe.as_call()) is None:
+            raise _Unplannable
+        target, arguments = call
+        names = [name for name in arguments if isinstance(name, str)]
+        self.target = partial(_call_with_keywords, target, names) if names else target
+        self.definition, self.conditions = definition, frozenset([recipe])
+        self.cached, self.is_secret = definition.lifetime == "run", definition.id.kind == "credential"
+        self.getters = [
+            self._needs(*planner.part_for(a)) if isinstance(a, str) else _given(a) for a in arguments.values()
+        ]
+
+    def _needs(self, lookup: Lookup, part: _Part) -> Callable[[RunScope, Build], Any]:
+        self.lookups |= {lookup, *part.lookups}
+        self.conditions |= part.conditions
+        self.is_async |= part.is_async
+        self.shared = tuple({*self.shared, *part.shared})
+        return part.get
+
+    def get(self, run: RunScope, parent: Build | None) -> Any:
+        root: Any = run.root
+        definition, cached, lookups, conditions = self.definition, self.cached, self.lookups, self.conditions
+        if cached and definition in root.instances:
+            return self._reuse(run, root, parent)
+        config_scope = root if cached else parent.config_scope if parent else run
+        outer = parent or CURRENT.get()
+        build = Build(definition, run, parent, root, config_scope, cached, outer, lookups, conditions, self.is_async)
+        if cached and root.instances.setdefault(definition, claim := (build,)) is not claim:
+            raise _Detour
         try:
-            return self._build(run, outer)
-        finally:
-            CURRENT.reset(token)
-
-    def _build(self, run: Scope, outer: Any) -> Any:
-        instances, slots = run.instances, self._slots.copy()
-        unusual: dict[_Step, Build] = {}  # whose record has more in it than was planned
-        for step in self._steps:
-            lookups, conditions = step.lookups, step.conditions
-            build = Build(step.definition, run, None, run, run, True, outer, lookups, conditions, step.path)
-            claim = (build,)
-            if (found := instances.setdefault(step.definition, claim)) is not claim:
-                if not self._fits(build := found[0], step, run):
-                    return NOTHING
-                slots[step.slot] = value = build.value
-                if build.lookups is not lookups or build.conditions is not conditions:
-                    unusual[step] = build
-                continue
+            if run is not root and _moved_to_a_child(definition, run):
+                raise _Detour
+            args = []
+            for getter in self.getters:
+                args.append(getter(run, build))
             CURRENT.set(build)
-            try:
-                if unusual:
-                    for needed in unusual.keys() & step.needs:
-                        build.used(unusual[needed], run)
-                for slot, getter in step.getters:
-                    slots[slot] = getter(build)
-                if step.names:
-                    args, split = step.pick(slots), -len(step.names)
-                    value = step.target(*args[:split], **dict(zip(step.names, args[split:], strict=True)))
-                else:
-                    value = step.target(*step.pick(slots))
-                if type(value) in UNFINISHED:
-                    value = open_generator(build, value)
-                slots[step.slot] = value
-                if build.lookups is not lookups or build.conditions is not conditions or build.unfinished:
-                    publish(unusual.setdefault(step, build), value)
-                    continue
-            except BaseException as error:
-                log(abandon(build, error).run())
-                raise
-            build.value = value
-            build.outer = run
-            build.owner = None
-            if build.latch:
-                build.latch.set()
+            value = self.target(*args)
+            if type(value) in UNFINISHED:
+                value = open_generator(build, value)
+            # Whatever adds to the record replaces one of these sets.
+            as_planned = build.lookups is lookups and build.conditions is conditions
+            if as_planned and not (self.is_secret or build.unfinished or root.closed):
+                build.finish(value, root if cached else parent or run)
+            else:
+                publish(build, value)
+        except BaseException as error:
+            log(abandon(build, None if type(error) is _Detour else error).run())
+            raise
         return value
 
-    def _fits(self, build: Build, step: _Step, run: Scope) -> bool:
-        if build.value is NOTHING or build.is_async or build.home is not run:
-            return False
-        return (build.lookups is step.lookups and build.conditions is step.conditions) or build.serves(
-            run, self._table, run
-        )
+    def _reuse(self, run: RunScope, root: RunScope, parent: Build | None) -> Any:
+        if run is root or not _moved_to_a_child(self.definition, run):
+            for build in root.instances.get(self.definition, ()):
+                if build.value is NOTHING or (build.is_async and not self.is_async):
+                    break
+                if build.lookups is self.lookups and build.conditions is self.conditions:
+                    return build.value
+                if build.serves(root, run.current_table(), root):
+                    if parent is not None:
+                        parent.used(build, run)
+                    return build.value
+        raise _Detour
 
-    def _drop(self) -> Any:
-        self._table.plans.pop(self._question, None)
-        return NOTHING
 
-    def _step_for(self, question: str, run: Scope, path: tuple[ComponentId, ...], made: dict[Any, _Step]) -> _Step:
+class _Planner:
+    """Makes parts, and keeps them on the table for all its plans. `keeper` is the table's tenant, or else the app."""
+
+    def __init__(self, table: Table, keeper: Scope) -> None:
+        self._table, self._keeper = table, keeper
+        self._parts: dict[Definition, _Part] = table.memo.setdefault("parts", {})
+        self._begun: set[Definition] = set()
+
+    def part_for(self, question: str) -> tuple[Lookup, _Part]:
         lookup = self._table.answer(question)
         if (definition := lookup.definition) is None or lookup.aliased:  # following an alias is an event
             raise _Unplannable
-        if definition not in made:
-            made[definition] = step = _Step(definition, path, self._new_slot(definition.value))
-            if definition.value is NOTHING:
-                build = self._cached(definition, run)
-                if definition.lifetime == "run":
-                    self._take_apart(step, run, made)
-                elif build.home is run or build.reads_config:
-                    raise _Unplannable
-                else:
-                    self._slots[step.slot], step.lookups, step.conditions = build.value, build.lookups, build.conditions
-                    self._shared.append(build)
-        return made[definition]
+        if definition not in self._parts:
+            self._parts[definition] = self._part(definition)
+        return lookup, self._parts[definition]
 
-    def _cached(self, definition: Definition, run: Scope) -> Build:
-        for home in reversed(run.chain()):
+    def _part(self, definition: Definition) -> _Part:
+        if definition.value is not NOTHING:
+            return _Part(definition.value)
+        if definition.compile and definition.lifetime in ("run", "call") and definition not in self._begun:
+            self._begun.add(definition)
+            return _Step(definition, self)
+        for home in reversed(self._keeper.chain()):
             for build in home.instances.get(definition, ()):
-                if build.value is not NOTHING and not build.is_async and build.serves(home, self._table, run):
-                    return build
+                is_for_all = build.value is not NOTHING and not build.reads_config
+                if is_for_all and build.serves(home, self._table, self._keeper):
+                    return _Part(build.value, build)
         raise _Unplannable
 
-    def _take_apart(self, step: _Step, run: Scope, made: dict[Any, _Step]) -> None:
-        definition, recipe = step.definition, step.definition.recipe()
-        if (arguments := recipe.arguments()) is None or definition.id.kind == "credential":
-            raise _Unplannable
-        step.target, step.conditions = recipe.target, frozenset([recipe])
-        step.names, slots = [name for name in arguments if isinstance(name, str)], []
-        for argument in arguments.values():
-            if isinstance(argument, str):
-                step.needs.append(needed := self._step_for(argument, run, (*step.path, definition.id), made))
-                step.lookups |= {self._table.answer(argument), *needed.lookups}
-                step.conditions |= needed.conditions
-                slots.append(needed.slot)
-            else:
-                slots.append(self._new_slot(NOTHING))
-                step.getters.append((slots[-1], argument))
-        if slots:  # given one index, `itemgetter` would not return a sequence
-            step.pick = itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
-        self._steps.append(step)
 
-    def _new_slot(self, value: Any) -> int:
-        self._slots.append(value)
-        return len(self._slots) - 1
+def _moved_to_a_child(definition: Definition, run: RunScope) -> bool:
+    """Whether a build that began in the root run has been tied to `run`, or to one between the two."""
+    return run.up is not None and (definition in run.instances or _moved_to_a_child(definition, run.up))
+
+
+def _given(get: Callable[[Build], Any]) -> Callable[[RunScope, Build], Any]:
+    """An argument that is no component. It may run the app's code, whose lookups belong to the build."""
+
+    def getter(run: RunScope, build: Build) -> Any:
+        CURRENT.set(build)
+        return get(build)
+
+    return getter
+
+
+def _call_with_keywords(target: Callable[..., Any], names: list[str], *args: Any) -> Any:
+    return target(*args[: -len(names)], **dict(zip(names, args[-len(names) :], strict=True)))

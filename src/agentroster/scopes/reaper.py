@@ -50,7 +50,7 @@ class Reaper:
         for runs, _ in self.retired:
             runs.discard(run)
         if (tenant := run.tenant) is not None:
-            tenant.runs.discard(run)
+            tenant.runs -= 1
             if tenant.evicted and not tenant.runs:
                 self.evicted.append(tenant)
 

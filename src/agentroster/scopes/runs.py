@@ -17,7 +17,7 @@ from agentroster.scopes.definition import NOTHING
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.position import ambient
-from agentroster.scopes.scope import Scope
+from agentroster.scopes.scope import UNSET_TABLE, Scope
 from agentroster.scopes.spans import Span, current_span
 from agentroster.scopes.teardown import Teardown
 
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
     from agentroster.events.envelope import RunInfo
     from agentroster.scopes.app import AppScope
+
+_LAYERED = frozenset({"allow", "deny", "resolver", "model_policy", "_policies"})
+"""The settings that change what a lookup finds."""
 
 
 class RunScope(Scope):
@@ -82,7 +85,7 @@ class RunScope(Scope):
         self.info: RunInfo | None = None  # these two are what its events have in common
         self.redaction: Any = None
         self._config: RunConfig | None = None
-        self.user: str | None = settings.get("user")
+        self.user: str | None = settings.get("user") if settings else None
         if tenant is not NOTHING and not isinstance(tenant, str):
             raise UnknownTenant(
                 f"a tenant's id is a string, not {'None' if tenant is None else type(tenant).__name__}. "
@@ -92,7 +95,7 @@ class RunScope(Scope):
 
         if bound is not None or parent is not NOTHING or CURRENT.get() is not None:
             self._find_parent(bound, parent)
-        if sources or self.settings or self.continues:
+        if sources or self.continues or (self.settings and not _LAYERED.isdisjoint(self.settings)):
             self._make_layer(sources or {})
 
     def _find_parent(self, bound: Scope | None, parent: Any) -> None:
@@ -162,19 +165,13 @@ class RunScope(Scope):
         if self.layer is None and self.overrides == parent.overrides:
             self.table = parent.current_table() if parent.table.stale else parent.table
 
-    def join(self) -> None:
-        """Open the run, loading its tenant if need be."""
-        if self.tenant_id is None or self.up:
-            with self.owner.lock:
-                self.attach(self.up or self.owner)
-        else:
-            self.owner.tenants.join(self, self.tenant_id)
-
-    async def ajoin(self) -> None:
-        if self.tenant_id is None or self.up:
-            self.join()
-        else:
-            await self.owner.tenants.ajoin(self, self.tenant_id)
+    def join(self) -> bool:
+        """Open the run, unless its tenant must be loaded first. Returns whether it did."""
+        if self.tenant_id is not None and self.up is None:
+            return self.owner.tenants.join(self, self.tenant_id)
+        with self.owner.lock:
+            self.attach(self.up or self.owner)
+        return True
 
     @property
     def config(self) -> RunConfig:
@@ -197,6 +194,11 @@ class RunScope(Scope):
         yield self
         for child in self.children or ():
             yield from child.family()
+
+    def changed(self) -> None:
+        for run in self.family():
+            run.table = UNSET_TABLE  # it may be the tenant's, which others go on using
+        super().changed()
 
     def wind_down(self, error: BaseException | None) -> Teardown:
         """Close all but what its listeners need, so that they can still hear how the run ended."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MAX_SECRETS = 1024
 
 UNSET_TABLE: Any = object.__new__(Table)
-UNSET_TABLE.stale, UNSET_TABLE.plans, UNSET_TABLE.answers = True, {}, {}
+UNSET_TABLE.stale = True
 
 
 class Scope(Frame):
@@ -123,11 +123,12 @@ class Scope(Frame):
             if parent and adds_only_its_layer and not self.layer:
                 self.table = parent.current_table()
                 return self.table
-            self.table = table = self._new_table()
+            table = self._new_table()
             if parent and adds_only_its_layer:
                 table.inherit(parent.current_table(), self.own())
             for scope in (*self.chain(), *table.overrides):
-                scope.own().tables.add(table)
+                scope.own().underlies(table)
+            self.table = table  # last, because it is read without the lock
             return table
 
     def last_table(self) -> Table:
@@ -166,7 +167,6 @@ class Scope(Frame):
 
     def changed(self) -> None:
         """Call under the lock after changing the layer."""
-        self.table.stale = True  # it may be the parent's, shared with open child runs
         self.own().changed()
 
     def seal(self) -> None:

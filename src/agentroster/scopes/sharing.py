@@ -151,16 +151,10 @@ def withdraw(build: Build) -> None:
 
 def _end(build: Build, outer: Any, value: Any) -> None:
     if (parent := build.parent) is not None:
-        parent.unfinished = tuple(other for other in parent.unfinished if other is not build)
+        if parent.unfinished:
+            parent.unfinished = tuple([other for other in parent.unfinished if other is not build])
         parent.used(build, build.scope)  # also after a failure, which the factory above may catch
-    build.value = value
-    build.outer = outer
-    build.scope = build.home
-    build.owner = build.parent = build.ready = None
-    if not build.reads_config:
-        build.config_scope = build.home
-    if build.latch:
-        build.latch.set()
+    build.finish(value, outer)
 
 
 def _no_scope(definition: Definition, scope: Scope, parent: Build | None) -> ScopeError:

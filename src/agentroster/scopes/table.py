@@ -6,6 +6,7 @@ Scopes that add nothing share the table of the scope outside them, so a plain ru
 from __future__ import annotations
 
 import builtins
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ MODEL_RULES = "model rules"  # the policies and the catalog
 EVERYTHING = "everything"  # the same only under the very same layers
 
 MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are not remembered for ever
+
+_NO_KINDS = frozenset[str]()
 
 
 class Lookup:
@@ -66,15 +69,17 @@ class Table:
     __slots__ = (
         "__weakref__",
         "_app",
-        "_base",
         "_chain",
         "_misses",
         "answers",
+        "base",
+        "inherited",
         "is_shared",
         "known",
         "memo",
         "overrides",
         "plans",
+        "sightings",
         "stale",
     )
 
@@ -83,13 +88,15 @@ class Table:
         self._app = app
         self._chain = [scope for scope in chain if scope.layer]
         self.overrides = tuple(overrides)
-        self._base: tuple[Table, set[str]] | None = None
+        self.base: Table | None = None
+        self.inherited: Set[str] = _NO_KINDS  # those whose answers are the base's
         self._misses = 0
         self.answers: dict[str, Lookup] = {}
         self.known: set[Lookup] = set()
         self.memo: dict[str, Any] = {}  # for what the registry derives from these layers
         self.is_shared = not self.overrides and not any(scope.run for scope in self._chain)
-        self.plans: dict[str, Any] = {}
+        self.plans: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by kind, then by reference
+        self.sightings: dict[str, int] = {}
         self.stale = False
 
     def answer(self, question: str) -> Lookup:
@@ -108,7 +115,10 @@ class Table:
         """This table is `base` plus `layer`. For the kinds that `layer` leaves alone, take the answers of `base`."""
         if not (layer.aliases or layer.resolver or layer.policies):
             touched = {key.partition(":")[0] for key in layer.entries}
-            self._base = base, VIEWS.keys() - touched - {KINDS[view] for view in (*layer.allow, *layer.deny)}
+            touched.update(KINDS[view] for view in (*layer.allow, *layer.deny))
+            self.inherited = (base.inherited if base.base else VIEWS.keys()) - touched
+            self.base = base.base or base
+            self.plans = base.plans
 
     def agrees(self, lookups: Set[Lookup]) -> bool:
         """Whether each of `lookups` would get the same answer here."""
@@ -176,8 +186,8 @@ class Table:
 
     def _work_out(self, question: str) -> Lookup:
         app = self._app
-        if self._base and question.partition(":")[0] in self._base[1]:
-            return self._base[0].answer(question)
+        if self.base and question.partition(":")[0] in self.inherited:
+            return self.base.answer(question)
         if question.startswith(AT_ROOT):
             return at_root(app, Table(app, [app], self.overrides).answer(question.removeprefix(AT_ROOT)))
         if question == EVERYTHING:

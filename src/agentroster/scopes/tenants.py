@@ -45,7 +45,7 @@ class TenantScope(Scope):
         self.layer.catalog = index(settings.get("catalog", ()))
         with app.lock:
             refuse_label_clash([app, self])
-        self.runs: set[RunScope] = set()
+        self.runs = 0  # the open root runs
         self.evicted = False
         self.loaded_at = self.used_at = 0.0
         self.loaded_async = False
@@ -133,7 +133,18 @@ class Tenants:
     def forget(self) -> None:
         self._loaded.clear()
 
-    def join(self, run: RunScope, id: str) -> None:
+    def join(self, run: RunScope, id: str) -> bool:
+        """Attach a root run to its tenant, if that is loaded and up to date. Returns whether it was."""
+        now = time.monotonic()
+        with self._app.lock:
+            if (scope := self._current(id, now)) is None:
+                return False
+            if scope.loaded_async and not run.is_async:  # refused always, and not just every `max_age`
+                raise _needs_async(id)
+            self._attach(run, scope, now)
+        return True
+
+    def load(self, run: RunScope, id: str) -> None:
         """Attach a root run to its tenant, loading that if need be."""
         while load := self._join_or_load(run, id):
             if load.run is run:
@@ -144,7 +155,7 @@ class Tenants:
             else:
                 load.done.block()
 
-    async def ajoin(self, run: RunScope, id: str) -> None:
+    async def aload(self, run: RunScope, id: str) -> None:
         while load := self._join_or_load(run, id):
             if load.run is run:
                 with self._leading(load):
@@ -174,16 +185,10 @@ class Tenants:
 
     def _join_or_load(self, run: RunScope, id: str) -> _Load | None:
         """Attach the run and return nothing, or else the load that it must do or wait for."""
-        if run.parent is not None:
-            return None
-        now = time.monotonic()
         with self._app.lock:
-            if (scope := self._current(id, now)) is None:
-                return self._loading.setdefault(id, _Load(id, run))
-            if scope.loaded_async and not run.is_async:  # refused always, and not just every `max_age`
-                raise _needs_async(id)
-            self._attach(run, scope, now)
-        return None
+            if run.parent is not None or self.join(run, id):
+                return None
+            return self._loading.setdefault(id, _Load(id, run))
 
     @contextmanager
     def _leading(self, load: _Load) -> Iterator[None]:
@@ -248,7 +253,7 @@ class Tenants:
 
     def _attach(self, run: RunScope, scope: TenantScope, now: float) -> None:
         run.attach(scope)
-        scope.runs.add(run)
+        scope.runs += 1
         scope.used_at = now
         self._loaded.move_to_end(scope.id)
         if now >= self._next_idle_check:
