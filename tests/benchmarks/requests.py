@@ -5,6 +5,7 @@ Run it with `uv run python -m tests.benchmarks.requests`.
 
 import asyncio
 import itertools
+from collections.abc import Iterator
 
 import dishka
 import wireup
@@ -80,10 +81,10 @@ def with_agentroster():
     return sync, later
 
 
-def with_dishka():
+def with_dishka(session=Session):
     provider = dishka.Provider()
     provider.provide(Client, scope=dishka.Scope.APP)
-    provider.provide_all(*PER_REQUEST, scope=dishka.Scope.REQUEST)
+    provider.provide_all(session, *PER_REQUEST[1:], scope=dishka.Scope.REQUEST)
     container, async_container = dishka.make_container(provider), dishka.make_async_container(provider)
     return scoped_by(container, async_container)
 
@@ -110,26 +111,45 @@ def scoped_by(enter, async_enter):
     return sync, later
 
 
-def open_session(client):
+def open_session(client: Client) -> Iterator[Session]:
     yield Session(client)
 
 
-def off_the_fast_path():
-    """The same request with a session that has a teardown, and with a run that brings a credential."""
-    closing, plain = App().registry(), App().registry()
-    closing.stores.register("session", per_run(open_session, "client"), replace=True)
+def requests(ref="handler", *, child=False, replace=None, **options):
+    registry = App().registry()
+    for name, source in (replace or {}).items():
+        registry.stores.register(name, source, replace=True)
 
-    def requests(registry, **options):
-        def sync(count):
-            for _ in range(count):
-                with registry.run(tenant="acme", **options) as run:
-                    run.stores.get("handler")
+    def sync(count):
+        for _ in range(count):
+            with registry.run(tenant="acme", **options) as run:
+                if child:
+                    with run.run() as inner:
+                        inner.stores.get(ref)
+                elif ref:
+                    run.stores.get(ref)
 
-        return sync
+    return sync
 
+
+def by_hand(count):
+    client = Client()
+    for _ in range(count):
+        session = Session(client)
+        Handler(Service(Users(session), Orders(session)), client)
+
+
+def variations():
+    handler = providers.Factory(Handler, Ref("store:service"), Ref("store:client"))
+    token = providers.Factory(lambda token: Session(Client()), Ref("credential:token"))
+    on_the_token = {"session": Component(token, lifetime="run")}
     return {
-        "agentroster, with a teardown": (requests(closing), 100),
-        "agentroster, with a layer of the run's own": (requests(plain, credentials={"token": "t"}), 50),
+        'the handler has the lifetime "call"': requests(replace={"handler": handler}),
+        "in a child run": requests(child=True),
+        "the session has a teardown": requests(replace={"session": per_run(open_session, "client")}),
+        "the same in dishka": with_dishka(open_session)[0],
+        "the run brings a credential": requests(credentials={"token": "t"}),
+        "and the session is built on it": requests(credentials={"token": "t"}, replace=on_the_token),
     }
 
 
@@ -139,14 +159,19 @@ CONTENDERS = {"agentroster": with_agentroster, "dishka": with_dishka, "wireup": 
 def main():
     describe_machine("dependency-injector", "dishka", "wireup")
     made = {name: make() for name, make in CONTENDERS.items()}
-    report(
-        "A request, sync",
-        interleaved({name: (sync, 500) for name, (sync, _) in made.items()} | off_the_fast_path()),
-        "dishka",
-    )
+    report("A request, sync", interleaved({name: (sync, 500) for name, (sync, _) in made.items()}), "dishka")
     with asyncio.Runner() as runner:
         contenders = {name: (lambda n, fn=fn: runner.run(fn(n)), 500) for name, (_, fn) in made.items()}
         report("A request, async", interleaved(contenders), "dishka")
+    parts = {
+        "an empty run": requests(None),
+        "and a get of the shared client": requests("client"),
+        "the whole request": requests(),
+        "the constructors alone": by_hand,
+    }
+    for title, others in (("Its parts", parts), ("Variations", variations())):
+        contenders = {"dishka": made["dishka"][0], **others}
+        report(title, interleaved({name: (fn, 200) for name, fn in contenders.items()}), "dishka")
     print(f"\nMemory left by 100,000 runs: {growth(made['agentroster'][0], 100_000)} bytes")
 
 

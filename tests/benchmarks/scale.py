@@ -5,10 +5,15 @@ Run it with `uv run python -m tests.benchmarks.scale`.
 
 import asyncio
 import itertools
+import multiprocessing
+import socket
 import subprocess
 import sys
 import tracemalloc
+from contextlib import ExitStack
+from contextvars import ContextVar
 
+import uvicorn
 from dependency_injector import containers, providers
 from fastapi import FastAPI
 
@@ -18,7 +23,7 @@ from tests.benchmarks.requests import App, Client, Handler, Orders, Service, Ses
 from tests.benchmarks.timing import describe_machine, interleaved, report
 
 
-def padded(components, tenants):
+def padded(components, tenants, max_tenants=None):
     """The request's app, with more components, and tenants that each override three and are all loaded."""
 
     def load(id):
@@ -26,7 +31,7 @@ def padded(components, tenants):
 
     more = {f"c{number}": Component(providers.Factory(Client), lifetime="app") for number in range(components)}
     parts = {"stores": Components(**more), "tenants": providers.Object(load)}
-    parts["registry_options"] = providers.Dict(max_tenants=tenants, max_age=1e9)
+    parts["registry_options"] = providers.Dict(max_tenants=max_tenants or tenants, max_age=1e9)
     registry = type(RegistryContainer)("Padded", (App,), parts)().registry()
     ids = [f"t{number}" for number in range(tenants)]
     requests(registry, ids)(3 * tenants)
@@ -59,8 +64,21 @@ def singleton_calls(count):
         singleton()
 
 
-def web_requests(runner, registry=None, ids=()):
-    """Straight into the ASGI app, so that no server or client dilutes the difference."""
+_current = ContextVar("current")
+
+
+def least_gets(count):
+    """The least that a lookup written in Python can do: read a `ContextVar`, and then a dict."""
+    _current.set({"client": Client()})
+
+    def get(ref):
+        return _current.get()[ref]
+
+    for _ in range(count):
+        get("client")
+
+
+def web_app(registry=None, ids=()):
     app, client, tenants = FastAPI(), Client(), itertools.cycle(ids)
 
     @app.get("/")
@@ -69,6 +87,15 @@ def web_requests(runner, registry=None, ids=()):
             return type(await registry.stores.aget("handler")).__name__
         session = Session(client)
         return type(Handler(Service(Users(session), Orders(session)), client)).__name__
+
+    if registry:
+        app.add_middleware(RegistryMiddleware, registry=registry, tenant=lambda request: next(tenants))
+    return app
+
+
+def called_directly(runner, *size):
+    """Straight into the ASGI app, so that no server or client dilutes the difference."""
+    app = web_app(*size)
 
     async def receive():
         return {"type": "http.request"}
@@ -80,9 +107,30 @@ def web_requests(runner, registry=None, ids=()):
         for _ in range(count):
             await app({"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}, receive, send)
 
-    if registry:
-        app.add_middleware(RegistryMiddleware, registry=registry, tenant=lambda request: next(tenants))
     return lambda count: runner.run(run(count))
+
+
+def served(stack, *size):
+    """Through uvicorn in a process of its own, over loopback. Ten connections keep it busy, so it sets the pace."""
+    listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = uvicorn.Server(uvicorn.Config(web_app(*size), log_level="error", timeout_keep_alive=600))
+    process = multiprocessing.get_context("fork").Process(target=server.run, args=([listener],))
+    process.start()
+    stack.callback(process.kill)
+    clients = [stack.enter_context(socket.create_connection(listener.getsockname(), timeout=30)) for _ in range(10)]
+
+    def run(count):
+        for _ in range(count // len(clients)):
+            for client in clients:
+                client.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            for client in clients:
+                reply = b""
+                while not reply.endswith(b'"Handler"'):
+                    reply += (chunk := client.recv(4096))
+                    assert chunk and b"HTTP/1.1 200".startswith(reply[:12])
+
+    return run
 
 
 _fresh = itertools.count()
@@ -117,7 +165,7 @@ def importing(statement):
 
 
 def main():
-    describe_machine("dependency-injector", "fastapi")
+    describe_machine("dependency-injector", "fastapi", "uvicorn")
     sizes = {"1,000 of each": padded(1000, 1000), "10,000 of each": padded(10_000, 10_000)}
 
     def beside(title, baseline, make, count, *args):
@@ -128,14 +176,17 @@ def main():
             report("  and at ten times the size", {name: samples[name] for name in sizes}, next(iter(sizes)))
 
     beside("A request", {}, requests, 1000)
-    beside("A warm get", {"Singleton": (singleton_calls, 20_000)}, warm_gets, 5000)
+    baselines = {"Singleton": (singleton_calls, 20_000), "a ContextVar and a dict": (least_gets, 20_000)}
+    beside("A warm get", baselines, warm_gets, 5000)
     with asyncio.Runner() as runner:
-        beside("A FastAPI request", {"by hand": (web_requests(runner), 300)}, web_requests, 300, runner)
+        by_hand = {"by hand": (called_directly(runner), 300)}
+        beside("A FastAPI request, called directly", by_hand, called_directly, 300, runner)
+    with ExitStack() as stack:
+        beside("A FastAPI request, through uvicorn", {"by hand": (served(stack), 500)}, served, 500, stack)
     beside("A tenant's first run", {"a container": (containers_per_tenant(1000), 1)}, first_runs, 50)
-    roomy, _ = padded(1000, 1)
-    roomy.tenants.max_tenants = 1000
+    roomy, _ = padded(1000, 1, max_tenants=1000)
     ours, theirs = bytes_each(first_runs(roomy, ()), 200), bytes_each(containers_per_tenant(1000), 5)
-    print(f"  memory: {ours} bytes, and {theirs} for a container ({ours / theirs:.1%})")
+    print(f"  memory: {ours} bytes, and {theirs} for a container ({ours / theirs:.2%})")
 
     four = "import dependency_injector.containers, anyio, blinker; from pydantic import BaseModel"
     imports = {"the four": four, "agentroster": "import agentroster", "Python alone": "pass"}

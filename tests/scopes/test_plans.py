@@ -2,14 +2,15 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
 
 import anyio
 import anyio.lowlevel
 import pytest
 from dependency_injector import providers
 
-from agentroster import Ref, RunConfig
-from agentroster.errors import ComponentNotFound, DependencyCycle, ScopeError, TypeMismatch
+from agentroster import Component, Components, EventFilter, Ref, Registry, RegistryContainer, RunConfig
+from agentroster.errors import ComponentNotFound, DependencyCycle, ScopeClosed, ScopeError, TypeMismatch
 from agentroster.scopes import plans
 
 
@@ -23,7 +24,7 @@ def warm(registry, name="top", tenant="acme"):
         with registry.run(tenant=tenant) as run:
             run.stores.get(name)
             table = run._bound.table
-    assert name in table.plans["store"]
+    assert isinstance(table.plans["store"][name], plans.Plan)
 
 
 @pytest.fixture
@@ -216,12 +217,12 @@ def test_a_credential_that_a_plan_builds_is_redacted(shared):
     tokens = (f"token-number-{number}" for number in range(9))
     shared.credentials.register_factory("token", lambda: next(tokens))
     shared.stores.register("top", providers.Factory(Box, Ref("credential:token")), lifetime="run")
-    warm(shared)
     heard = []
-    shared.events.signal("note.made").connect(lambda sender, event: heard.append(event), weak=False)
+    shared.listeners.register("ear", heard.append, filter=EventFilter("note.made"), content=True)
+    warm(shared)
     with shared.run(tenant="acme"):
-        shared.emit("note.made", payload={"text": shared.stores["top"].content})
-    assert "token-number" not in heard[0].model_dump_json()
+        shared.emit("note.made", payload={"text": f"I hold {shared.stores['top'].content}"})
+    assert heard[0].payload["text"].startswith("I hold ") and "token-number" not in heard[0].payload["text"]
 
 
 async def warm_async(registry):
@@ -289,3 +290,128 @@ async def test_aget_waits_for_a_threads_build_without_blocking_the_loop(shared, 
         await anyio.to_thread.run_sync(begun.wait)
         group.start_soon(release)
         assert (await shared.stores.aget("top")).other.content is shared.stores["bottom"]
+
+
+def test_a_plan_answers_only_for_its_own_registry_and_run(shared, chain, tenants):
+    chain(providers.Factory(str, Ref("credential:key")))
+    with shared.run(tenant="globex") as globex, shared.run(tenant="acme"):
+        assert globex.stores["top"].other.content == "globex-key-456"
+        with pytest.raises(ScopeError, match="outside any run"):
+            Registry(tenants).stores["top"]
+        with pytest.raises(ScopeError, match="no run here"):
+            shared.root.stores["top"]
+
+
+def test_a_run_that_was_ended_from_another_context_gives_way_to_the_one_around_it(shared, chain):
+    chain(providers.Factory(Box))
+    with shared.run(tenant="acme") as outer:
+        (inner := shared.run(tenant="globex")).__enter__()
+        Context().run(inner.__exit__, None, None, None)
+        assert shared.stores["top"] is outer.stores["top"]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("top", "registry.lookup_started"), ("old", "registry.alias_resolved")])
+def test_events_of_a_lookup_are_not_skipped(shared, chain, name, kind):
+    chain(providers.Factory(Box))
+    shared.stores.alias("old", "top", reason="renamed")
+    heard = []
+    shared.events.signal(kind).connect(lambda sender, event: heard.append(event), weak=False)
+    for _ in range(4):
+        with shared.run(tenant="acme"):
+            shared.stores[name]
+    assert len(heard) == 4
+
+
+def test_resetting_singletons_and_changing_the_configuration_take_effect(plain):
+    class App(RegistryContainer):
+        config = providers.Configuration(default={"url": "first"})
+        stores = Components(
+            db=Component(providers.Factory(Box, config.url), lifetime="app"),
+            top=Component(providers.Factory(Box, Ref("store:db")), lifetime="run"),
+        )
+
+    def planned_db():
+        found = []
+        for _ in range(4):
+            plain.clear()
+            with app.registry().run() as run:
+                found.append(run.stores["top"].content)
+        assert plain == [] and len(set(found)) == 1
+        return found[0]
+
+    app = App()
+    first = planned_db()
+    app.reset_singletons()
+    assert planned_db() is not first
+    app.config.url.from_value("second")
+    assert planned_db().content == "second"
+
+
+def test_a_child_run_keeps_its_own_instance_when_the_root_gets_another(shared):
+    def top():
+        if shared.config.user and not built:
+            built.append(shared.explain("store:top"))  # ties it to the run that asks
+        return Box()
+
+    built = []
+    shared.stores.register_factory("top", top, lifetime="run")
+    warm(shared)
+    with shared.run(tenant="acme", user="u") as root, root.run() as child:
+        own = child.stores["top"]
+        assert root.stores["top"] is not own
+        assert child.stores["top"] is own
+
+
+@pytest.mark.parametrize("built_first", [True, False])
+def test_what_an_argument_looks_up_is_recorded_for_its_dependents(shared, chain, built_first):
+    chain(providers.Factory(str, providers.Callable(lambda: shared.credentials["key"])))
+    with shared.run(tenant="acme"):
+        if built_first:
+            shared.stores["bottom"]
+        assert shared.stores["top"].other.content == "acme-key-123"
+        with shared.run(credentials={"key": "the child's"}):
+            assert shared.stores["top"].other.content == "the child's"
+
+
+def test_a_run_that_ends_during_a_build_gets_nothing(shared, chain):
+    chain(providers.Factory(lambda: shared.config.user and Context().run(block.__exit__, None, None, None)))
+    block = shared.run(tenant="acme", user="u")
+    with pytest.raises(ScopeClosed, match="ended while"):
+        copy_context().run(lambda: block.__enter__().stores["top"])
+
+
+@pytest.mark.anyio
+async def test_a_declared_async_dependency_is_awaited_before_the_factory_runs(shared):
+    async def client():
+        return "client"
+
+    def top():
+        calls.append(1)
+        return shared.stores["client"]
+
+    calls = []
+    shared.stores.register_factory("client", client, lifetime="run")
+    shared.stores.register_factory("top", top, lifetime="run", dependencies=["store:client"])
+    await warm_async(shared)
+    assert len(calls) == 3
+
+
+@pytest.mark.anyio
+async def test_get_refuses_an_instance_that_had_to_be_awaited_this_time(shared, chain):
+    async def later():
+        return "awaited"
+
+    chain(providers.Factory(lambda: later() if shared.config.user else "at once"))
+    async with shared.run(tenant="acme", user="u"):
+        await shared.stores.aget("bottom")
+        with pytest.raises(TypeMismatch, match="aget"):
+            shared.stores["top"]
+
+
+def test_what_was_built_on_the_tenants_config_does_not_stand_in_for_the_runs(shared):
+    shared.stores.register_factory("user", lambda: Box(shared.config.user), lifetime="app")
+    shared.stores.register("kept", providers.Factory(Box, Ref("store:user")), lifetime="tenant")
+    for user in ("a", "b", "c", "d"):
+        with shared.run(tenant="acme", user=user):
+            assert shared.stores["kept"].content.content is None
+            assert shared.stores["user"].content == user

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from pydantic_core import CoreSchema, core_schema
 
@@ -32,6 +32,9 @@ MAX_LENGTH = 128
 _WORD = r"[A-Za-z0-9_.-]+"
 _ID = re.compile(rf"({_WORD}(?:/{_WORD})*)(?:@([A-Za-z0-9_.+-]+))?")
 
+_in_use: WeakValueDictionary[tuple[str, str | None], ComponentId] = WeakValueDictionary()
+"""Tenants bring the same few names, and an id takes more memory than its definition."""
+
 
 class ComponentId(str):
     """A normalised `kind:namespace/name@version`. It equals that string, and knows its parts."""
@@ -51,10 +54,11 @@ class ComponentId(str):
             raise InvalidName(f"a component's name must be a string, not {type(text).__name__}")
         if isinstance(text, cls) and kind in (None, text.kind):
             return text
-        return cls._parse(text, kind)
+        if (self := _in_use.get((text, kind))) is None:
+            self = _in_use[text, kind] = cls._parse(text, kind)
+        return self  # type: ignore[return-value]
 
     @classmethod
-    @lru_cache(maxsize=1024)  # tenants and runs bring the same few names again and again
     def _parse(cls, text: str, kind: str | None) -> Self:
         kind, rest = _split_kind(text, kind)
         if len(rest) > MAX_LENGTH:

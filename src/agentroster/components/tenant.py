@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from agentroster.components.frozen import FrozenDict
+from agentroster.components.frozen import EMPTY, FrozenDict
 from agentroster.components.ids import ComponentId
 from agentroster.components.settings import TenantOptions, split_options
 
@@ -20,7 +20,7 @@ class Tenant:
 
     def __init__(self, **options: Unpack[TenantOptions]) -> None:
         settings, sources = split_options("Tenant", options, TenantOptions)
-        self.settings: Mapping[str, Any] = FrozenDict(settings)
+        self.settings: Mapping[str, Any] = FrozenDict(settings) if settings else EMPTY
         self.sources: Mapping[ComponentId, Any] = FrozenDict(sources)
 
     def __repr__(self) -> str:

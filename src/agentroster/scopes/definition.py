@@ -71,12 +71,12 @@ class Definition:
 
     __slots__ = (
         "__weakref__",
+        "_memo",
         "_recipe",
         "awaits",
         "compile",
         "id",
         "lifetime",
-        "memo",
         "options",
         "retired",
         "scope",
@@ -102,8 +102,15 @@ class Definition:
         self.retired = False
         self.awaits = False  # whether a build of it has ever had something of its own to wait for
         self.turn = 0  # counts changes to its cached instances, so that a search needs no lock
-        self.memo: dict[str, Any] = {}  # for what the registry derives from it
+        self._memo: dict[str, Any] | None = None
         self._recipe: Recipe | None = None
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        """For what the registry derives from it. Most of a tenant's definitions never need one."""
+        if self._memo is None:
+            self._memo = {}
+        return self._memo
 
     @property
     def required(self) -> bool:

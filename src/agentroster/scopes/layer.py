@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
-from weakref import ref
+from weakref import WeakSet
 
 from agentroster.components.access import Patterns
 from agentroster.components.frozen import EMPTY
@@ -16,6 +16,8 @@ from agentroster.scopes.definition import Definition
 
 if TYPE_CHECKING:
     from agentroster.scopes.table import Table
+
+_NONE: Any = EMPTY  # one for all the layers that have no catalog or no resolver
 
 _editions = itertools.count()
 
@@ -50,10 +52,10 @@ class Layer:
         self.deny = deny
         self.resolver = resolver
         self.policies = tuple(filter(None, policies))  # several, in a run that continues nested ones
-        self.catalog: Entries = {}
-        self.accepted: dict[ComponentId, Definition] = {}  # what the resolver has supplied
+        self.catalog: Entries = _NONE
+        self.accepted: dict[ComponentId, Definition] = {} if resolver else _NONE  # what the resolver has supplied
         self.edition = next(_editions)
-        self._tables: set[ref[Table]] = set()  # not a WeakSet, which would be a fifth of a tenant's memory
+        self._tables: WeakSet[Table] | None = None
         for definition in definitions:
             self.put(definition)
 
@@ -98,15 +100,16 @@ class Layer:
             del self.entries[key]
 
     def underlies(self, table: Table) -> None:
-        self._tables.add(ref(table, self._tables.discard))
+        """Note a table of a scope inside this layer's own."""
+        if self._tables is None:
+            self._tables = WeakSet()
+        self._tables.add(table)
 
     def changed(self) -> None:
         self.edition = next(_editions)
-        self.outdate()
 
     def outdate(self) -> None:
-        """Make every table over this layer start again."""
-        for reference in self._tables.copy():
-            if table := reference():
-                table.stale = True
-        self._tables.clear()
+        """Make those tables start again."""
+        for table in self._tables or ():
+            table.stale = True
+        self._tables = None

@@ -41,7 +41,7 @@ class OverrideScope(Scope):
             app.open_overrides += 1
             if everywhere:
                 app.everywhere.append(self)
-                app.own().outdate()
+                app.outdate()
         if not everywhere:
             self.enter()
 

@@ -45,8 +45,8 @@ def recall(app: AppScope, bound: Scope | None, kind: str, ref: str, awaited: boo
         if scope.closed:
             return NOTHING
         table = scope.current_table()
-    plan: Plan | None = table.plans[kind].get(ref) if type(ref) is str else None
-    if plan is None or app.tracing or (plan.is_async and not awaited):
+    plan = table.plans[kind].get(ref) if type(ref) is str else None
+    if type(plan) is not Plan or app.tracing or (plan.is_async and not awaited):
         return NOTHING
     if table.base is not None and not plan.kinds <= table.inherited:
         return NOTHING
@@ -93,7 +93,9 @@ async def afetch(question: str, scope: Scope, parent: Build | None) -> Any:
 
 def _learn(question: str, scope: Scope) -> None:
     table, (kind, _, ref) = scope.table, question.partition(":")
-    if table.stale or not (base := table.base or table).is_shared or ref in base.plans[kind]:
+    if table.stale or not (base := table.base or table).is_shared:
+        return
+    if isinstance(seen := base.plans[kind].get(ref, 0), Plan):  # until there is one, it counts the sightings
         return
     if (lookup := table.answers.get(question)) is None or lookup.declared is None:
         return
@@ -101,7 +103,7 @@ def _learn(question: str, scope: Scope) -> None:
         return
     if table.base is not None and kind not in table.inherited:
         return
-    seen = base.sightings[question] = base.sightings.get(question, 0) + 1
+    seen = base.plans[kind][ref] = seen + 1
     # After a failure it tries less and less often. What was missing may have been built since.
     if seen >= SIGHTINGS and seen & (seen - 1) == 0:
         try:
@@ -110,7 +112,6 @@ def _learn(question: str, scope: Scope) -> None:
             return
         if table.base is None or plan.kinds <= table.inherited:  # or the plain path has not tried these factories
             base.plans[kind][ref] = plan
-            base.sightings.pop(question, None)
 
 
 def _forget(table: Table) -> Any:

@@ -195,10 +195,10 @@ class RunScope(Scope):
         for child in self.children or ():
             yield from child.family()
 
-    def changed(self) -> None:
+    def outdate(self) -> None:
         for run in self.family():
             run.table = UNSET_TABLE  # it may be the tenant's, which others go on using
-        super().changed()
+        super().outdate()
 
     def wind_down(self, error: BaseException | None) -> Teardown:
         """Close all but what its listeners need, so that they can still hear how the run ended."""

@@ -127,7 +127,8 @@ class Scope(Frame):
             if parent and adds_only_its_layer:
                 table.inherit(parent.current_table(), self.own())
             for scope in (*self.chain(), *table.overrides):
-                scope.own().underlies(table)
+                if scope is not self:
+                    scope.own().underlies(table)
             self.table = table  # last, because it is read without the lock
             return table
 
@@ -168,14 +169,20 @@ class Scope(Frame):
     def changed(self) -> None:
         """Call under the lock after changing the layer."""
         self.own().changed()
+        self.outdate()
+
+    def outdate(self) -> None:
+        """Make every table over this scope's layer start again. Call under the lock."""
+        self.table.stale = True
+        self.own().outdate()
 
     def seal(self) -> None:
         """Refuse all further use. Call under the lock."""
         self.closing = self.closed = True
+        if self.layer is not None:
+            self.outdate()
         self.table = UNSET_TABLE
         self.instances = {}
-        if self.layer is not None:
-            self.layer.changed()
 
     def enter(self) -> None:
         """Become the current scope."""
