@@ -278,7 +278,7 @@ def test_registry_options_may_come_from_the_configuration():
 
     app = Tuned()
     app.config.max_tenants.from_value(7)
-    assert app.registry().tenants.max_tenants == 7
+    assert app.registry()._app.tenants.max_tenants == 7
 
 
 @pytest.fixture(params=["alone", "nested"])

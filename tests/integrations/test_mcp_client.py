@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import traceback
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -131,8 +130,7 @@ async def test_a_denied_name_covers_the_tools_that_were_renamed_from_it(layer):
             if layer == "run":
                 await add_tools(run, "hub")
             for tool in run.tools.list():
-                with suppress(ComponentNotFound):
-                    await run.tools.invoke(tool.id)
+                await run.tools.invoke(tool.id)
             offered = [run.tools.describe(tool.ref) for tool in (await offered_tools(run)).values()]
         called, calls[:] = {name for name, _ in calls}, []
         return {tool.metadata.display_name for tool in offered}, called

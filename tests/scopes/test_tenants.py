@@ -44,7 +44,7 @@ def crm(registry, tenant):
 
 
 def test_the_defaults():
-    tenants = Registry().tenants
+    tenants = Registry()._app.tenants
     assert (tenants.max_age, tenants.max_tenants) == (300, 1000)
 
 

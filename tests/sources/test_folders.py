@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 import yaml
 
-from agentroster import Registry, Tenant
+from agentroster import Registry, RegistryContainer, Tenant
 from agentroster.errors import InvalidDefinition, NoModelAvailable, RegistryLocked
 from agentroster.sources import AgentFolder, AgentManifest, plain_yaml
 from agentroster.testing import EventRecorder
@@ -430,3 +430,8 @@ def test_text_that_yaml_would_misread_names_its_cause(registry, tmp_path, write,
 def test_a_manifest_outside_a_subfolder_is_a_problem(registry, tmp_path, write):
     file = write("manifest.yaml", "id: a\nname: A")
     assert [problem.file for problem in AgentFolder(registry, tmp_path).refresh().problems] == [file]
+
+
+def test_a_container_in_place_of_its_registry_is_named(tmp_path):
+    with pytest.raises(InvalidDefinition, match=r"Pass its registry\(\)"):
+        AgentFolder(RegistryContainer(), tmp_path)

@@ -55,8 +55,8 @@ def load(app: str | None, agents: list[Path] | None, plugins: list[Path] | None,
         problems += AgentFolder(registry, directory, trusted=True).discover().problems
     if tenant is None:
         return Loaded(registry.root, problems)
-    anyio.run(registry.tenants.pin, tenant)
-    return Loaded(registry._bound_to(registry.tenants.peek(tenant)), problems)
+    anyio.run(registry._app.tenants.pin, tenant)
+    return Loaded(registry._bound_to(registry._app.tenants.peek(tenant)), problems)
 
 
 def load_and_warn(

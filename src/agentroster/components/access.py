@@ -11,6 +11,9 @@ from agentroster.errors import InvalidDefinition
 Patterns = Mapping[str, tuple[str, ...]]
 """Normalised names, `namespace/*` or `*`, by view: `{"tools": ("refund", "crm/*")}`."""
 
+RENAMED_FROM = "agentroster.renamed_from"
+"""In a component's `extra`: the refs that it would have had if its name had been valid and free. `deny` covers them."""
+
 _FILTERED = [view for view, kind in KINDS.items() if kind not in ADDITIVE]
 
 
@@ -41,11 +44,15 @@ def covers(patterns: Iterable[str], path: str) -> bool:
     return any(path.startswith(p[:-1]) if p.endswith("*") else path == p for p in patterns)
 
 
+def denies(deny: Patterns, kind: str, paths: Iterable[str]) -> bool:
+    return any(covers(deny.get(VIEWS[kind], ()), path) for path in paths)
+
+
 def admits(allow: Patterns, deny: Patterns, id: ComponentId, former_keys: Collection[str] = ()) -> bool:
     """Whether the lists let `id` through. A list written before a rename still means the component."""
     view = VIEWS[id.kind]
     paths = [key.partition(":")[2] for key in (id.key, *former_keys)]
-    if any(covers(deny.get(view, ()), path) for path in paths):
+    if denies(deny, id.kind, paths):
         return False
     return view not in allow or covers(allow[view], paths[0]) or any(path in allow[view] for path in paths)
 

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import SecretStr, ValidationError
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from agentroster.components.faults import word_faults
 from agentroster.components.frozen import thaw
 from agentroster.errors import InvalidDefinition, InvalidSchema
 
@@ -60,12 +61,8 @@ class SchemaCheck:
         try:
             self(value)
         except ValidationError as error:
-            raise InvalidDefinition(f"{self._name} does not fit its schema {where}: {misfits(error)}") from None
-
-
-def misfits(error: ValidationError) -> str:
-    """What a `SchemaCheck` found, on one line."""
-    return "; ".join(": ".join(map(str, [*fault["loc"], fault["msg"]])) for fault in error.errors())
+            faults = word_faults(error.errors())
+            raise InvalidDefinition(f"{self._name} does not fit its schema {where}: {faults}") from None
 
 
 def _revealed(value: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import TextIO
 
 from pydantic import ValidationError
 
+from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.tree import printable
@@ -87,7 +88,7 @@ def read_events(path: str | os.PathLike[str]) -> Iterator[RegistryEvent]:
                 if "EOF while parsing" in fault["msg"] and b'{"version":'.startswith(line[:11]):
                     logging.getLogger("agentroster").warning("%s, line %d is cut short, and was skipped", path, number)
                     continue
-                cause = ": ".join(map(str, [*fault["loc"], fault["msg"]]))
+                cause = word_faults([fault])
                 raise InvalidDefinition(
                     f"{path}, line {number}: not an event of version 1, as one line of JSON in UTF-8 ({cause})"
                 ) from None

@@ -59,7 +59,7 @@ class RegistryMiddleware:
     async def _run_for(self, scope: Scope) -> Any:
         request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
         tenant = await _ask(self._tenant, request)
-        if tenant is None and self._registry.tenants.declared and not self._anonymous:
+        if tenant is None and self._registry._app.tenants.declared and not self._anonymous:
             raise UnknownTenant("the request names no tenant")
         named: dict[str, Any] = {} if tenant is None else {"tenant": tenant}
         if self._user and (user := await _ask(self._user, request)) is not None:

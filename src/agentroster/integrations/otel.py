@@ -15,7 +15,7 @@ except ImportError as error:
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.kinds import prefix_of
-from agentroster.integrations.arguments import check_type
+from agentroster.providers.arguments import check_type
 from agentroster.providers.sources import Component
 from agentroster.scopes.context import CURRENT
 from agentroster.scopes.scope import Scope

@@ -19,9 +19,6 @@ from agentroster.scopes.lookup import ask
 from agentroster.scopes.position import locate_use
 from agentroster.scopes.scope import Scope
 
-RENAMED_FROM = "renamed_from"
-"""In a tool's `extra`: the refs that it would have had if its name had been valid and free."""
-
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 
 
@@ -57,12 +54,7 @@ async def offered_tools(registry: Registry, names: Iterable[str] | None = None) 
             found += {tool.id.key: tool for tool in listed}.values()  # of several versions, the highest
         elif name in registry.tools:
             found.append(registry.tools.describe(name))
-    return {wire_name(tool.id): await _offer(registry, tool) for tool in found if _is_usable(registry, tool)}
-
-
-def _is_usable(registry: Registry, tool: ComponentDescriptor) -> bool:
-    former = (tool.metadata.extra or {}).get(RENAMED_FROM)
-    return not (tool.required or (former and denies(scope_of(registry, tool.id), former)))
+    return {wire_name(tool.id): await _offer(registry, tool) for tool in found if not tool.required}
 
 
 async def _offer(registry: Registry, tool: ComponentDescriptor) -> OfferedTool:
@@ -84,11 +76,6 @@ def permits(registry: Registry, name: str) -> bool:
     """Whether the scope's `allow` and `deny` lists let a framework's own tool through."""
     id = native_id(name)
     return scope_of(registry, id).current_table().admits(id)
-
-
-def denies(scope: Scope, refs: Iterable[str]) -> bool:
-    """Whether a `deny` list covers one of `refs`, which have no version."""
-    return any(covers(each.own().deny.get("tools", ()), ref) for ref in refs for each in scope.chain())
 
 
 def scope_of(registry: Registry, asked: str) -> Scope:

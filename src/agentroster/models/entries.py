@@ -7,19 +7,13 @@ from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints, field_validator
 
 from agentroster.errors import DuplicateComponent, InvalidDefinition
 
 Price = Annotated[Decimal, Field(ge=0, le=10**9, allow_inf_nan=False)]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=256)]
 Source = Literal["base", "snapshot", "builtin", "app", "tenant"]
-
-
-def explain(error: ValidationError) -> str:
-    """The first fault, as `where: what`."""
-    fault = error.errors()[0]
-    return ": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))
 
 
 class Record(BaseModel):

@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple
 from pydantic import ValidationError
 
 from agentroster.components.diffs import Diff
+from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition
-from agentroster.models.entries import CatalogEntry, Key, explain, key_of
+from agentroster.models.entries import CatalogEntry, Key, key_of
 from agentroster.models.snapshots import CatalogSnapshot, FilePath, read_json
 
 _SERVICES = ("search", "guardrail", "vector_store")
@@ -129,7 +130,8 @@ def _entry(key: str, raw: Any) -> CatalogEntry | Skipped:
         }
         return CatalogEntry.model_validate(fields)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-        return Skipped(key, "malformed", explain(error) if isinstance(error, ValidationError) else str(error))
+        cause = word_faults(error.errors()[:1]) if isinstance(error, ValidationError) else str(error)
+        return Skipped(key, "malformed", cause)
 
 
 def _prices(raw: dict[str, Any]) -> dict[str, Any] | None:

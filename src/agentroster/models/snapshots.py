@@ -13,9 +13,10 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from agentroster.components.diffs import Diff
+from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition
 from agentroster.files import write_whole
-from agentroster.models.entries import CatalogEntry, Record, explain, index
+from agentroster.models.entries import CatalogEntry, Record, index
 
 MAX_BYTES = 64 * 2**20
 
@@ -61,7 +62,8 @@ class CatalogSnapshot(Record):
         try:
             snapshot = cls.model_validate(data)
         except ValidationError as error:
-            raise InvalidDefinition(f"{path} is not a catalog snapshot of version 1 ({explain(error)})") from None
+            cause = word_faults(error.errors()[:1])
+            raise InvalidDefinition(f"{path} is not a catalog snapshot of version 1 ({cause})") from None
         index(snapshot.entries)
         if _checksum(data["entries"]) != snapshot.checksum:
             raise InvalidDefinition(f"{path} does not match its checksum. To change an entry, use an override")

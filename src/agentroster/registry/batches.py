@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from agentroster.components.ids import VIEWS, ComponentId
+from agentroster.providers.arguments import check_type
 from agentroster.registry.registry import Registry
 from agentroster.scopes import changes
 from agentroster.scopes.definition import Definition
@@ -16,6 +17,7 @@ class Batches:
     """Writes to the layer that `register` would, and remembers which definitions there are its own."""
 
     def __init__(self, registry: Registry) -> None:
+        check_type("registry", registry, Registry)
         self._scope = registry.tools._own("register")
         self.registry = registry._main
         """The registry that follows the context, for factories."""

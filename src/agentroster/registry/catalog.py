@@ -21,7 +21,7 @@ from agentroster.registry.reporter import Reporter
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.build import Build
 from agentroster.scopes.lookup import ask
-from agentroster.scopes.position import ambient, locate_use
+from agentroster.scopes.position import is_for_all, locate_use
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import MODEL_RULES
 from agentroster.scopes.teardown import logger
@@ -176,7 +176,7 @@ class Catalog:
         self._reporter.emit(self._app, kind, None, payload)
 
     def _require_app(self, method: str) -> AppScope:
-        if (self._bound or ambient(self._app, None)[0].keeper) is not self._app:
+        if not is_for_all(self._app, self._bound):
             raise ScopeError(
                 f"catalog.{method}() is for every tenant, so inside a run it takes registry.root.catalog. "
                 "For one tenant, use Tenant(catalog=[...])"

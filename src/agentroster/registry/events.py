@@ -14,7 +14,7 @@ from agentroster.events.queues import DEFAULT_BUFFER, Overflow
 from agentroster.events.subscriptions import Subscription
 from agentroster.registry.reporter import Reporter, audiences
 from agentroster.scopes.app import AppScope
-from agentroster.scopes.position import ambient, locate
+from agentroster.scopes.position import is_for_all, locate
 from agentroster.scopes.scope import Scope
 
 
@@ -93,7 +93,7 @@ class Events:
         return here
 
     def _require_app(self, call: str) -> None:
-        if (self._bound or ambient(self._app, None)[0].keeper) is not self._app:
+        if not is_for_all(self._app, self._bound):
             raise ScopeError(
                 f"events.{call} covers every tenant, so inside a run it takes registry.root.events. "
                 "For this run alone, use run.listeners.register() or run.events.subscribe()"

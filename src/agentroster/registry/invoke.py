@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from agentroster.components.signatures import is_async
 from agentroster.errors import LimitExceeded, TypeMismatch
 from agentroster.registry.blocks import RunBlock
 from agentroster.registry.describe import declared_interface, interface_of
-from agentroster.registry.spans import SpanBlock
+from agentroster.registry.spans import SpanBlock, bracket
 from agentroster.scopes.build import Build
 from agentroster.scopes.context import CURRENT, within
 from agentroster.scopes.definition import NOTHING, Definition
@@ -94,29 +94,12 @@ async def _in_span(
         return output
     block = RunBlock(registry._main, NOTHING, NOTHING, EMPTY, None)
     block.agent = id, {"input": input}
-    with _delegation(registry, scope, id):
+    caller = scope.run.agent if scope.run and id.kind == "agent" else None
+    with bracket(scope, "agent.child", caller, {"child": id}) if caller else nullcontext():
         async with block:
             output = await _call(definition, declared, block.scope, input)
             block.result = {"output": output}
     return output
-
-
-@contextmanager
-def _delegation(registry: Registry, scope: Scope, child: ComponentId) -> Iterator[None]:
-    """Tells the calling agent's run, if there is one, of its sub-agent."""
-    caller = scope.run.agent if scope.run and child.kind == "agent" else None
-    if caller is None:
-        yield
-        return
-    error = None
-    registry._reporter.emit(scope, "agent.child_started", caller, {"child": child})
-    try:
-        yield
-    except BaseException as raised:
-        error = type(raised).__name__
-        raise
-    finally:
-        registry._reporter.emit(scope, "agent.child_completed", caller, {"child": child, "error": error})
 
 
 async def _call(definition: Definition, declared: Definition, scope: Scope, input: Any) -> Any:

@@ -27,6 +27,7 @@ from agentroster.registry.models import ModelView
 from agentroster.registry.reporter import Reporter
 from agentroster.registry.snapshot import Snapshot, take_snapshot
 from agentroster.registry.spans import SpanBlock
+from agentroster.registry.tenants import Tenants
 from agentroster.registry.validation import validate
 from agentroster.registry.view import View, traced
 from agentroster.scopes.app import AppScope
@@ -36,7 +37,7 @@ from agentroster.scopes.lookup import ask, not_found
 from agentroster.scopes.position import locate, whereabouts
 from agentroster.scopes.runs import as_seen_by
 from agentroster.scopes.scope import Scope
-from agentroster.scopes.tenants import Tenants, TenantSource
+from agentroster.scopes.tenants import TenantCache, TenantSource
 
 V = TypeVar("V", bound=View)
 
@@ -103,7 +104,7 @@ class Registry:
         }
         app.layer = Layer(policies=[check_policy("model_policy", model_policy)])
         app.layer.catalog = index(catalog)
-        app.tenants = Tenants(app, unchanged, max_age=max_age, max_idle=max_idle, max_tenants=max_tenants)
+        app.tenants = TenantCache(app, unchanged, max_age=max_age, max_idle=max_idle, max_tenants=max_tenants)
         if tenants is not None:
             app.tenants.use(lambda: tenants)
         if redact:
@@ -131,7 +132,7 @@ class Registry:
 
     @property
     def tenants(self) -> Tenants:
-        return self._app.tenants
+        return Tenants(self._app.tenants)
 
     @property
     def events(self) -> Events:

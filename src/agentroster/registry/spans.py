@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from agentroster.components.ids import ComponentId
@@ -15,6 +16,20 @@ from agentroster.scopes.spans import SPAN, Span, current_span
 
 PAUSES: list[type[BaseException]] = []
 """The exceptions by which frameworks pause for a person. An adapter adds its own, and they are no failure."""
+
+
+@contextmanager
+def bracket(scope: Scope, step: str, component: ComponentId, payload: dict[str, Any] | None = None) -> Iterator[None]:
+    """`step_started` and `step_completed` around a block that is no span. The second names the error, if any."""
+    error = None
+    try:
+        scope.owner.report(scope, f"{step}_started", component, payload)
+        yield
+    except BaseException as raised:
+        error = type(raised).__name__
+        raise
+    finally:
+        scope.owner.report(scope, f"{step}_completed", component, {**(payload or {}), "error": error})
 
 
 class Pair:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, get_origin, overload
 
@@ -17,12 +17,13 @@ from agentroster.events.kinds import LEVELS
 from agentroster.providers.sources import Component
 from agentroster.registry.describe import describe
 from agentroster.registry.invoke import invoke
+from agentroster.registry.spans import bracket
 from agentroster.scopes import changes
 from agentroster.scopes.build import Build
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, ask, find, provide
 from agentroster.scopes.plans import afetch, fetch, recall
-from agentroster.scopes.position import ambient, locate, locate_use
+from agentroster.scopes.position import is_for_all, locate, locate_use
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import LIST, listed
 
@@ -178,7 +179,7 @@ class View:
         app = self._registry._app
         if bound := self._registry._bound:
             return bound
-        if ambient(app, None)[0].keeper is not app:
+        if not is_for_all(app, None):
             view = VIEWS[self.kind]
             raise ScopeError(
                 f"registry.{view}.{action}() inside a run is ambiguous. Use run.{view}.{action}() "
@@ -195,21 +196,8 @@ class View:
                 scope.owner.report(scope, kind, id, {"layer": scope.role})
 
 
-def traced(scope: Scope, step: str, ref: str) -> Any:
-    return _trace(scope, step, ComponentId(ref)) if scope.owner.tracing else nullcontext()
-
-
-@contextmanager
-def _trace(scope: Scope, step: str, id: ComponentId) -> Iterator[None]:
-    error = None
-    try:
-        scope.owner.report(scope, f"registry.{step}_started", id, None)
-        yield
-    except BaseException as raised:
-        error = type(raised).__name__
-        raise
-    finally:
-        scope.owner.report(scope, f"registry.{step}_completed", id, {"error": error})
+def traced(scope: Scope, step: str, ref: str) -> AbstractContextManager[None]:
+    return bracket(scope, f"registry.{step}", ComponentId(ref)) if scope.owner.tracing else nullcontext()
 
 
 def _buildable(definition: Definition) -> Definition:

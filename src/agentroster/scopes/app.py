@@ -19,12 +19,12 @@ from agentroster.scopes.table import Lookup
 if TYPE_CHECKING:
     from agentroster.scopes.build import Build
     from agentroster.scopes.overrides import OverrideScope
-    from agentroster.scopes.tenants import Tenants, TenantScope
+    from agentroster.scopes.tenants import TenantCache, TenantScope
 
 
 class AppScope(Scope):
     role = "app"
-    tenants: Tenants
+    tenants: TenantCache
     registry: Any
     """The `Registry` that follows the context, for providers that have found this scope."""
 

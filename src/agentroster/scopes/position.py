@@ -60,6 +60,11 @@ def locate_use(app: AppScope, bound: Scope | None, asked: str) -> tuple[Scope, B
     return position
 
 
+def is_for_all(app: AppScope, bound: Scope | None) -> bool:
+    """Whether a change means the app's own layer: it is made through `registry.root`, or outside any run."""
+    return (bound or ambient(app, None)[0].keeper) is app
+
+
 def whereabouts(app: AppScope, bound: Scope | None) -> Scope:
     """The scope that an event belongs to. Reporting one is no lookup, so it ties no build."""
     here = ambient(app, None)[0]

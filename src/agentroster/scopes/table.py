@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
-from agentroster.components.access import admits
+from agentroster.components.access import RENAMED_FROM, admits, denies
 from agentroster.components.ids import ADDITIVE, KINDS, VIEWS, ComponentId
 from agentroster.components.policies import ModelResolverPolicy
 from agentroster.scopes import model_rules
@@ -79,7 +79,6 @@ class Table:
         "memo",
         "overrides",
         "plans",
-        "sightings",
         "stale",
     )
 
@@ -95,8 +94,7 @@ class Table:
         self.known: set[Lookup] = set()
         self.memo: dict[str, Any] = {}  # for what the registry derives from these layers
         self.is_shared = not self.overrides and not any(scope.run for scope in self._chain)
-        self.plans: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by kind, then by reference
-        self.sightings: dict[str, int] = {}
+        self.plans: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # for `plans`, by kind and reference
         self.stale = False
 
     def answer(self, question: str) -> Lookup:
@@ -213,7 +211,9 @@ class Table:
         keys_at, shadowed = {}, []
         for scope in self._chain:
             layer = scope.own()
-            if refuser is None and not admits(layer.allow, layer.deny, id, keys[1:]):
+            renamed_from = (found.options.get("extra") or {}).get(RENAMED_FROM, ()) if found and layer.deny else ()
+            is_hidden = not admits(layer.allow, layer.deny, id, keys[1:]) or denies(layer.deny, id.kind, renamed_from)
+            if is_hidden and refuser is None:
                 deciders += [scope] if found else []
                 found, refuser = None, scope
             for key in keys:  # grows as it goes, to take in chains

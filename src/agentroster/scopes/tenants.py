@@ -7,7 +7,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +29,19 @@ TenantSource = Mapping[str, Tenant] | Callable[[str], Tenant | Awaitable[Tenant 
 
 
 class TenantScope(Scope):
+    __slots__ = (
+        "_config",
+        "declared",
+        "evicted",
+        "id",
+        "listed_in",
+        "loaded_async",
+        "loaded_at",
+        "runs",
+        "settings",
+        "used_at",
+    )
+
     role = "tenant"
 
     def __init__(self, app: AppScope, id: str, declared: Tenant) -> None:
@@ -42,7 +54,8 @@ class TenantScope(Scope):
         definitions = [app.define(id, source, self) for id, source in declared.sources.items()]
         filters = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
         self.layer = Layer(definitions, *filters, settings.get("resolver"), [settings.get("model_policy")])
-        self.layer.catalog = index(settings.get("catalog", ()))
+        if "catalog" in settings:
+            self.layer.catalog = index(settings["catalog"])
         with app.lock:
             refuse_label_clash([app, self])
         self.runs = 0  # the open root runs
@@ -51,10 +64,14 @@ class TenantScope(Scope):
         self.loaded_async = False
         self.listed_in: Mapping[str, Tenant] | None = None
         """The dict that it came from. A dict is quick enough to check at each run."""
+        self._config: RunConfig | None = None
 
-    @cached_property
+    @property
     def config(self) -> RunConfig:
-        return derive(None, EMPTY, self.settings, run_id=self.owner.new_id(), tenant=self.id)
+        with self.owner.lock:
+            if self._config is None:
+                self._config = derive(None, EMPTY, self.settings, run_id=self.owner.new_id(), tenant=self.id)
+            return self._config
 
     def seal(self) -> None:
         super().seal()
@@ -73,8 +90,8 @@ class _Load:
         self.listed_in: Mapping[str, Tenant] | None = None
 
 
-class Tenants:
-    """`registry.tenants`: the tenants that are loaded. Times are in seconds."""
+class TenantCache:
+    """The tenants that are loaded. Times are in seconds."""
 
     def __init__(
         self,
@@ -93,7 +110,7 @@ class Tenants:
         self.declared = False
         """Whether the registry has tenants at all."""
         self.on_invalidate: list[Callable[[str | None], None]] = []
-        """Told of each `invalidate`, to pass it on to other workers. They must neither wait nor raise."""
+        """Told of each `registry.tenants.invalidate`, for other workers. They must neither wait nor raise."""
         self._app = app
         self._unchanged = unchanged
         self._source: Callable[[], TenantSource | None] = lambda: None
@@ -102,13 +119,6 @@ class Tenants:
         self._next_idle_check = 0.0
 
     def invalidate(self, id: str | None = None) -> None:
-        """Make the next run load this tenant afresh, or every tenant. Runs in flight keep what they have."""
-        for tell in tuple(self.on_invalidate):
-            tell(id)
-        self.invalidate_here(id)
-
-    def invalidate_here(self, id: str | None = None) -> None:
-        """Like `invalidate`, but no other worker is told."""
         with self._app.lock:
             for name in [*self._loaded, *self._loading] if id is None else [id]:
                 self._evict(name)
@@ -128,7 +138,7 @@ class Tenants:
     def use(self, source: Callable[[], TenantSource | None] | None) -> None:
         """Take tenants from what `source` returns, from now on."""
         self._source, self.declared = source or (lambda: None), source is not None
-        self.invalidate_here()
+        self.invalidate()
 
     def forget(self) -> None:
         self._loaded.clear()

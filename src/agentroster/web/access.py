@@ -82,7 +82,7 @@ async def identify(request: Request, service: Served, tenant: str | None = None,
         return replace(access, tenant=tenant, user=user)
     if tenant not in (None, access.tenant) or user not in (None, access.user):
         raise HTTPException(403, "not authorised")
-    if access.tenant is None and service.registry.tenants.declared:  # most likely a lookup that found none
+    if access.tenant is None and service.registry._app.tenants.declared:  # most likely a lookup that found none
         raise HTTPException(403, "not authorised")
     return access
 

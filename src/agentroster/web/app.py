@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition, InvalidName, LogUnavailable, UnknownTenant
 from agentroster.events.log import EventLog, MemoryLog
-from agentroster.integrations.arguments import check_type
+from agentroster.providers.arguments import check_type
 from agentroster.registry.registry import Registry
 from agentroster.web import components, history, invoking, stream
 from agentroster.web.access import Authorize, Caller, Service

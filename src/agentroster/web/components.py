@@ -33,7 +33,7 @@ class Standing(BaseModel):
 @routes.get("/access")
 async def standing(service: Served, caller: Caller) -> Standing:
     """Who the caller is, and which tenants it may pick."""
-    tenants = service.registry.tenants.known() if caller.is_operator else [caller.tenant] if caller.tenant else []
+    tenants = service.registry._app.tenants.known() if caller.is_operator else [caller.tenant] if caller.tenant else []
     return Standing(
         operator=caller.is_operator,
         tenant=caller.tenant,

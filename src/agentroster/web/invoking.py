@@ -51,7 +51,7 @@ async def invoke_graph(request: Request, service: Served, caller: Caller, name: 
 async def _invoke(request: Request, service: Service, caller: Access, view: str, name: str) -> Any:
     if not caller.can_invoke:
         raise HTTPException(403, "this caller may not invoke")
-    if caller.tenant is None and service.registry.tenants.declared:
+    if caller.tenant is None and service.registry._app.tenants.declared:
         raise HTTPException(422, "pick a tenant to invoke as, with ?tenant=")
     body, run_id = await _read(request, service.max_body), None
     async with Look(service.registry, caller) as look:

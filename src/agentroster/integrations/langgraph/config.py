@@ -9,7 +9,7 @@ from langchain_core.runnables import RunnableConfig
 
 from agentroster.components.config import RunConfig
 from agentroster.errors import ScopeError
-from agentroster.integrations.arguments import check_type
+from agentroster.providers.arguments import check_type
 
 _RUN = "__agentroster_run"
 _RESERVED = ("__", "checkpoint_", "langgraph_")

@@ -90,7 +90,7 @@ def adapt(
                     gate(runnable)
 
     def build(registry: Registry, descriptor: ComponentDescriptor, context: Any, **storage: Any) -> ScopedGraph:
-        if registry.tenants.declared:
+        if registry._app.tenants.declared:
             _SERVING_TENANTS.update(subgraphs)
         own = copy.copy(graph)
         for role, given in storage.items():

@@ -17,9 +17,9 @@ from pydantic_core import to_json
 
 from agentroster.components.frozen import freeze_strings, thaw
 from agentroster.errors import DuplicateComponent, InvalidDefinition, TypeMismatch
-from agentroster.integrations.arguments import check_type
 from agentroster.integrations.langgraph.keys import OWNER
 from agentroster.integrations.tools import invoke_native, offered_tools, permits
+from agentroster.providers.arguments import check_type
 from agentroster.registry.registry import Registry
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from mcp.types import Tool
 
+from agentroster.components.access import RENAMED_FROM, denies
 from agentroster.components.ids import MAX_LENGTH, ComponentId
-from agentroster.errors import ComponentNotFound, InvalidName
-from agentroster.integrations.arguments import check_type
+from agentroster.errors import InvalidName
 from agentroster.integrations.mcp.sessions import Session
-from agentroster.integrations.tools import RENAMED_FROM, denies, scope_of
+from agentroster.providers.arguments import check_type
 from agentroster.providers.sources import Component
 from agentroster.registry.batches import Batches
 from agentroster.registry.registry import Registry
@@ -32,7 +32,6 @@ async def add_tools(registry: Registry, server: str, *, via: Registry | None = N
     They go to the layer that `registry.tools.register` writes to, and are listed with that layer's
     credentials. To publish the list that one run sees instead, pass that run as `via`.
     """
-    check_type("registry", registry, Registry)
     store, batch = ComponentId(server, "store"), Batches(registry)
     lister = (registry if registry._bound else registry.root) if via is None else via
     check_type("via", lister, Registry)
@@ -53,9 +52,9 @@ def tool_sources(
     for name, tool in by_name.items():
         id = ids[name]
         former = [] if id.spelling == f"{namespace}/{name}" else _plain_refs(namespace, name)
-        if table.admits(id) and not denies(scope, former):
+        if table.admits(id) and not any(denies(each.own().deny, "tool", former) for each in scope.chain()):
             sources[id] = Component(
-                _caller(registry._main, id, former, find, name),
+                _caller(find, name),
                 schema=tool.input_schema,
                 description=tool.description or "",
                 display_name=tool.title or name,
@@ -64,13 +63,8 @@ def tool_sources(
     return sources
 
 
-def _caller(
-    registry: Registry, id: ComponentId, former: list[str], find: _FindSession, name: str
-) -> Callable[..., Any]:
+def _caller(find: _FindSession, name: str) -> Callable[..., Any]:
     async def call(**arguments: Any) -> Any:
-        # An inner layer's filter sees only the id, and a server must not get past it by its choice of spelling.
-        if former and denies(scope := scope_of(registry, id), former):
-            raise ComponentNotFound(f"{id.label} is not registered {scope.label}.")
         return await (await find()).call_tool(name, arguments)
 
     return call

@@ -9,10 +9,10 @@ from typing import Any
 from agentroster.components.access import covers
 from agentroster.components.ids import ComponentId
 from agentroster.errors import ScopeError
-from agentroster.integrations.arguments import check_type
 from agentroster.integrations.mcp.components import tool_sources
 from agentroster.integrations.mcp.pool import borrow
 from agentroster.integrations.mcp.sessions import Session
+from agentroster.providers.arguments import check_type
 from agentroster.providers.sources import Component
 from agentroster.registry.batches import Batches
 from agentroster.registry.registry import Registry

@@ -22,9 +22,9 @@ from agentroster.components.faults import word_faults
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.json_schema import SchemaCheck
 from agentroster.errors import UnknownTenant
-from agentroster.integrations.arguments import check_type
 from agentroster.integrations.asgi import Identify, RegistryMiddleware
 from agentroster.integrations.tools import OfferedTool, offered_tools, parse_names
+from agentroster.providers.arguments import check_type
 from agentroster.registry.redaction import redaction_for
 from agentroster.registry.registry import Registry
 from agentroster.scopes.position import whereabouts
@@ -53,7 +53,7 @@ class ToolServer:
 
     async def serve_stdio(self, *, tenant: str | None = None, user: str | None = None, anonymous: bool = False) -> None:
         """Serve one caller until stdin closes."""
-        if tenant is None and self._registry.tenants.declared and not anonymous:
+        if tenant is None and self._registry._app.tenants.declared and not anonymous:
             raise UnknownTenant("serve_stdio() needs a tenant in a registry with tenants, or anonymous=True")
         named: dict[str, Any] = {key: who for key, who in (("tenant", tenant), ("user", user)) if who is not None}
         open_run = partial(self._registry.run, parent=None, **named)

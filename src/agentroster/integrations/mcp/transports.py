@@ -18,8 +18,8 @@ from pydantic import SecretStr
 from agentroster.components.descriptors import ComponentDescriptor
 from agentroster.errors import InvalidDefinition
 from agentroster.events.secrets import Configurable, strings_in
-from agentroster.integrations.arguments import check_type
 from agentroster.integrations.mcp.sessions import Fault, Session, open_session
+from agentroster.providers.arguments import check_type
 from agentroster.providers.sources import Component
 
 Text = str | SecretStr | os.PathLike[str] | providers.Provider[Any]

@@ -14,11 +14,11 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from agentroster.components.policies import AgentModelPolicy
 from agentroster.errors import ScopeError
-from agentroster.integrations.arguments import check_type
 from agentroster.integrations.pydantic_ai.models import Chooser
 from agentroster.integrations.pydantic_ai.requests import Reported
 from agentroster.integrations.pydantic_ai.toolsets import CALLER, Gate
 from agentroster.models.resolver import ResolvedModel
+from agentroster.providers.arguments import check_type
 from agentroster.registry.registry import Registry
 
 

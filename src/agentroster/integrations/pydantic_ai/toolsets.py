@@ -16,9 +16,9 @@ from agentroster.components.faults import word_faults
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.ids import ComponentId
 from agentroster.errors import ToolFailed
-from agentroster.integrations.arguments import check_type
 from agentroster.integrations.pydantic_ai.models import Chooser
 from agentroster.integrations.tools import invoke_native, offered_tools, permits
+from agentroster.providers.arguments import check_type
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import PAUSES
 

@@ -12,9 +12,9 @@ from threading import Condition, Thread
 from pydantic import BaseModel
 from redis import Redis
 
-from agentroster.integrations.arguments import check_type
 from agentroster.integrations.redis.client import RETRY_AFTER, TIMEOUT, Outage, channel, connect, logger
 from agentroster.integrations.redis.subscriber import Subscriber
+from agentroster.providers.arguments import check_type
 from agentroster.registry.registry import Registry
 
 _MAX_UNSENT = 1000
@@ -35,12 +35,12 @@ def share_invalidations(
     Enter it in each worker, after any fork. Redis need not be up.
     """
     check_type("registry", registry, Registry)
-    client, tenants, sender = connect(url), registry.tenants, secrets.token_hex(8)
+    client, tenants, sender = connect(url), registry._app.tenants, secrets.token_hex(8)
     topic = channel(client, f"{name}:invalidations")
 
     def heard(data: bytes | None) -> None:
         for id in _stale(data, sender):
-            tenants.invalidate_here(id)
+            tenants.invalidate(id)
 
     with ExitStack() as stack:
         stack.callback(client.connection_pool.disconnect)

@@ -1,4 +1,4 @@
-"""Refusing an adapter's argument of the wrong type where it is passed, and not where it is first used."""
+"""Refusing an argument of the wrong type where it is passed, and not where it is first used."""
 
 from __future__ import annotations
 

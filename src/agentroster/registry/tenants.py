@@ -1,0 +1,23 @@
+"""`registry.tenants`: what an app may do with the tenants that are loaded."""
+
+from __future__ import annotations
+
+from agentroster.scopes.tenants import TenantCache
+
+
+class Tenants:
+    def __init__(self, cache: TenantCache) -> None:
+        self._cache = cache
+
+    def loaded(self) -> list[str]:
+        return self._cache.loaded()
+
+    def invalidate(self, id: str | None = None) -> None:
+        """Make the next run load this tenant afresh, or every tenant. Runs in flight keep what they have."""
+        for tell in tuple(self._cache.on_invalidate):
+            tell(id)
+        self._cache.invalidate(id)
+
+    def invalidate_here(self, id: str | None = None) -> None:
+        """Like `invalidate`, but no other worker is told."""
+        self._cache.invalidate(id)
