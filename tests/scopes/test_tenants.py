@@ -208,3 +208,13 @@ def test_a_loader_does_not_run_inside_the_callers_tenant():
     registry = Registry(tenants=lambda id: seen.append(registry.config.tenant) or Tenant())
     with registry.run(tenant="acme"), registry.run(tenant="globex"):
         assert seen == [None, None]
+
+
+def test_invalidate_here_tells_no_other_worker(shared):
+    told = []
+    shared._app.tenants.on_invalidate.append(told.append)
+    for invalidate in (shared.tenants.invalidate_here, shared.tenants.invalidate):
+        with shared.run(tenant="acme"):
+            invalidate("acme")
+        assert shared.tenants.loaded() == []
+    assert told == ["acme"]

@@ -36,7 +36,7 @@ def parse_patterns(name: str, lists: Mapping[str, Iterable[str]] | None) -> Patt
 def _pattern(text: str, kind: str) -> str:
     if text == "*":
         return text
-    path = ComponentId(text.removesuffix("/*"), kind).key.partition(":")[2]
+    path = ComponentId(text.removesuffix("/*"), kind).path
     return f"{path}/*" if text.endswith("/*") else path
 
 

@@ -98,6 +98,11 @@ class ComponentId(str):
         return self.partition(":")[2]
 
     @property
+    def path(self) -> str:
+        """`namespace/name`, as `allow` and `deny` lists have it."""
+        return self.key.partition(":")[2]
+
+    @property
     def label(self) -> str:
         """The id as messages write it: `tool "refund"`."""
         return f'{self.kind} "{self.ref}"'

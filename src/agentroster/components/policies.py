@@ -111,6 +111,6 @@ def _without_colons(text: str) -> str:
 def as_name(text: str) -> str | None:
     """A tag or a `provider/model_id` as a policy's list would spell it, if it can be spelt there."""
     try:
-        return ComponentId(_without_colons(text), "model").key.partition(":")[2]
+        return ComponentId(_without_colons(text), "model").path
     except InvalidName:
         return None

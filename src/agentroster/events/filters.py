@@ -70,7 +70,7 @@ class EventFilter:
         if self.component_kinds is not None and not (id and id.kind in self.component_kinds):
             return False
         if self.component_names is not None:
-            if not id or not {id.ref, id.key.partition(":")[2]}.intersection(self.component_names):
+            if not id or not {id.ref, id.path}.intersection(self.component_names):
                 return False
         if self.tags and not set(self.tags).issubset(event.tags):
             return False

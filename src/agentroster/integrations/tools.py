@@ -50,7 +50,7 @@ async def offered_tools(registry: Registry, names: Iterable[str] | None = None) 
     for name in ["*"] if names is None else freeze_strings("tools", names):
         if "*" in name:
             patterns = parse_names([name])
-            listed = (tool for tool in registry.tools.list() if covers(patterns, tool.id.key.partition(":")[2]))
+            listed = (tool for tool in registry.tools.list() if covers(patterns, tool.id.path))
             found += {tool.id.key: tool for tool in listed}.values()  # of several versions, the highest
         elif name in registry.tools:
             found.append(registry.tools.describe(name))

@@ -73,8 +73,7 @@ class Catalog:
             layer = app.own()
             old = layer.catalog.get(key_of(entry.provider, entry.model_id)) if replace else None
             layer.catalog = index([*{id(e): e for e in layer.catalog.values() if e is not old}.values(), entry])
-            app.catalog_edition += 1
-            app.changed()
+            self._changed()
         app.reaper.sweep()
 
     def load(
@@ -96,8 +95,7 @@ class Catalog:
             self._check_age(loaded)
         with app.lock:
             app.loaded_catalog = loaded
-            app.catalog_edition += 1
-            app.changed()
+            self._changed()
         app.reaper.sweep()
         self._emit("catalog.snapshot_loaded", {**_about(snapshot), "models": len(snapshot.entries)})
         return snapshot
@@ -149,6 +147,11 @@ class Catalog:
     def edition(self) -> str:
         """Which data a lookup is made in, for a `ResolvedModel`."""
         return prices.builtin_version() + (f" + {self.snapshot.checksum}" if self.snapshot else "")
+
+    def _changed(self) -> None:
+        """Call under the lock, and then sweep."""
+        self._app.catalog_edition += 1
+        self._app.changed()
 
     def _check_age(self, loaded: Loaded) -> None:
         today = self._reporter.bus.now().date()

@@ -102,13 +102,9 @@ class ObservedStore:
         def done(result: Any, args: Any, kwargs: Any) -> Any:
             payload = {"operation": name, "args": args, "kwargs": kwargs, "result": result}
             self._registry.emit(kind, self._id, payload)
-            return (
-                streamed(result)
-                if inspect.isgenerator(result)
-                else astreamed(result)
-                if inspect.isasyncgen(result)
-                else result
-            )
+            if inspect.isgenerator(result):
+                return streamed(result)
+            return astreamed(result) if inspect.isasyncgen(result) else result
 
         def streamed(items: Iterator[Any]) -> Iterator[Any]:
             with reporting_failure():

@@ -32,7 +32,7 @@ class Owner:
     def thread_key(self, thread_id: object) -> str:
         """Without the graph's version, so that a thread outlives an upgrade."""
         self.check()
-        name = self.graph.key.partition(":")[2]
+        name = self.graph.path
         return _json("agentroster", _VERSION, self.tenant, self.user, name, str(thread_id))
 
     def cache_label(self) -> str:
