@@ -341,3 +341,39 @@ async def test_a_component_can_take_dis_async_resource(ledger):
         assert (await app.stores().aget("x")).content == {"name": "pool"}
     await app.shutdown_resources()
     assert ledger.closed == ["pool"]
+
+
+@pytest.mark.parametrize("on", ["class", "instance"])
+def test_a_source_that_is_added_later_reads_the_instances_configuration(on):
+    class Configured(RegistryContainer):
+        config = providers.Configuration(default={"url": "default"})
+
+    app = Configured()
+    app.config.url.from_value("loaded")
+    config = (Configured if on == "class" else app).config
+    app.registry().stores.register("db", providers.Factory(dict, url=config.url))
+    assert app.stores["db"]() == {"url": "loaded"}
+
+
+def test_what_was_built_on_an_overridden_option_closes_after_the_block(ledger):
+    class Configured(RegistryContainer):
+        config = providers.Configuration(default={"url": "real"})
+        stores = Components(db=Component(providers.Factory(ledger.sync("db"), url=config.url), lifetime="app"))
+
+    app = Configured()
+    with app.config.url.override("fake"):
+        assert app.stores["db"]()["url"] == "fake"
+    assert app.stores["db"]()["url"] == "real"
+    assert ledger.closed == ["db"]
+
+
+def test_a_resource_may_be_overridden_with_a_factory_on_a_component(tenants):
+    class WithResource(RegistryContainer):
+        db = providers.Resource(dict)
+        credentials = Components(key=Required())
+
+    app = WithResource(tenants=tenants)
+    registry = app.registry()
+    app.db.override(providers.Factory(dict, key=app.credentials["key"]))
+    with registry.run(tenant="acme"):
+        assert app.db() == {"key": "acme-key-123"}

@@ -185,11 +185,11 @@ def test_a_call_component_sees_the_config_of_the_build_above_it(shared):
 
     shared.stores.register_factory("tags", tags)
     shared.stores.register("kept", providers.Factory(Box, Ref("store:tags")), lifetime="run")
-    shared.stores.register("top", providers.Factory(Box, Ref("store:tags"), Ref("store:kept")))
+    shared.stores.register("top", providers.Factory(Box, Ref("store:kept"), Ref("store:tags")))
     warm(shared)
     with shared.run(tenant="acme", tags=["root"]), shared.run(tags=["child"]):
         top = shared.stores["top"]
-    assert (top.content, top.other.content) == (("root", "child"), ("root",))
+    assert (top.other, top.content.content) == (("root", "child"), ("root",))
 
 
 def test_a_build_that_ties_itself_to_a_child_run_is_built_once_there_and_stays_there(shared):
@@ -415,3 +415,50 @@ def test_what_was_built_on_the_tenants_config_does_not_stand_in_for_the_runs(sha
         with shared.run(tenant="acme", user=user):
             assert shared.stores["kept"].content.content is None
             assert shared.stores["user"].content == user
+
+
+@pytest.mark.parametrize("lifetime", ["run", "call"])
+@pytest.mark.parametrize("layer", ["run", "app"])
+def test_a_change_that_a_factory_makes_applies_to_the_next_argument(shared, layer, lifetime):
+    def login():
+        if shared.config.user:
+            logins.append(shared.config.user)
+            (run if layer == "run" else shared.root).credentials.register("token", "ann's", replace=True)
+
+    logins = []
+    shared.credentials.register("token", "the app's")
+    shared.stores.register_factory("login", login, lifetime=lifetime)
+    shared.stores.register(
+        "client", providers.Factory(Box, Ref("store:login"), Ref("credential:token")), lifetime="run"
+    )
+    shared.stores.register("top", providers.Factory(Box, Ref("store:client"), Ref("credential:token")), lifetime="run")
+    warm(shared)
+    with shared.run(tenant="acme", user="ann") as run:
+        top = shared.stores["top"]
+        assert top.content.other == top.other == "ann's"
+        assert shared.stores["top"] is top and logins == ["ann"]
+        with shared.run(stores={"login": "the child's"}):
+            assert shared.stores["top"].content.content == "the child's"
+
+
+@pytest.mark.parametrize(
+    "first", [Ref("store:made"), providers.Factory(lambda made: made(), Ref("store:made").provider)]
+)
+def test_losing_a_race_does_not_make_an_earlier_argument_twice(shared, first):
+    begun, made = threading.Event(), []
+
+    def make():
+        made.append(shared.config.user)
+        if made == ["u"]:
+            pool.submit(run.stores.get, "slow")
+            assert begun.wait(5)
+
+    shared.stores.register_factory("made", make)
+    shared.stores.register_factory("slow", lambda: begun.set() or threading.Event().wait(0.02), lifetime="run")
+    shared.stores.register("top", providers.Factory(Box, first, Ref("store:slow")), lifetime="run")
+    for user in (None, None, None, "u"):
+        made.clear()
+        begun.clear()
+        with shared.run(tenant="acme", user=user) as run, ThreadPoolExecutor(1) as pool:
+            shared.stores["top"]
+        assert made == [user]

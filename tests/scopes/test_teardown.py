@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+from contextlib import AsyncExitStack, nullcontext
 
 import anyio
 import pytest
@@ -386,3 +387,37 @@ async def test_close_names_aclose_where_it_cannot_do_the_work(registry, ledger):
             registry.close()
         await registry.aclose()
         assert ledger.closed == ["x"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_heard", [False, True])
+async def test_a_runs_teardown_may_get_a_component_with_a_teardown(registry, ledger, is_heard, is_async):
+    def session():
+        yield
+        registry.stores.get("audit")
+
+    if is_heard:
+        registry.listeners.register("ear", lambda event: None)
+    registry.stores.register_factory("audit", ledger.sync("audit"))
+    registry.stores.register_factory("session", session, lifetime="run")
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(registry.run()) if is_async else stack.enter_context(registry.run())
+        registry.stores.get("session")
+    assert ledger.closed == ["audit"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("lifetime", ["run", "tenant", "app"])
+async def test_a_dependency_waits_for_a_dependent_that_is_closing_in_the_background(shared, ledger, lifetime):
+    shared.stores.register_factory("conn", ledger.sync("conn"), lifetime=lifetime)
+    repo = providers.Factory(ledger.later("repo"), conn=Ref("store:conn"), flag=Ref("store:flag"))
+    shared.stores.register("repo", repo, lifetime=lifetime)
+    shared.stores.register("flag", "real")
+    async with shared:
+        with shared.override(stores={"flag": "fake"}) if lifetime != "run" else nullcontext():
+            async with shared.run(tenant="acme"):
+                with shared.override(stores={"flag": "fake"}) if lifetime == "run" else nullcontext():
+                    await shared.stores.aget("repo")
+        shared.tenants.invalidate("acme") if lifetime == "tenant" else shared.stores.remove("conn")
+    assert ledger.closed == ["repo", "conn"]

@@ -13,7 +13,7 @@ from agentroster.components.ids import KINDS
 from agentroster.container.hooks import ResetHook, ShutdownHook
 from agentroster.container.watch import Watch, nested, outermost
 from agentroster.errors import InvalidDefinition
-from agentroster.providers.graph import Handle, walk
+from agentroster.providers.graph import Handle, root_of, walk
 from agentroster.providers.link import UNBOUND, FollowsScope
 from agentroster.providers.refs import Anchor
 from agentroster.registry.registry import Registry
@@ -143,7 +143,7 @@ class RegistryProvider(Handle):
             if name in self._container.providers
         }
         found = walk([source], lambda provider: provider.related)
-        reached = (p.root if isinstance(p, providers.ConfigurationOption) else p for p in found)
+        reached = (root_of(p) if isinstance(p, providers.ConfigurationOption) else p for p in found)
         if not any(id(provider) in memo for provider in reached):
             return source
         return providers.deepcopy(source, {**memo, id(UNBOUND): UNBOUND})

@@ -25,7 +25,8 @@ _INERT = (*_SINGLETONS, Anchor, Handle, providers.Object, providers.Delegate, pr
 
 def secure(roots: Iterable[AnyProvider], names: Mapping[int, str]) -> None:
     """Guard every singleton that `roots` lead to, and raise if one reaches a component."""
-    everything = list(walk(roots, lambda provider: provider.related))
+    # What a handle lists is the registry's own hooks, which keep nothing.
+    everything = list(walk(roots, lambda provider: () if isinstance(provider, Handle) else provider.related))
     for provider in everything:
         if isinstance(provider, _SINGLETONS):
             _guard(provider, _name(provider, names))

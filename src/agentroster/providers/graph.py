@@ -37,6 +37,12 @@ def called(provider: AnyProvider) -> Iterable[AnyProvider]:
     return [other for other in reached(provider) if not is_handed_on(other)]
 
 
+def root_of(option: Any) -> AnyProvider:
+    """An option's `Configuration`. DI's stubs offer `option.root`, but that makes a child option named "root"."""
+    root: AnyProvider = option._get_root()
+    return root
+
+
 def is_handed_on(provider: AnyProvider) -> bool:
     return providers.is_delegated(provider) or (isinstance(provider, Ref) and provider.request.gives == "provider")
 

@@ -16,13 +16,13 @@ from dependency_injector import errors, providers
 
 from agentroster.components.config import RunConfig
 from agentroster.components.signatures import annotated_as, function_of, is_async, positional_names, signature_of
-from agentroster.providers.graph import AnyProvider, called, is_handed_on, reached, walk
+from agentroster.providers.graph import AnyProvider, called, is_handed_on, reached, root_of, walk
 from agentroster.providers.link import UNBOUND, FollowsScope
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.build import Build
-from agentroster.scopes.definition import NOTHING, Arguments
+from agentroster.scopes.definition import NOTHING, Arguments, Given
 from agentroster.scopes.lookup import aprovide, await_early, find, needs_aget, provide
 
 Fillers = Mapping[type, Callable[[Build], Any]]
@@ -114,6 +114,11 @@ def _is_local(provider: Ref | Component[Any], app: AppScope) -> bool:
 _Argument = _Filled | _Referenced | _Provided
 
 
+def _given(argument: _Filled | _Provided) -> Given:
+    kept = (providers.BaseSingleton, providers.BaseResource, providers.Object, providers.ConfigurationOption)
+    return Given(argument.get, isinstance(argument, _Provided) and not isinstance(_in_effect(argument.provider), kept))
+
+
 class ProviderRecipe:
     def __init__(self, source: AnyProvider, app: AppScope, fillers: Fillers) -> None:
         self._app = app
@@ -122,7 +127,7 @@ class ProviderRecipe:
         self._overridings = [(provider, provider.last_overriding) for provider in watched]
         # An option is overridden through its root, so its value tells whether it has changed.
         self._settings = [(option, _value_of(option)) for option in options if not list(reached(option))]
-        self._roots = [(option.root, option.root.last_overriding) for option in options]
+        self._roots = [(root, root.last_overriding) for root in map(root_of, options)]
         self.references = [
             provider.id
             for provider in walk([source], _through_unnamed)
@@ -179,13 +184,13 @@ class ProviderRecipe:
             return self.target(*args, **kwargs)
         return self._call(args, kwargs, {n: a.get(build) for n, a in self._attributes.items()}, call)
 
-    def as_call(self) -> tuple[Callable[..., Any], dict[int | str, str | Callable[[Build], Any]]] | None:
+    def as_call(self) -> tuple[Callable[..., Any], dict[int | str, str | Given]] | None:
         if self.is_async:
             return None
         if self.target is None or self._attributes:
             if _takes_components(self._source):
                 return None
-            return lambda made: made, {0: partial(self.make, call=None)}
+            return lambda made: made, {0: Given(partial(self.make, call=None), is_new=True)}
         args, kwargs = list(self._args), dict(self._kwargs)
         for name in positional_names(self.target)[len(args) :]:  # a call by position is the quicker one
             if name not in kwargs:
@@ -194,7 +199,7 @@ class ProviderRecipe:
         named: list[tuple[int | str, _Argument]] = [*enumerate(args), *kwargs.items()]
         if any(isinstance(a, _Provided) and _takes_components(a.provider) for _, a in named):
             return None
-        return self.target, {name: a.question if isinstance(a, _Referenced) else a.get for name, a in named}
+        return self.target, {name: a.question if isinstance(a, _Referenced) else _given(a) for name, a in named}
 
     async def amake(self, build: Build, call: Arguments | None) -> Any:
         if self.target is None:

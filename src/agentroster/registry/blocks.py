@@ -86,8 +86,9 @@ class RunBlock:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         scope, failed = self.scope, []
         try:
-            if self._pair or self._registry._reporter.bus.hears_runs_end:
+            if scope.to_close or scope.children:
                 failed = scope.wind_down(error or scope.failure).run()
+            if self._pair or self._registry._reporter.bus.hears_runs_end:
                 self._finish(error, failed, None)
         finally:
             if batch := scope.end(error or scope.failure):
@@ -105,12 +106,13 @@ class RunBlock:
         scope, failed = self.scope, []
         blocked: Blocked = []
         try:
-            if self._pair or self._registry._reporter.bus.hears_runs_end:
+            if scope.to_close or scope.children or scope.closing_elsewhere:
                 try:
                     failed = await scope.wind_down(error or scope.failure).arun()
                 except BaseException as cancelled:
                     self._finish(cancelled, failed, None)
                     raise
+            if self._pair or self._registry._reporter.bus.hears_runs_end:
                 self._finish(error, failed, blocked)
         finally:
             try:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 finished = itertools.count(1)
 
+BLANK = frozenset[Any]()
+
 
 class Build(Frame):
     """In progress, it is a frame that shows the requester's scope and records what is looked up there.
@@ -63,9 +65,6 @@ class Build(Frame):
         config_scope: Scope,
         cached: bool,
         outer: Frame | None,
-        lookups: frozenset[Lookup] = frozenset(),
-        conditions: frozenset[Condition] = frozenset(),
-        is_async: bool = False,
     ) -> None:
         self.owner = scope.owner
         self.outer = outer
@@ -76,13 +75,12 @@ class Build(Frame):
         self.config_scope = config_scope
         self.cached = cached
         self.value: Any = NOTHING
-        self.lookups = lookups
-        self.conditions = conditions
+        self.lookups: frozenset[Lookup] = BLANK
+        self.conditions: frozenset[Condition] = BLANK
         self.fakes: tuple[OverrideScope, ...] = ()
         self.closers: tuple[Closer, ...] = ()
         self.secrets: tuple[Any, ...] = ()  # credentials that were built for it alone
-        self.reads_config = False
-        self.is_async = is_async
+        self.reads_config = self.is_async = False
         self.order = 0  # when it finished, if it has closers
         self.unfinished: tuple[Build, ...] = ()  # builds beneath it that are still going
         self.thread = get_ident()
@@ -121,10 +119,7 @@ class Build(Frame):
         own = scope is self.scope
         with scope.owner.lock:
             self.conditions |= other.conditions
-            if not own:
-                self.lookups |= {at_root(scope.owner, lookup) for lookup in other.lookups}
-            elif not other.lookups <= self.lookups:  # a plan knows by identity that it has foreseen them all
-                self.lookups |= other.lookups
+            self.lookups |= other.lookups if own else {at_root(scope.owner, lookup) for lookup in other.lookups}
         if own and other.reads_config:
             self.read_config()
         if other.is_async:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from agentroster.components.descriptors import Lifetime
 from agentroster.components.frozen import EMPTY
@@ -29,6 +29,14 @@ class Condition(Protocol):
         """Whether it can never hold again."""
 
 
+class Given(NamedTuple):
+    """An argument that is no component."""
+
+    get: Callable[[Build], Any]
+    is_new: bool
+    """Whether each call may make something."""
+
+
 class Recipe(Condition, Protocol):
     """How to build a component, for as long as the DI providers it uses keep their overrides."""
 
@@ -51,8 +59,8 @@ class Recipe(Condition, Protocol):
 
     def make(self, build: Build, call: Arguments | None) -> Any: ...
 
-    def as_call(self) -> tuple[Callable[..., Any], Mapping[int | str, str | Callable[[Build], Any]]] | None:
-        """A sync function and its arguments, by position and then by name: each a reference or a getter.
+    def as_call(self) -> tuple[Callable[..., Any], Mapping[int | str, str | Given]] | None:
+        """A sync function and its arguments, by position and then by name: where a string is a reference.
 
         `None` if the recipe takes components in any other way.
         """

@@ -13,9 +13,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agentroster.errors import TypeMismatch
-from agentroster.scopes.build import Build
+from agentroster.scopes.build import BLANK, Build
 from agentroster.scopes.context import CURRENT
-from agentroster.scopes.definition import NOTHING, Condition, Definition
+from agentroster.scopes.definition import NOTHING, Condition, Definition, Given
 from agentroster.scopes.lookup import UNFINISHED, abandon, aprovide, find, open_generator, provide
 from agentroster.scopes.runs import RunScope
 from agentroster.scopes.scope import Scope
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 SIGHTINGS = 2
 """A reference gets a plan when it has been asked for this often."""
+
+_Getter = Callable[[RunScope, Table, Build], Any]
+"""Gives an argument, for the run that asks, the table that it had at the start, and the build that takes it."""
 
 
 def recall(app: AppScope, bound: Scope | None, kind: str, ref: str, awaited: bool) -> Any:
@@ -65,7 +68,7 @@ def recall(app: AppScope, bound: Scope | None, kind: str, ref: str, awaited: boo
 
     token = CURRENT.set(frame)  # each step sets its own, and this undoes them all
     try:
-        return plan.get(scope, None)
+        return plan.get(scope, table, None)
     except _Detour:
         return NOTHING
     except TypeMismatch:
@@ -148,62 +151,81 @@ class _Part:
 
     def __init__(self, value: Any, build: Build | None = None) -> None:
         self.value = value
-        self.lookups: frozenset[Lookup] = build.lookups if build else frozenset()
-        self.conditions: frozenset[Condition] = build.conditions if build else frozenset()
+        self.lookups: frozenset[Lookup] = build.lookups if build else BLANK
+        self.conditions: frozenset[Condition] = build.conditions if build else BLANK
         self.is_async = build.is_async if build else False
         self.shared: tuple[Build, ...] = (build,) if build else ()
 
-    def get(self, run: RunScope, parent: Build | None) -> Any:
+    def get(self, run: RunScope, table: Table, parent: Build | None) -> Any:
         return self.value
 
 
 class _Step(_Part):
     """A `"run"` or `"call"` component. It never waits: where it would have to, it raises `_Detour`."""
 
-    __slots__ = ("cached", "definition", "getters", "is_secret", "target")
+    __slots__ = ("cached", "definition", "getters", "is_secret", "may_detour", "needs", "recipe", "target")
 
     def __init__(self, definition: Definition, planner: _Planner) -> None:
         super().__init__(NOTHING)
-        recipe = definition.recipe()
-        if definition.awaits or definition.options.get("dependencies") or (call := recipe.as_call()) is None:
+        self.definition, self.recipe = definition, definition.recipe()
+        if definition.awaits or definition.options.get("dependencies") or (call := self.recipe.as_call()) is None:
             raise _Unplannable
         target, arguments = call
         names = [name for name in arguments if isinstance(name, str)]
         self.target = partial(_call_with_keywords, target, names) if names else target
-        self.definition, self.conditions = definition, frozenset([recipe])
-        self.cached, self.is_secret = definition.lifetime == "run", definition.id.kind == "credential"
-        self.getters = [
-            self._needs(*planner.part_for(a)) if isinstance(a, str) else _given(a) for a in arguments.values()
-        ]
+        self.cached = self.may_detour = definition.lifetime == "run"
+        self.is_secret = definition.id.kind == "credential"
+        self.conditions = frozenset([self.recipe])
+        self.getters: list[_Getter] = []
+        self.needs: dict[int, tuple[Lookup, _Part]] = {}  # the arguments that are components, by position
+        has_made = False
+        for argument in arguments.values():
+            if isinstance(argument, Given):
+                self.getters.append(partial(_given, argument.get))
+                has_made |= argument.is_new
+            elif isinstance(part := self._need(*planner.part_for(argument)), _Step):
+                if has_made and part.may_detour:  # a detour would lose what is made, and the plain path make it again
+                    raise _Unplannable
+                self.may_detour |= part.may_detour
+                has_made |= not part.cached
 
-    def _needs(self, lookup: Lookup, part: _Part) -> Callable[[RunScope, Build], Any]:
+    def _need(self, lookup: Lookup, part: _Part) -> _Part:
+        self.needs[len(self.getters)] = lookup, part
+        self.getters.append(part.get)
         self.lookups |= {lookup, *part.lookups}
         self.conditions |= part.conditions
         self.is_async |= part.is_async
         self.shared = tuple({*self.shared, *part.shared})
-        return part.get
+        return part
 
-    def get(self, run: RunScope, parent: Build | None) -> Any:
+    def get(self, run: RunScope, table: Table, parent: Build | None) -> Any:
         root: Any = run.root
         definition, cached, lookups, conditions = self.definition, self.cached, self.lookups, self.conditions
         if cached and definition in root.instances:
             return self._reuse(run, root, parent)
         config_scope = root if cached else parent.config_scope if parent else run
-        outer = parent or CURRENT.get()
-        build = Build(definition, run, parent, root, config_scope, cached, outer, lookups, conditions, self.is_async)
+        build = Build(definition, run, parent, root, config_scope, cached, parent or CURRENT.get())
         if cached and root.instances.setdefault(definition, claim := (build,)) is not claim:
             raise _Detour
         try:
             if run is not root and _moved_to_a_child(definition, run):
                 raise _Detour
-            args = []
+            args: list[Any] = []
             for getter in self.getters:
-                args.append(getter(run, build))
+                if table.stale or run.table is not table:  # a factory has changed a layer
+                    self._catch_up(run, table, build, args)
+                    break
+                args.append(getter(run, table, build))
+            else:
+                # Whatever adds to a record replaces one of these sets.
+                if build.lookups is BLANK and build.conditions is BLANK:
+                    build.lookups, build.conditions, build.is_async = lookups, conditions, self.is_async
+                else:
+                    self._catch_up(run, table, build, args)
             CURRENT.set(build)
             value = self.target(*args)
             if type(value) in UNFINISHED:
                 value = open_generator(build, value)
-            # Whatever adds to the record replaces one of these sets.
             as_planned = build.lookups is lookups and build.conditions is conditions
             if as_planned and not (self.is_secret or build.unfinished or root.closed):
                 build.finish(value, root if cached else parent or run)
@@ -213,6 +235,22 @@ class _Step(_Part):
             log(abandon(build, None if type(error) is _Detour else error).run())
             raise
         return value
+
+    def _catch_up(self, run: RunScope, table: Table, build: Build, args: list[Any]) -> None:
+        """Put on record the arguments that came by the plan, and get the others by the plain path."""
+        with run.owner.lock:
+            for position, (lookup, part) in self.needs.items():
+                if position < len(args):
+                    build.lookups |= {lookup}
+                    if not (isinstance(part, _Step) and part.recipe in build.conditions):  # it gave its own record
+                        build.lookups |= part.lookups
+                        build.conditions |= part.conditions
+                        build.is_async |= part.is_async
+            build.conditions |= {self.recipe}
+        for position in range(len(args), len(self.getters)):
+            CURRENT.set(build)
+            need = self.needs.get(position)
+            args.append(fetch(need[0].question, run, build) if need else self.getters[position](run, table, build))
 
     def _reuse(self, run: RunScope, root: RunScope, parent: Build | None) -> Any:
         if run is root or not _moved_to_a_child(self.definition, run):
@@ -263,14 +301,9 @@ def _moved_to_a_child(definition: Definition, run: RunScope) -> bool:
     return run.up is not None and (definition in run.instances or _moved_to_a_child(definition, run.up))
 
 
-def _given(get: Callable[[Build], Any]) -> Callable[[RunScope, Build], Any]:
-    """An argument that is no component. It may run the app's code, whose lookups belong to the build."""
-
-    def getter(run: RunScope, build: Build) -> Any:
-        CURRENT.set(build)
-        return get(build)
-
-    return getter
+def _given(get: Callable[[Build], Any], run: RunScope, table: Table, build: Build) -> Any:
+    CURRENT.set(build)  # it may run the app's code, whose lookups belong to the build
+    return get(build)
 
 
 def _call_with_keywords(target: Callable[..., Any], names: list[str], *args: Any) -> Any:

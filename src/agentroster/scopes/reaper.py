@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from agentroster.errors import ScopeClosed
-from agentroster.loops import Latch
+from agentroster.loops import Loop
 from agentroster.scopes.table import Table
-from agentroster.scopes.teardown import Teardown, log
+from agentroster.scopes.teardown import Closing, Teardown, log, unfinished
 
 if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
@@ -32,7 +32,7 @@ class Reaper:
         self.open_runs: set[RunScope] = set()  # roots only
         self.retired: list[tuple[set[RunScope], list[Build]]] = []  # with the runs still to wait for
         self.evicted: list[TenantScope] = []  # whose last run has ended
-        self._closing: list[Latch] = []
+        self.closing: tuple[Closing, ...] = ()
 
     def sweep(self, doomed: Callable[[Build], bool] = outdated) -> None:
         """Retire the app's and the tenants' instances that are `doomed`. A run's own end with the run."""
@@ -56,24 +56,15 @@ class Reaper:
 
     def reap(self) -> None:
         if batch := self._due():
-            log(batch.run())
+            log(batch.run(may_queue=True))
 
     async def areap(self) -> None:
         if batch := self._due():
-            done = self.started()
+            done = batch.begin(Loop())
             try:
                 log(await batch.arun())
             finally:
                 done.set()
-
-    def started(self) -> Latch:
-        """Note a batch that is closing elsewhere. Set the latch when it is done."""
-        with self._app.lock:
-            self._closing = [*self.unfinished(), latch := Latch()]
-        return latch
-
-    def unfinished(self) -> tuple[Latch, ...]:
-        return tuple(latch for latch in self._closing if not latch.is_set)
 
     def holds_instances(self) -> bool:
         with self._app.lock:
@@ -90,7 +81,7 @@ class Reaper:
         app = self._app
         batch = Teardown(app)
         with app.lock:
-            batch.after = self.unfinished()
+            batch.after = unfinished(self.closing)
             self.retired.clear()
             for build in self._shared():
                 build.uncache()
@@ -119,7 +110,7 @@ class Reaper:
             for build in builds:
                 batch.add(build)
             if builds:
-                batch.after = self.unfinished()
+                batch.after = unfinished(self.closing)
             while self.evicted:
                 batch.add_scope(self.evicted.pop())
             return batch

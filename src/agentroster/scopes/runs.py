@@ -201,9 +201,13 @@ class RunScope(Scope):
         super().outdate()
 
     def wind_down(self, error: BaseException | None) -> Teardown:
-        """Close all but what its listeners need, so that they can still hear how the run ended."""
+        """Close all but what its listeners need, so that they can still hear how the run ended.
+
+        The run stays open meanwhile. What these teardowns look up closes at its `end`.
+        """
         batch = Teardown(self.owner)
         with self.owner.lock:
+            batch.after = self.closing_elsewhere
             builds = [build for found in self.instances.values() for build in found]
             needed = {c for build in builds if build.definition.id.kind == "listener" for c in build.conditions}
             self._add_children(batch, error)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from agentroster.scopes.build import Build
     from agentroster.scopes.overrides import OverrideScope
     from agentroster.scopes.runs import RunScope
+    from agentroster.scopes.teardown import Closing
     from agentroster.scopes.tenants import TenantScope
 
 MAX_SECRETS = 1024
@@ -34,6 +35,7 @@ class Scope(Frame):
         "_token",
         "closed",
         "closing",
+        "closing_elsewhere",
         "depth",
         "instances",
         "layer",
@@ -65,6 +67,7 @@ class Scope(Frame):
         self.to_close: dict[Build, None] = {}
         self.secrets: dict[object, Any] | None = None
         self.closing = self.closed = False
+        self.closing_elsewhere: tuple[Closing, ...] = ()  # batches in the background with instances from in here
         self._token: Token[Frame | None] | None = None
 
     def place_under(self, parent: Scope) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from agentroster.errors import RegistryError
-from agentroster.loops import Latch
+from agentroster.loops import Latch, Loop
 from agentroster.scopes.generators import Closer
 
 if TYPE_CHECKING:
@@ -36,6 +36,20 @@ def log_failure(what: str, error: BaseException) -> None:
     logger.error("%s raised %s%s%s", what, type(error).__name__, message, "".join(where))
 
 
+class Closing(Latch):
+    """Set when a batch that is closing on `loop` is done."""
+
+    __slots__ = ("loop",)
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__()
+        self.loop = loop
+
+
+def unfinished(batches: Iterable[Closing]) -> tuple[Closing, ...]:
+    return tuple(batch for batch in batches if not batch.is_set)
+
+
 class Teardown:
     """One batch of instances and scopes to close. Fill it under the lock, and run it without."""
 
@@ -43,18 +57,22 @@ class Teardown:
         self._app = app
         self._steps: list[tuple[int, Closer, BaseException | None]] = []
         self._scopes: list[Scope] = []
-        self.after: tuple[Latch, ...] = ()
+        self._homes: set[Scope] = set()
+        self.after: tuple[Closing, ...] = ()
         """Batches that may hold dependents of this one's instances."""
 
     def add(self, build: Build, error: BaseException | None = None) -> None:
         build.home.to_close.pop(build, None)
         closers, build.closers = build.closers, ()
+        if closers:
+            self._homes.add(build.home)
         self._steps += [(build.order, closer, error) for closer in closers]
 
     def add_scope(self, scope: Scope, error: BaseException | None = None) -> None:
         """The scope stays readable until the batch is done, for the code after each `yield`."""
         scope.closing = True
         self._scopes.append(scope)
+        self.after += scope.closing_elsewhere
         for build in list(scope.to_close):
             self.add(build, error)
 
@@ -62,17 +80,30 @@ class Teardown:
     def needs_loop(self) -> bool:
         return any(closer.loop for _, closer, _ in self._steps)
 
-    def run(self) -> list[Closer]:
+    def run(self, *, may_queue: bool = False) -> list[Closer]:
         """Close everything now, and return the closers that failed.
 
         If an event loop is needed, the whole batch is left to a task there, which logs its failures.
+        With `may_queue`, so is a batch that has others to wait for.
         """
-        if loop := next((closer.loop for _, closer, _ in self._steps if closer.loop), None):
-            loop.spawn(partial(self._in_background, self._app.reaper.started()), Context())
+        loops = [closer.loop for _, closer, _ in self._steps if closer.loop]
+        if may_queue and self._steps:
+            loops += [batch.loop for batch in unfinished(self.after)]
+        if loops:
+            loops[0].spawn(partial(self._in_background, self.begin(loops[0])), Context())
             return []
         for closer, error in self._in_order():
             closer.close(error)
         return self._finish()
+
+    def begin(self, loop: Loop) -> Closing:
+        """Have what its instances may depend on wait for this batch. Set the result when it is done."""
+        done, reaper = Closing(loop), self._app.reaper
+        with self._app.lock:
+            reaper.closing = (*unfinished(reaper.closing), done)
+            for scope in {scope for home in self._homes for scope in home.chain()[1:]}:
+                scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
+        return done
 
     async def arun(self) -> list[Closer]:
         """Like `run`, but waits. A cancellation takes effect only when everything is closed."""
