@@ -11,7 +11,7 @@ import anyio
 from agentroster.components.ids import ComponentId
 from agentroster.errors import InvalidDefinition
 from agentroster.loops import Latch, Loop
-from agentroster.scopes.context import CURRENT, Frame, within
+from agentroster.scopes.context import CURRENT, Frame
 
 
 class Closer:
@@ -67,13 +67,15 @@ class SyncCloser(Closer):
 
     def close(self, error: BaseException | None) -> None:
         self.over = True
-        with within(self.frame):
-            try:
-                self._generator.throw(error) if error else next(self._generator)
-                self._generator.close()
-                raise self._wrong_yields("again")
-            except BaseException as raised:
-                self._ended(raised, error)
+        token = CURRENT.set(self.frame)
+        try:
+            self._generator.throw(error) if error else next(self._generator)
+            self._generator.close()
+            raise self._wrong_yields("again")
+        except BaseException as raised:
+            self._ended(raised, error)
+        finally:
+            CURRENT.reset(token)
 
 
 class AsyncCloser(Closer):

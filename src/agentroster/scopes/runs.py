@@ -13,7 +13,7 @@ from agentroster.components.settings import Sources
 from agentroster.errors import ScopeClosed, ScopeError, UnknownTenant
 from agentroster.events.secrets import Configurable
 from agentroster.scopes.context import CURRENT
-from agentroster.scopes.definition import NOTHING
+from agentroster.scopes.definition import NOTHING, Condition
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.position import ambient
@@ -208,8 +208,10 @@ class RunScope(Scope):
         batch = Teardown(self.owner)
         with self.owner.lock:
             batch.after = self.closing_elsewhere
-            builds = [build for found in self.instances.values() for build in found]
-            needed = {c for build in builds if build.definition.id.kind == "listener" for c in build.conditions}
+            needed: set[Condition] = set()
+            for definition, builds in self.instances.copy().items():  # a plan adds to it without the lock
+                if definition.id.kind == "listener":
+                    needed.update(*(build.conditions for build in builds))
             self._add_children(batch, error)
             for build in [build for build in self.to_close if needed.isdisjoint(build.closers)]:
                 batch.add(build, error)
@@ -227,6 +229,8 @@ class RunScope(Scope):
             return batch
 
     def _add_children(self, batch: Teardown, error: BaseException | None) -> None:
+        if not self.children:
+            return
         for child in list(self.family())[:0:-1]:  # one that is still open must not commit half its work
             batch.add_scope(child, error or ScopeClosed("the parent run ended first"))
 
