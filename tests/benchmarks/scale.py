@@ -6,12 +6,14 @@ Run it with `uv run python -m tests.benchmarks.scale`.
 import asyncio
 import itertools
 import multiprocessing
+import os
 import socket
 import subprocess
 import sys
 import tracemalloc
 from contextlib import ExitStack
 from contextvars import ContextVar
+from tempfile import TemporaryDirectory
 
 import uvicorn
 from dependency_injector import containers, providers
@@ -160,8 +162,10 @@ def bytes_each(fn, count):
         tracemalloc.stop()
 
 
-def importing(statement):
-    return lambda count: subprocess.run([sys.executable, "-c", statement], check=True)
+def importing(statement, cache):
+    """With compiled bytecode, as an installed package has. The first round writes it to `cache`."""
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+    return lambda count: subprocess.run([sys.executable, "-c", statement], env=env, check=True)
 
 
 def main():
@@ -190,7 +194,9 @@ def main():
 
     four = "import dependency_injector.containers, anyio, blinker; from pydantic import BaseModel"
     imports = {"the four": four, "agentroster": "import agentroster", "Python alone": "pass"}
-    report("Importing", interleaved({name: (importing(s), 1) for name, s in imports.items()}, rounds=11), "the four")
+    with TemporaryDirectory() as cache:
+        contenders = {name: (importing(statement, cache), 1) for name, statement in imports.items()}
+        report("Importing", interleaved(contenders, rounds=31), "the four")
 
 
 if __name__ == "__main__":
