@@ -128,8 +128,6 @@ def check(
     """Print every problem. It runs no folder's code and builds nothing."""
     loaded = load(app, agents, plugin, tenant)
     errors = loaded.registry.validate(None if tenant is None else [tenant])
-    if not app:  # only an app or its tenants can fill a plugin's credentials
-        errors = [error for error in errors if "is required, but" not in str(error)]
     problems = [*loaded.problems, *(Problem(None, None, str(error)) for error in errors)]
     if as_json:
         print_json([problem._asdict() for problem in problems])

@@ -40,7 +40,8 @@ class Loaded:
 def load(app: str | None, agents: list[Path] | None, plugins: list[Path] | None, tenant: str | None) -> Loaded:
     if not (app or agents or plugins):
         raise InvalidDefinition("say what to look at, with --app, --agents or --plugin")
-    registry, problems = import_registry(app) if app else Registry(), []
+    # Without an app, a plugin's credentials are left to the tenants of whichever app will install it.
+    registry, problems = import_registry(app) if app else Registry(tenants={}), []
     registry._app.locked = False  # this copy serves no request
     for path in (*(plugins or ()), *(agents or ())):
         path.expanduser().stat()  # a mistyped path is a fault of the command line, and not a finding
