@@ -9,7 +9,7 @@ import anyio.lowlevel
 import pytest
 from dependency_injector import providers
 
-from agentroster import Component, Components, EventFilter, Ref, Registry, RegistryContainer, RunConfig
+from agentroster import Component, Components, EventFilter, Ref, Registry, RegistryContainer, RunConfig, Tenant
 from agentroster.errors import ComponentNotFound, DependencyCycle, ScopeClosed, ScopeError, TypeMismatch
 from agentroster.scopes import plans
 
@@ -205,6 +205,37 @@ def test_a_build_that_ties_itself_to_a_child_run_is_built_once_there_and_stays_t
             top = shared.stores["top"]
             assert top.content is top.other and shared.stores["top"] is top
         assert shared.stores["top"].content is not top.content
+
+
+def test_an_instance_whose_thread_is_still_building_stays_in_the_run_that_asked():
+    begun, go_on = threading.Event(), threading.Event()
+
+    def late_key():
+        begun.set()
+        assert go_on.wait(5)
+        return registry.credentials["key"]
+
+    def client():
+        if not registry.config.user:
+            return None
+        key = pool.submit(copy_context().run, app.late)
+        assert begun.wait(5)
+        return key
+
+    class App(RegistryContainer):
+        late = Component(providers.Factory(late_key))  # it has no name, so building it makes no lookup
+        tenants = providers.Object({"acme": Tenant(credentials={"key": "the tenant's"})})
+        stores = Components(top=Component(providers.Factory(client), lifetime="run"))
+
+    app = App()
+    registry = app.registry()
+    warm(registry)
+    with registry.run(tenant="acme", user="u"), ThreadPoolExecutor(1) as pool:
+        with registry.run(credentials={"key": "the child's"}):
+            childs = registry.stores["top"]
+            go_on.set()
+            assert childs.result() == "the child's"
+        assert registry.stores["top"].result() == "the tenant's"
 
 
 def test_a_cycle_that_a_factory_makes_only_sometimes_is_named(shared, chain):
