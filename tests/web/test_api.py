@@ -98,6 +98,27 @@ def test_a_caller_sees_its_tenants_components_and_looking_is_no_run(call):
     assert call("operator", "/runs").json()["items"] == []
 
 
+def test_only_the_operator_sees_events_about_listeners_and_middleware(call, registry):
+    def fail(event):
+        raise OSError
+
+    registry.listeners.register("for_globex", fail, filter=EventFilter("agent.started"))
+    registry.events.signal("agent.started").connect(lambda sender, event: fail(event), weak=False)
+    path = f"/runs/{call('acme', '/agents/echo/invoke', {'input': 1}).json()['run_id']}/events"
+    assert not re.search("listener|for_globex", call("acme", path).text)
+    assert call("operator", path).text.count('"kind":"listener.failed"') == 2
+
+
+def test_a_request_that_was_meant_for_another_caller_is_refused_before_it_runs(call):
+    everyone = [*CALLERS, "operator", "reader"]
+    for before in everyone:
+        headers = {"agentroster-caller": call(before, "/access").json()["fingerprint"]}
+        assert call(before, "/runs", headers=headers).status_code == 200
+        for now in set(everyone) - {before}:
+            assert call(now, "/agents/echo/invoke", {"input": 1}, headers=headers).status_code == 409
+    assert call("operator", "/runs").json()["items"] == []
+
+
 def test_lists_are_paged(call):
     def all_of(path, cursor):
         page = call("acme", f"{path}?limit=2").json()

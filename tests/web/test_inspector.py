@@ -15,7 +15,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from playwright.sync_api import expect, sync_playwright
 
-from agentroster import Registry, Tenant
+from agentroster import EventFilter, Registry, Tenant
 from agentroster.events.log import MemoryLog
 from agentroster.web import Access, create_app
 
@@ -189,6 +189,49 @@ def test_nothing_of_a_tenant_stays_after_another_is_picked(page, visit, desk, pr
     shown = page.locator("main").inner_html()
     assert "globex" not in shown
     assert "escalate" not in shown
+
+
+@pytest.mark.parametrize("noticed_by", ["running", "focus", "time"])
+@pytest.mark.parametrize(("first", "then"), [("globex", "acme"), ("globex", "nobody"), ("operator", "acme")])
+def test_nothing_of_a_caller_stays_or_runs_once_the_cookie_is_anothers(page, servers, desk, first, then, noticed_by):
+    callers = {id: Access(tenant=id, can_invoke=True) for id in ("acme", "globex")} | {"operator": Access.operator()}
+    url = servers.enter_context(serving(create_app(desk, lambda r: callers.get(r.cookies["who"]), content=True)))
+    asked = []
+    desk.listeners.register("ear", lambda event: asked.append(event.tenant), filter=EventFilter("agent.started"))
+    page.context.add_cookies([{"name": "who", "value": first, "url": url}])
+    page.clock.install()
+    page.goto(url)
+    if first == "operator":
+        pick(page, "globex")
+    ask(page, "globex-secret")
+    expect(page.locator("#result")).to_contain_text("globex-secret")
+    expect(runs(page).get_by_role("img", name="completed")).to_be_visible()
+    page.get_by_label("Input").fill("globex-late")
+    with page.expect_response("**/access"):
+        page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)  # so that no timer notices first
+
+    page.context.add_cookies([{"name": "who", "value": then, "url": url}])
+    if noticed_by == "running":
+        page.evaluate("document.getElementById('try')?.requestSubmit()")
+    elif noticed_by == "focus":
+        page.evaluate("dispatchEvent(new Event('focus'))")
+    else:
+        page.clock.run_for(10_000)
+    expect(page.locator("body")).not_to_contain_text("globex")
+    expect(page.locator("body")).to_contain_text("acme" if then == "acme" else "not authorised")
+    assert "globex" not in page.content()
+    assert asked == ["globex"]
+
+
+def test_a_refusal_that_leaves_the_caller_the_same_does_not_restart_the_page(page, visit):
+    visit(Registry(tenants={}), token="reader")
+    expect(page.locator("#try-hint")).to_contain_text("unknown tenant")
+    main = page.locator("main > *").first.element_handle()
+    for _ in range(3):
+        with page.expect_response("**/access"):
+            page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(page.locator("#try-hint")).to_contain_text("unknown tenant")
+    assert main.evaluate("element => element.isConnected")
 
 
 def test_components_show_their_layer_and_their_place_in_the_graph(page, visit, desk):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
+import json
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from fastapi import Depends, HTTPException, Request
 
+from agentroster.components.ids import ADDITIVE
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import EventLog
@@ -24,7 +27,7 @@ class Access:
     tenant: str | None = None
     user: str | None = None
     can_invoke: bool = False
-    is_operator: bool = field(default=False, repr=False)
+    is_operator: bool = False
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str | None) for name in (self.tenant, self.user)):
@@ -40,6 +43,8 @@ class Access:
     def sees(self, event: RegistryEvent) -> bool:
         if self.is_operator:
             return self.tenant in (None, event.tenant) and self.user in (None, event.user)
+        if event.kind == "listener.failed" or (event.component and event.component.kind in ADDITIVE):
+            return False  # the operator's business, since these serve every tenant
         return event.run is not None and (event.tenant, event.user) == (self.tenant, self.user)
 
     @property
@@ -78,6 +83,8 @@ async def identify(request: Request, service: Served, tenant: str | None = None,
         raise HTTPException(403, "not authorised")
     if not isinstance(access, Access):
         raise InvalidDefinition(f"authorize must return an Access or None, not a {type(access).__name__}")
+    if request.headers.get("agentroster-caller") not in (None, fingerprint(access)):
+        raise HTTPException(409, "this request was meant for another caller")
     if access.is_operator:
         return replace(access, tenant=tenant, user=user)
     if tenant not in (None, access.tenant) or user not in (None, access.user):
@@ -88,6 +95,12 @@ async def identify(request: Request, service: Served, tenant: str | None = None,
 
 
 Caller = Annotated[Access, Depends(identify)]
+
+
+def fingerprint(access: Access) -> str:
+    """A page sends it back, since a cookie can become someone else's while the page is open. It grants nothing."""
+    who = None if access.is_operator else (access.tenant, access.user)
+    return hashlib.sha256(json.dumps([who, access.can_invoke]).encode()).hexdigest()
 
 
 def _is_foreign(request: Request) -> bool:

@@ -9,7 +9,7 @@ from agentroster.components.ids import ADDITIVE, KINDS, ComponentId
 from agentroster.errors import ComponentNotFound, InvalidName
 from agentroster.registry.registry import Registry
 from agentroster.registry.snapshot import ComponentRecord
-from agentroster.web.access import Access, Caller, Served
+from agentroster.web.access import Access, Caller, Served, fingerprint
 from agentroster.web.look import Look
 from agentroster.web.paging import Limit, Paged, first
 
@@ -28,6 +28,7 @@ class Standing(BaseModel):
     user: str | None
     can_invoke: bool
     tenants: list[str]
+    fingerprint: str
 
 
 @routes.get("/access")
@@ -40,6 +41,7 @@ async def standing(service: Served, caller: Caller) -> Standing:
         user=caller.user,
         can_invoke=caller.can_invoke,
         tenants=tenants,
+        fingerprint=fingerprint(caller),
     )
 
 

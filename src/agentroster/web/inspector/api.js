@@ -28,15 +28,14 @@ class ApiError extends Error {
   }
 
   get refused() {
-    return this.status === 401 || this.status === 403;
+    return [401, 403, 409].includes(this.status);
   }
 }
 
 export class Api {
-  /** `signal` ends every request of this scope, and its stream. */
-  constructor(scope = {}, signal = undefined) {
-    this.scope = scope;
-    this.signal = signal;
+  /** `signal` ends every request of this scope, and its stream. The server refuses anyone but `fingerprint`'s caller. */
+  constructor(signal, { scope, fingerprint, onRefused } = {}) {
+    Object.assign(this, { signal, scope, fingerprint, onRefused });
   }
 
   async request(path, query = {}, { headers, ...options } = {}) {
@@ -45,11 +44,14 @@ export class Api {
       if (value != null && value !== "") url.searchParams.set(name, value);
     }
     if (token) headers = { ...headers, Authorization: `Bearer ${token}` };
+    if (this.fingerprint) headers = { ...headers, "Agentroster-Caller": this.fingerprint };
     const response = await fetch(url, { ...options, headers, signal: this.signal, cache: "no-store" }).catch(() => {
       throw new ApiError(0, { detail: "The server cannot be reached." });
     });
-    if (!response.ok) throw new ApiError(response.status, await response.json().catch(() => null));
-    return response;
+    if (response.ok) return response;
+    const error = new ApiError(response.status, await response.json().catch(() => null));
+    if (error.refused) this.onRefused?.();
+    throw error;
   }
 
   async get(path, query) {
