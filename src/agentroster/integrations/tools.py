@@ -17,7 +17,6 @@ from agentroster.registry.invoke import Native, invoke
 from agentroster.registry.registry import Registry
 from agentroster.scopes.lookup import ask
 from agentroster.scopes.position import locate_use
-from agentroster.scopes.scope import Scope
 
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 
@@ -74,16 +73,10 @@ def native_id(name: str) -> ComponentId:
 
 def permits(registry: Registry, name: str) -> bool:
     """Whether the scope's `allow` and `deny` lists let a framework's own tool through."""
-    id = native_id(name)
-    return scope_of(registry, id).current_table().admits(id)
-
-
-def scope_of(registry: Registry, asked: str) -> Scope:
-    """For reading its filters. That is no lookup, so a build that does it is shared with nobody."""
-    scope, build = locate_use(registry._app, registry._bound, asked)
+    scope, build = locate_use(registry._app, registry._bound, id := native_id(name))
     if build:
-        build.confine()
-    return scope
+        build.confine()  # reading the filters is no lookup, and so leaves no record
+    return scope.current_table().admits(id)
 
 
 async def invoke_native(

@@ -161,10 +161,10 @@ class Table:
             return []
         return scopes if self.admits(id) else []
 
-    def admits(self, id: ComponentId) -> bool:
+    def admits(self, id: ComponentId, renamed_from: Sequence[str] = ()) -> bool:
         """Whether every layer's filter lets an unregistered id through."""
         former = [old.key for old in self.aliases() if self.follow(old)[-1].key == id.key]
-        return all(admits(s.own().allow, s.own().deny, id, former) for s in self._chain)
+        return all(_lets_through(scope.own(), id, former, renamed_from) for scope in self._chain)
 
     def aliases(self) -> dict[ComponentId, tuple[ComponentId, str]]:
         with self._app.lock:
@@ -212,8 +212,7 @@ class Table:
         for scope in self._chain:
             layer = scope.own()
             renamed_from = (found.options.get("extra") or {}).get(RENAMED_FROM, ()) if found and layer.deny else ()
-            is_hidden = not admits(layer.allow, layer.deny, id, keys[1:]) or denies(layer.deny, id.kind, renamed_from)
-            if is_hidden and refuser is None:
+            if refuser is None and not _lets_through(layer, id, keys[1:], renamed_from):
                 deciders += [scope] if found else []
                 found, refuser = None, scope
             for key in keys:  # grows as it goes, to take in chains
@@ -274,6 +273,10 @@ def at_root(app: AppScope, lookup: Lookup) -> Lookup:
         return lookup
     with app.lock:
         return _intern(app, AT_ROOT + lookup.question, parts=(lookup,))
+
+
+def _lets_through(layer: Layer, id: ComponentId, former_keys: Sequence[str], renamed_from: Sequence[str]) -> bool:
+    return admits(layer.allow, layer.deny, id, former_keys) and not denies(layer.deny, id.kind, renamed_from)
 
 
 def _intern(

@@ -11,7 +11,7 @@ from typing import Any
 
 from mcp.types import Tool
 
-from agentroster.components.access import RENAMED_FROM, denies
+from agentroster.components.access import RENAMED_FROM
 from agentroster.components.ids import MAX_LENGTH, ComponentId
 from agentroster.errors import InvalidName
 from agentroster.integrations.mcp.sessions import Session
@@ -52,7 +52,7 @@ def tool_sources(
     for name, tool in by_name.items():
         id = ids[name]
         former = [] if id.spelling == f"{namespace}/{name}" else _plain_refs(namespace, name)
-        if table.admits(id) and not any(denies(each.own().deny, "tool", former) for each in scope.chain()):
+        if table.admits(id, former):
             sources[id] = Component(
                 _caller(find, name),
                 schema=tool.input_schema,
@@ -75,7 +75,7 @@ def _plain_refs(namespace: str, name: str) -> list[str]:
     refs = set()
     for spelling in (name, _INVALID.sub("_", name)):
         with suppress(InvalidName):
-            refs.add(_id(namespace, spelling).ref.partition("@")[0])
+            refs.add(_id(namespace, spelling).path)
     return sorted(refs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from agentroster.components.access import covers
+from agentroster.components.access import covers, denies
 from agentroster.components.ids import ComponentId
 from agentroster.errors import ScopeError
 from agentroster.integrations.mcp.components import tool_sources
@@ -61,6 +61,6 @@ def _may_offer(run: Registry, name: str) -> bool:
     for layer in (scope.own() for scope in run.tools._own("register").chain()):
         allowed = layer.allow.get("tools", ("*",))
         is_allowed = covers(allowed, prefix) or any(pattern.startswith(prefix) for pattern in allowed)
-        if not is_allowed or covers(layer.deny.get("tools", ()), prefix):
+        if not is_allowed or denies(layer.deny, "tool", [prefix]):
             return False
     return True
