@@ -218,3 +218,14 @@ def test_invalidate_here_tells_no_other_worker(shared):
             invalidate("acme")
         assert shared.tenants.loaded() == []
     assert told == ["acme"]
+
+
+def test_an_evicted_tenant_closes_only_after_the_last_of_its_runs(shared, ledger):
+    shared.stores.register_factory("client", ledger.sync("client"), lifetime="tenant")
+    with shared.run(tenant="acme") as slow:
+        client = slow.stores["client"]
+        with shared.run(tenant="acme", parent=None):
+            shared.tenants.invalidate("acme")
+        assert ledger.closed == []
+        assert slow.stores["client"] is client
+    assert ledger.closed == ["client"]

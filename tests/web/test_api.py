@@ -109,6 +109,14 @@ def test_only_the_operator_sees_events_about_listeners_and_middleware(call, regi
     assert call("operator", path).text.count('"kind":"listener.failed"') == 2
 
 
+@pytest.mark.parametrize("component", ["middleware:for_globex", "listener:for_globex"])
+def test_what_middleware_or_a_listener_reports_in_a_tenants_run_is_the_operators(call, registry, component):
+    registry.agents.register("checked", lambda input: registry.emit("quota.checked", component))
+    path = f"/runs/{call('acme', '/agents/checked/invoke', {'input': 1}).json()['run_id']}/events"
+    assert [event["component"] for event in call("acme", path).json()["items"]] == [None, *["agent:checked"] * 2, None]
+    assert component in call("operator", path).text
+
+
 def test_a_request_that_was_meant_for_another_caller_is_refused_before_it_runs(call):
     everyone = [*CALLERS, "operator", "reader"]
     for before in everyone:
