@@ -62,6 +62,14 @@ class UnknownTenant(RegistryError):
     """`tenants` does not know the id."""
 
 
+class TenantUnavailable(RegistryError):
+    """The `tenants` function did not answer within `load_timeout`."""
+
+
+class TeardownTimeout(RegistryError, TimeoutError):
+    """A teardown did not finish within `teardown_timeout`."""
+
+
 class LimitExceeded(RegistryError):
     """Invocations nest deeper than `recursion_limit`."""
 

@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import anyio
-import anyio.to_thread
-
 from agentroster.components.config import RunConfig
 from agentroster.components.frozen import EMPTY, FrozenDict
 from agentroster.components.ids import ComponentId
@@ -28,6 +25,7 @@ from agentroster.scopes.lookup import aprovide, ask, not_found
 from agentroster.scopes.position import locate_use
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.spans import current_span
+from agentroster.threads import Slots, in_worker
 
 if TYPE_CHECKING:
     from agentroster.registry.registry import Registry
@@ -74,7 +72,8 @@ async def invoke(registry: Registry, ref: str, input: Any, native: Native | None
             f"and recursion_limit is {config.recursion_limit}"
         )
     if config.max_concurrency and run.slots is None:
-        run.slots = anyio.Semaphore(config.max_concurrency)
+        with run.owner.lock:
+            run.slots = run.slots or Slots(config.max_concurrency)
     # A nested call takes no slot: its caller holds one, and would wait for it for ever.
     if run.slots and calls == run.calls:
         async with run.slots:
@@ -107,7 +106,7 @@ async def _call(definition: Definition, declared: Definition, scope: Scope, inpu
     id, config, table = declared.id, scope.run.config, scope.current_table()
     target = await aprovide(definition, scope, None)
     prepare = _tool_call if id.kind == "tool" else _runnable_call
-    checked, start = prepare(target, definition, declared, config, input)
+    checked, start = prepare(target, definition, declared, scope, input)
     if (stack := table.memo.get("middleware")) is None:
         stack = table.memo["middleware"] = table.stack("middleware")[::-1]
     if not stack:
@@ -116,9 +115,7 @@ async def _call(definition: Definition, declared: Definition, scope: Scope, inpu
     async def innermost(call: Call) -> Any:
         if call.id != id:
             raise TypeMismatch(f"middleware may change the input of {id.label}, but not the id of the call")
-        return await (
-            start if call.input is checked else prepare(target, definition, declared, config, call.input)[1]
-        )()
+        return await (start if call.input is checked else prepare(target, definition, declared, scope, call.input)[1])()
 
     step: Next = innermost
     for middleware, _ in stack:
@@ -126,8 +123,8 @@ async def _call(definition: Definition, declared: Definition, scope: Scope, inpu
     return await step(Call(id, checked, config))
 
 
-async def _in_thread(fn: Callable[[], Any]) -> Any:
-    result = await anyio.to_thread.run_sync(fn)
+async def _in_thread(scope: Scope, fn: Callable[[], Any]) -> Any:
+    result = await in_worker(fn, scope.threads)
     return await result if inspect.isawaitable(result) else result
 
 
@@ -137,7 +134,7 @@ async def _through(middleware: Callable[[Call, Next], Awaitable[Any]], step: Nex
 
 
 def _tool_call(
-    tool: Any, definition: Definition, declared: Definition, config: RunConfig, input: Any
+    tool: Any, definition: Definition, declared: Definition, scope: Scope, input: Any
 ) -> tuple[Any, Callable[[], Any]]:
     if type(tool) is Native:
         return FrozenDict(input), partial(tool.call, dict(input))
@@ -153,14 +150,13 @@ def _tool_call(
     # A fake is held to the real tool's signature, so that a test fails where production would.
     interface = (declared is not definition and declared_interface(declared)) or own
     arguments = interface.validate(input or {}) if interface else dict(input or {})
-    fn = partial(
-        tool, **(arguments | dict.fromkeys(own.config_names, config) if own and own.config_names else arguments)
-    )
-    return FrozenDict(arguments), fn if own and own.is_async else partial(_in_thread, fn)
+    configs = dict.fromkeys(own.config_names, scope.keeper.config) if own and own.config_names else {}
+    fn = partial(tool, **(arguments | configs))
+    return FrozenDict(arguments), fn if own and own.is_async else partial(_in_thread, scope, fn)
 
 
 def _runnable_call(
-    target: Any, definition: Definition, declared: Definition, config: RunConfig, input: Any
+    target: Any, definition: Definition, declared: Definition, scope: Scope, input: Any
 ) -> tuple[Any, Callable[[], Any]]:
     fn = getattr(target, "ainvoke", None) or getattr(target, "invoke", None) or target
     if not callable(fn):
@@ -168,4 +164,4 @@ def _runnable_call(
             f"{declared.id.label} is a {type(target).__name__}, which has no ainvoke or invoke and is not callable. "
             "A framework's agent needs its adapter's adapt()"
         )
-    return input, partial(fn, input) if is_async(fn) else partial(_in_thread, partial(fn, input))
+    return input, partial(fn, input) if is_async(fn) else partial(_in_thread, scope, partial(fn, input))

@@ -15,6 +15,7 @@ from agentroster.scopes.layer import Layer
 from agentroster.scopes.reaper import Reaper
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import Lookup
+from agentroster.threads import Slots
 
 if TYPE_CHECKING:
     from agentroster.scopes.build import Build
@@ -51,6 +52,8 @@ class AppScope(Scope):
         """For each waiting lookup: the builds that it holds up, the build that it waits for, and its latch."""
         self.loaded_catalog: Any = None
         self.catalog_edition = 0
+        self.max_threads = 40
+        self.thread_slots: Slots | None = None
         self.locked = False
         self.entered = 0
         self.entered_async = 0

@@ -22,10 +22,9 @@ from agentroster.scopes.spans import Span, current_span
 from agentroster.scopes.teardown import Teardown
 
 if TYPE_CHECKING:
-    import anyio
-
     from agentroster.events.envelope import RunInfo
     from agentroster.scopes.app import AppScope
+    from agentroster.threads import Slots
 
 _LAYERED = frozenset({"allow", "deny", "resolver", "model_policy", "_policies"})
 """The settings that change what a lookup finds."""
@@ -81,7 +80,7 @@ class RunScope(Scope):
         self.at_end: tuple[Callable[[], None], ...] = ()
         self.failure: Exception | None = None
         """What the run must end with, even if the code that it was raised in has caught it."""
-        self.slots: anyio.Semaphore | None = None
+        self.slots: Slots | None = None
         self.info: RunInfo | None = None  # these two are what its events have in common
         self.redaction: Any = None
         self._config: RunConfig | None = None

@@ -12,6 +12,7 @@ from agentroster.scopes.context import CURRENT, Frame
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.table import Table
+from agentroster.threads import Slots
 
 if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
@@ -96,6 +97,15 @@ class Scope(Frame):
     @property
     def config(self) -> RunConfig:
         return derive(None, EMPTY, EMPTY, run_id=self.owner.new_id(), tenant=None)
+
+    @property
+    def threads(self) -> Slots:
+        """Limits the worker threads of the tenant's sync calls or, without a tenant, of all that have none."""
+        holder = self.tenant or self.owner
+        if holder.thread_slots is None:
+            with self.owner.lock:
+                holder.thread_slots = holder.thread_slots or Slots(self.owner.max_threads)
+        return holder.thread_slots
 
     def own(self) -> Layer:
         """The layer, made on first use: most runs never need one."""

@@ -20,6 +20,7 @@ from agentroster.scopes.context import within
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.scope import Scope
+from agentroster.threads import Slots
 
 if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
@@ -39,6 +40,7 @@ class TenantScope(Scope):
         "loaded_at",
         "runs",
         "settings",
+        "thread_slots",
         "used_at",
     )
 
@@ -60,6 +62,7 @@ class TenantScope(Scope):
             refuse_label_clash([app, self])
         self.runs = 0  # the open root runs
         self.evicted = False
+        self.thread_slots: Slots | None = None
         self.loaded_at = self.used_at = 0.0
         self.loaded_async = False
         self.listed_in: Mapping[str, Tenant] | None = None
