@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agentroster.errors import CatalogStale, InvalidDefinition, RegistryLocked, ScopeError
+from agentroster.events.failures import logger
 from agentroster.events.payloads import failure
 from agentroster.models import prices
 from agentroster.models.catalog import Entries, Found, look_up
@@ -24,7 +25,6 @@ from agentroster.scopes.lookup import ask
 from agentroster.scopes.position import is_for_all, locate_use
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import MODEL_RULES
-from agentroster.scopes.teardown import logger
 
 OnStale = Literal["warn", "fail"]
 

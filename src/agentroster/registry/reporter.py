@@ -10,6 +10,7 @@ import anyio
 from agentroster.components.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ListenerFailed
 from agentroster.events.bus import Blocked, Bus
+from agentroster.events.failures import log_failure, logger
 from agentroster.events.kinds import RANKS, Level, level_of
 from agentroster.events.signals import OrderedSignal
 from agentroster.events.subscriptions import Subscription
@@ -22,7 +23,6 @@ from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.spans import current_span
 from agentroster.scopes.table import Table
-from agentroster.scopes.teardown import log_failure, logger
 
 
 class Reporter:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from contextvars import Context
@@ -12,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from agentroster.errors import RegistryError
+from agentroster.events.failures import log_failure
 from agentroster.loops import Latch, Loop
 from agentroster.scopes.generators import Closer
 
@@ -20,20 +18,6 @@ if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
     from agentroster.scopes.build import Build
     from agentroster.scopes.scope import Scope
-
-logger = logging.getLogger("agentroster")
-
-
-def log_failure(what: str, error: BaseException) -> None:
-    """Log where `error` came from. Unless it is the registry's own, its message stays out: it may hold a key."""
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            log_failure(what, inner)
-        return
-    steps = traceback.walk_tb(error.__traceback__)
-    where = (f'\n  File "{f.f_code.co_filename}", line {line}, in {f.f_code.co_name}' for f, line in steps)
-    message = f": {error}" if isinstance(error, RegistryError) else ""
-    logger.error("%s raised %s%s%s", what, type(error).__name__, message, "".join(where))
 
 
 class Closing(Latch):

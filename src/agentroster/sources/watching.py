@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 import watchfiles
 
-from agentroster.scopes.teardown import log_failure, logger
+from agentroster.events.failures import log_failure, logger
 from agentroster.sources.problems import BadFile
 
 if TYPE_CHECKING:
