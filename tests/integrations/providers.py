@@ -1,0 +1,312 @@
+"""A loopback server that speaks OpenAI's chat completions and Anthropic's messages, for the providers' real clients.
+
+    with serving(lambda request: Reply(calls=[("refund", {"order": 7})]) if not request.results else Reply()) as server:
+        AsyncOpenAI(base_url=server.openai_url, ...), AsyncAnthropic(base_url=server.anthropic_url, ...)
+
+Without a script, a model whose name starts with "down" answers 503, and any other says `WORDS`.
+"""
+
+import json
+import select
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+WORDS = ["Hello ", "from ", "here"]
+PATIENCE = 20
+"""The seconds for which a stalled reply waits for its client to leave."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`input` includes what was read from and written to the cache. `cache_write` includes `cache_write_1h`."""
+
+    input: int = 1000
+    output: int = 200
+    cache_read: int = 400
+    cache_write: int = 0
+    cache_write_1h: int = 0
+    searches: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    words: Sequence[str] = tuple(WORDS)
+    """The text, of which each part is one chunk of a stream. It is left out when there are `calls`."""
+    calls: Sequence[tuple[str, dict]] = ()
+    usage: Tokens | None = Tokens()
+    status: int = 200
+    model: str | None = None
+    """The model that really answers, if it is not the one that was asked for."""
+    service_tier: str | None = None
+    then: str = "finish"
+    """After the words: "finish", "stall" until the client leaves, or "fail" with an error inside the stream."""
+
+
+@dataclass
+class Request:
+    """What a client sent, and what became of it."""
+
+    format: str
+    key: str
+    body: dict
+    reply: Reply | None = None
+    finished: bool = False
+    """Whether the server got to the end of its reply."""
+    stalled: threading.Event = field(default_factory=threading.Event)
+    disconnected: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def model(self):
+        return self.body["model"]
+
+    @property
+    def streamed(self):
+        return bool(self.body.get("stream"))
+
+    @property
+    def tools(self):
+        """The names of the tools on offer."""
+        return [tool.get("function", tool)["name"] for tool in self.body.get("tools") or ()]
+
+    @property
+    def results(self):
+        """The content of each tool result in the conversation."""
+        if self.format == "openai":
+            return [message["content"] for message in self.body["messages"] if message["role"] == "tool"]
+        contents = [message["content"] for message in self.body["messages"] if isinstance(message["content"], list)]
+        return [block["content"] for content in contents for block in content if block["type"] == "tool_result"]
+
+
+def by_name(request):
+    return Reply(status=503) if request.model.startswith("down") else Reply()
+
+
+def _event(data, name=None):
+    line = f"data: {json.dumps(data)}\n\n"
+    return f"event: {name}\n{line}" if name else line
+
+
+class _OpenAI:
+    def __init__(self, request, number):
+        self.request, self.reply = request, request.reply
+        self.head = {"id": f"chatcmpl-{number}", "created": 1_790_000_000, "model": self.reply.model or request.model}
+        if self.reply.service_tier:
+            self.head["service_tier"] = self.reply.service_tier
+        self.calls = [
+            {"id": f"call_{number}_{at}", "type": "function", "function": {"name": name, "arguments": json.dumps(args)}}
+            for at, (name, args) in enumerate(self.reply.calls)
+        ]
+        self.reason = "tool_calls" if self.calls else "stop"
+
+    def usage(self):
+        tokens = self.reply.usage
+        return tokens and {
+            "prompt_tokens": tokens.input,
+            "completion_tokens": tokens.output,
+            "total_tokens": tokens.input + tokens.output,
+            "prompt_tokens_details": {"cached_tokens": tokens.cache_read},
+        }
+
+    def error(self):
+        return {"error": {"type": "server_error", "message": "overloaded"}}
+
+    def whole(self):
+        said = {"content": None, "tool_calls": self.calls} if self.calls else {"content": "".join(self.reply.words)}
+        choice = {"index": 0, "message": {"role": "assistant", **said}, "finish_reason": self.reason}
+        return {**self.head, "object": "chat.completion", "choices": [choice], "usage": self.usage()}
+
+    def opening(self):
+        yield self._delta({"role": "assistant"})
+        for index, call in enumerate(self.calls):
+            yield self._delta({"tool_calls": [{"index": index, **call}]})
+        if not self.calls:
+            yield from (self._delta({"content": word}) for word in self.reply.words)
+
+    def closing(self):
+        yield self._delta({}, self.reason)
+        if self.reply.usage and self.request.body.get("stream_options", {}).get("include_usage"):
+            yield self._chunk(choices=[], usage=self.usage())
+        yield "data: [DONE]\n\n"
+
+    def failing(self):
+        yield _event(self.error())
+
+    def _delta(self, delta, reason=None):
+        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
+
+    def _chunk(self, **parts):
+        return _event({**self.head, "object": "chat.completion.chunk", **parts})
+
+
+class _Anthropic:
+    def __init__(self, request, number):
+        self.reply = request.reply
+        model = self.reply.model or request.model
+        self.head = {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": model}
+        self.calls = [
+            {"type": "tool_use", "id": f"toolu_{number}_{at}", "name": name, "input": args}
+            for at, (name, args) in enumerate(self.reply.calls)
+        ]
+        self.stop = {"stop_reason": "tool_use" if self.calls else "end_turn", "stop_sequence": None}
+        self.tokens = self.reply.usage or Tokens(0, 0, 0)
+        self.searches = []
+        for at in range(self.tokens.searches):
+            id = f"srvtoolu_{number}_{at}"
+            self.searches.append({"type": "server_tool_use", "id": id, "name": "web_search", "input": {"query": "q"}})
+            self.searches.append({"type": "web_search_tool_result", "tool_use_id": id, "content": []})
+
+    def totals(self):
+        """What the end of a stream repeats. The lifetimes of cache writes come only at its start."""
+        tokens = self.tokens
+        totals = {
+            "input_tokens": tokens.input - tokens.cache_read - tokens.cache_write,
+            "output_tokens": tokens.output,
+            "cache_read_input_tokens": tokens.cache_read,
+            "cache_creation_input_tokens": tokens.cache_write,
+        }
+        if tokens.searches:
+            totals["server_tool_use"] = {"web_search_requests": tokens.searches, "web_fetch_requests": 0}
+        return totals
+
+    def usage(self):
+        lifetimes = {
+            "ephemeral_5m_input_tokens": self.tokens.cache_write - self.tokens.cache_write_1h,
+            "ephemeral_1h_input_tokens": self.tokens.cache_write_1h,
+        }
+        return {**self.totals(), "cache_creation": lifetimes, "service_tier": self.reply.service_tier or "standard"}
+
+    def error(self):
+        return {"type": "error", "error": {"type": "overloaded_error", "message": "overloaded"}}
+
+    def whole(self):
+        said = self.calls or [{"type": "text", "text": "".join(self.reply.words)}]
+        return {**self.head, **self.stop, "content": [*self.searches, *said], "usage": self.usage()}
+
+    def opening(self):
+        so_far = {**self.usage(), "output_tokens": min(1, self.tokens.output), "server_tool_use": None}
+        yield self._event("message_start", message={**self.head, "content": [], "stop_reason": None, "usage": so_far})
+        for index, block in enumerate([*self.searches, *self.calls]):
+            if "input" in block:
+                yield self._event("content_block_start", index=index, content_block={**block, "input": {}})
+                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+                yield self._event("content_block_delta", index=index, delta=delta)
+            else:
+                yield self._event("content_block_start", index=index, content_block=block)
+            yield self._event("content_block_stop", index=index)
+        if not self.calls:
+            index = len(self.searches)
+            yield self._event("content_block_start", index=index, content_block={"type": "text", "text": ""})
+            for word in self.reply.words:
+                yield self._event("content_block_delta", index=index, delta={"type": "text_delta", "text": word})
+
+    def closing(self):
+        if not self.calls:
+            yield self._event("content_block_stop", index=len(self.searches))
+        yield self._event("message_delta", delta=self.stop, usage=self.totals())
+        yield self._event("message_stop")
+
+    def failing(self):
+        yield _event(self.error(), "error")
+
+    def _event(self, name, **parts):
+        return _event({"type": name, **parts}, name)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path.partition("?")[0].endswith("/messages"):
+            request, writer = Request("anthropic", self.headers["x-api-key"], body), _Anthropic
+        else:
+            request, writer = Request("openai", self.headers["authorization"].removeprefix("Bearer "), body), _OpenAI
+        with self.server.changed:
+            self.server.requests.append(request)
+            number = len(self.server.requests)
+            self.server.changed.notify_all()
+        request.reply = self.server.script(request)
+        try:
+            self._answer(request, writer(request, number))
+        except ConnectionError:
+            request.disconnected.set()
+
+    def _answer(self, request, writer):
+        reply = request.reply
+        if reply.status != 200:
+            self._send_json(reply.status, writer.error())
+        elif request.streamed:
+            self._start(200, {"content-type": "text/event-stream"})
+            self._write(writer.opening())
+            if reply.then == "stall":
+                self._stall(request)
+            request.finished = reply.then != "fail"
+            self._write(writer.closing() if request.finished else writer.failing())
+        elif reply.then == "fail":
+            self._send_json(500, writer.error())
+        else:
+            if reply.then == "stall":
+                self._stall(request)
+            request.finished = True
+            self._send_json(200, writer.whole())
+
+    def _stall(self, request):
+        """The client has sent all that it will, so the socket becomes readable only when it is closed."""
+        request.stalled.set()
+        closed, _, _ = select.select([self.connection, self.server.stopping], [], [], PATIENCE)
+        if self.connection in closed:
+            raise ConnectionAbortedError
+
+    def _send_json(self, status, data):
+        text = json.dumps(data)
+        self._start(status, {"content-type": "application/json", "content-length": str(len(text))})
+        self._write([text])
+
+    def _start(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _write(self, texts):
+        for text in texts:
+            self.wfile.write(text.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    """`script` gives the `Reply` to a `Request`, and may be replaced at any time. `requests` records them all."""
+
+    daemon_threads = False
+    request_queue_size = 256
+
+    def __init__(self, script, stopping):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.script, self.stopping = script, stopping
+        self.requests, self.changed = [], threading.Condition()
+        self.anthropic_url = f"http://127.0.0.1:{self.server_port}"
+        self.openai_url = f"{self.anthropic_url}/v1"
+
+    def request(self, index=0):
+        """Wait for that request to arrive. It blocks, so async tests call it in a thread."""
+        with self.changed:
+            assert self.changed.wait_for(lambda: len(self.requests) > index, PATIENCE), "no such request came"
+            return self.requests[index]
+
+
+@contextmanager
+def serving(script=by_name):
+    stop, stopping = socket.socketpair()
+    with stop, stopping, Server(script, stopping) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            stop.send(b"!")
+            server.shutdown()
