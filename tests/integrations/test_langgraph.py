@@ -9,10 +9,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypedDict
+from unittest.mock import MagicMock
 
 import pytest
 from dependency_injector import providers
 from langchain_core.runnables import RunnableConfig, RunnableLambda
+from langchain_core.tracers.context import tracing_v2_enabled
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -333,6 +335,23 @@ async def test_no_credential_or_run_setting_is_in_the_database(shared, saver, tm
     assert b"in-the-state" in stored
     assert b"ConnectionError" in stored
     assert [word for word in (b"acme-key-123", b"configured-value", b"noted-value", b"tagged") if word in stored] == []
+
+
+@pytest.mark.parametrize("own", [None, {"callbacks": []}])
+async def test_configurable_reaches_the_nodes_and_no_tracer(shared, own):
+    hidden = {"dsn": "hidden-1", "model": "hidden-2", "assistant_id": "hidden-3", "pin": 8675309123}
+
+    async def node(state, config: RunnableConfig):
+        assert hidden.items() <= config["configurable"].items()
+        await RunnableLambda(lambda text: text).ainvoke("traced-input", own)
+        await single(lambda state: {}).compile().ainvoke(state, own)
+
+    shared.graphs.register("flow", adapt(single(node).compile().with_config(configurable={"dsn": "default"})))
+    with tracing_v2_enabled(client=(client := MagicMock())):
+        await invoke(shared, ANN | {"configurable": hidden})
+    sent = repr(client.mock_calls)
+    assert "traced-input" in sent
+    assert [value for value in hidden.values() if str(value) in sent] == []
 
 
 async def test_keys_are_those_of_version_1_and_no_two_owners_share_one(saver, tmp_path):

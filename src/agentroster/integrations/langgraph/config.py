@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -50,6 +50,17 @@ def from_runnable_config(config: RunnableConfig, *, tenant: str | None = None, u
         configurable=unreserved(configurable),
         max_concurrency=config.get("max_concurrency"),
     )
+
+
+def with_configurable(config: RunnableConfig, values: Mapping[str, Any], labels: Collection[str]) -> RunnableConfig:
+    """Give `values` to the nodes, and keep them from tracers.
+
+    LangChain copies each string and number of `configurable` into a trace's metadata, unless that has the key already.
+    So each key is put there first. `labels` are the keys that the graph's own metadata has.
+    """
+    values = unreserved(values)
+    masks = {key: "[redacted]" for key in values if key not in labels}
+    return {**config, "configurable": values | config["configurable"], "metadata": masks | config["metadata"]}
 
 
 def unreserved(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from agentroster.components.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.langgraph.cache import ScopedCache
 from agentroster.integrations.langgraph.checkpoints import ScopedSaver
-from agentroster.integrations.langgraph.config import to_runnable_config, unreserved
+from agentroster.integrations.langgraph.config import to_runnable_config, with_configurable
 from agentroster.integrations.langgraph.events import GraphEvents
 from agentroster.integrations.langgraph.keys import OWNER, Owner, StoreScope, Whose
 from agentroster.integrations.langgraph.store import ScopedStore
@@ -161,8 +161,8 @@ class ScopedGraph:
             raise ScopeError(f"{self._id.label} saves checkpoints, so it needs registry.run(thread_id=...)")
         graph = copy.copy(self._graph)
         _isolate(graph, lambda: owner)
-        config = to_runnable_config(run)
-        config["configurable"] |= unreserved(thaw(run.configurable))  # for nodes: `ScopedSaver` saves none of it
+        labels = (graph.config or {}).get("metadata") or {}
+        config = with_configurable(to_runnable_config(run), thaw(run.configurable), labels)
         # Every graph that a node calls inherits this, and would otherwise use its own cache for all tenants.
         cache = graph.cache or self._spare_cache
         config["configurable"][_CACHE] = cache and ScopedCache(cache, lambda: owner)
