@@ -16,6 +16,7 @@ from dependency_injector import providers
 from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langchain_core.tracers.context import tracing_v2_enabled
 from langgraph.cache.memory import InMemoryCache
+from langgraph.cache.sqlite import SqliteCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.func import entrypoint, task
@@ -359,6 +360,31 @@ async def test_keys_are_those_of_version_1_and_no_two_owners_share_one(saver, tm
     assert await stored_keys([sample["owner"] for sample in samples], saver, tmp_path) == samples
     for key in ("thread", "cache"):
         assert len({sample[key] for sample in samples}) == len(samples)
+
+
+async def test_a_thread_that_was_stored_in_version_1_resumes(shared, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.executescript((Path(__file__).parents[1] / "samples/checkpoints_v1.sql").read_text())
+    async with AsyncSqliteSaver.from_conn_string(str(tmp_path / "db")) as saver:
+        shared.graphs.register("flow", adapt(single(single(ask).compile()).compile(saver)))
+        assert await invoke(shared, ANN, Command(resume="yes")) == {"log": ["stored", "stored", "yes"]}
+
+
+async def test_a_checkpointer_that_takes_no_task_path_works(shared):
+    class Older(InMemorySaver):
+        async def aput_writes(self, config, writes, task_id):
+            self.put_writes(config, writes, task_id)
+
+    shared.graphs.register("flow", adapt(single(ask).compile(Older())))
+    await invoke(shared, ANN)
+    assert await invoke(shared, ANN, Command(resume="yes")) == {"log": ["yes"]}
+
+
+async def test_a_node_with_a_comma_in_its_name_is_cached_in_sqlite(shared):
+    answers = iter(["first", "second"])
+    builder = single(lambda state: {"log": [next(answers)]}, "a, b", cache_policy=CachePolicy())
+    shared.graphs.register("flow", adapt(builder.compile(cache=SqliteCache(path=":memory:"))))
+    assert await invoke(shared, ANN) == await invoke(shared, ANN) == {"log": ["first"]}
 
 
 async def stored_keys(owners, saver, folder):

@@ -19,11 +19,11 @@ class ScopedCache(BaseCache[Any]):
 
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
         asked = {self._keyed(key): key for key in keys}
-        return {asked[key]: value for key, value in self.inner.get(list(asked)).items()}
+        return _answers(asked, self.inner.get(list(asked)))
 
     async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
         asked = {self._keyed(key): key for key in keys}
-        return {asked[key]: value for key, value in (await self.inner.aget(list(asked))).items()}
+        return _answers(asked, await self.inner.aget(list(asked)))
 
     def set(self, pairs: Mapping[FullKey, tuple[Any, int | None]]) -> None:
         self.inner.set({self._keyed(key): entry for key, entry in pairs.items()})
@@ -46,3 +46,10 @@ class ScopedCache(BaseCache[Any]):
         if not namespaces:
             raise ScopeError(f"{owner.graph.label} shares its cache with other tenants: name the namespaces to clear")
         return [(owner.cache_label(), *namespace) for namespace in namespaces]
+
+
+def _answers(asked: Mapping[FullKey, FullKey], found: Mapping[FullKey, Any]) -> dict[FullKey, Any]:
+    """What was found, under the keys that LangGraph used. SQLite's cache gives a label back split at its commas."""
+    values = {(",".join(namespace), key): value for (namespace, key), value in found.items()}
+    places = {own: (",".join(namespace), key) for (namespace, key), own in asked.items()}
+    return {own: values[place] for own, place in places.items() if place in values}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+import inspect
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -57,10 +59,12 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
         return self._saved(stored, config, metadata)
 
     def put_writes(self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = "") -> None:
-        self.inner.put_writes(self._keyed(config), self._cleared(writes), task_id, task_path)
+        path = _path_for(type(self.inner).put_writes, task_path)
+        self.inner.put_writes(self._keyed(config), self._cleared(writes), task_id, **path)
 
     async def aput_writes(self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = "") -> None:
-        await self.inner.aput_writes(self._keyed(config), self._cleared(writes), task_id, task_path)
+        path = _path_for(type(self.inner).aput_writes, task_path)
+        await self.inner.aput_writes(self._keyed(config), self._cleared(writes), task_id, **path)
 
     def delete_thread(self, thread_id: str) -> None:
         self.inner.delete_thread(self._key(thread_id))
@@ -118,3 +122,13 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
             place = {name: stored["configurable"].get(name) for name in ("checkpoint_id", "checkpoint_ns")}
             owner.registry.emit("graph.checkpoint_saved", owner.graph, {**place, "step": metadata.get("step")})
         return self._unkeyed(stored, asked)
+
+
+def _path_for(put_writes: Callable[..., Any], task_path: str) -> dict[str, str]:
+    """Like LangGraph, pass a `task_path` only to a checkpointer that takes one."""
+    return {"task_path": task_path} if _takes_task_path(put_writes) else {}
+
+
+@lru_cache(maxsize=64)
+def _takes_task_path(put_writes: Callable[..., Any]) -> bool:
+    return "task_path" in inspect.signature(put_writes).parameters
