@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from jsonschema import Draft202012Validator
+from pydantic import ValidationError
+
+from agentroster.components.json_schema import SchemaCheck, schema_faults
 
 _BOUNDS = {"$gt": "exclusiveMinimum", "$gte": "minimum", "$lt": "exclusiveMaximum", "$lte": "maximum"}
 _GROUPS = {"$and": "allOf", "$or": "anyOf", "$nor": "anyOf"}
@@ -42,10 +43,20 @@ def _field(path: list[str], expected: Any, siblings: Mapping[str, Any]) -> dict[
     for name in path:
         declared = declared.get("properties", {}).get(name, {})
     # A field that is left out counts as its default or, as in MongoDB's queries, as null.
-    holds_if_absent = Draft202012Validator(schema).is_valid(declared.get("default", declared.get("const")))
+    holds_if_absent = _fits(schema, declared.get("default", declared.get("const")))
     for name in reversed(path):
         schema = {"properties": {name: schema}} | ({} if holds_if_absent else {"required": [name]})
     return schema
+
+
+def _fits(schema: Mapping[str, Any], value: Any) -> bool:
+    if faults := schema_faults(schema):
+        raise ValueError(f"its display condition is not well-formed: {faults[0]}")
+    try:
+        SchemaCheck("a display condition", schema)(value)
+    except ValidationError:
+        return False
+    return True
 
 
 def _operator(name: str, value: Any, operators: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +71,6 @@ def _operator(name: str, value: Any, operators: Mapping[str, Any]) -> dict[str, 
         case "$size" if isinstance(value, int):
             return {"type": "array", "minItems": value, "maxItems": value}
         case "$regex" if not operators.get("$options"):
-            re.compile(value)
             return {"type": "string", "pattern": value}
         case "$mod" if value[1] == 0 and value[0] > 0:
             return {"type": "number", "multipleOf": value[0]}

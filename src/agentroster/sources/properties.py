@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -74,7 +73,7 @@ class Parameters:
         try:
             schema = self._of_type(kind, prop, path, closed)
             about = {"title": text_of(prop.get("display_name")), "description": _description(prop)}
-        except (TypeError, AttributeError, LookupError, re.error) as error:
+        except (TypeError, AttributeError, LookupError) as error:
             raise ValueError(f"{path} is not a well-formed {kind} ({type(error).__name__}: {error})") from None
         given = {keyword: prop.get(name) for name, keyword in _KEYWORDS.items() if prop.get(name) is not None}
         return schema | {key: copy.deepcopy(value) for key, value in (about | given).items() if value is not None}
