@@ -57,6 +57,26 @@ def test_blinkers_own_methods_work_and_patterns_too(registry):
         signal.connect(anyio.sleep)
 
 
+def test_a_signal_forgets_a_receiver_by_sender_and_a_weak_one_when_it_is_gone(registry):
+    class Ear(list):
+        def hear(self, sender, event):
+            self.append(sender)
+
+    signal, kept, weak, changes = registry.events.signal("my.event"), Ear(), Ear(), []
+    signal.receiver_disconnected.connect(lambda signal, **details: changes.append(details["sender"]), weak=False)
+    for sender in ("tool:a", "tool:b"):
+        signal.connect(kept.hear, sender)
+    signal.connect(weak.hear, "tool:c", weak=True)
+    signal.disconnect(kept.hear, "tool:a")
+    for name in "abc":
+        registry.emit("my.event", f"tool:{name}")
+    assert (kept, weak, changes) == (["tool:b"], ["tool:c"], ["tool:a"])
+    del weak
+    assert [signal.has_receivers_for(f"tool:{name}") for name in "abc"] == [False, True, False]
+    signal.disconnect(kept.hear, "tool:b")
+    assert signal.receivers == {}
+
+
 def test_receivers_can_come_and_go_in_another_thread_while_events_are_sent(registry):
     heard, signal, done = [], registry.events.signal("my.event"), threading.Event()
     signal.connect(lambda sender, event: heard.append(1))
@@ -335,7 +355,7 @@ async def test_with_a_listeners_back_end_down_runs_go_on_memory_is_flat_and_drop
     async def stalled(event):
         await anyio.sleep_forever()
 
-    registry.listeners.register("stalled", stalled, filter=EventFilter("run.*"), buffer=10)
+    registry.listeners.register("stalled", stalled, filter=EventFilter("run.*"), buffer=10, overflow="drop_oldest")
     registry.listeners.register("count", lambda event: alive.add(event.run), filter=EventFilter("run.*"))
     async with registry:
         for _ in range(500):

@@ -1,12 +1,14 @@
+import base64
 import contextvars
 import dataclasses
 import io
 import itertools
 import json
 import logging
+import math
 from datetime import date
 from decimal import Decimal
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import anyio
 import pytest
@@ -132,6 +134,23 @@ def test_a_credential_of_any_shape_is_found_in_any_spelling(registry, shown, cre
 def test_the_secret_part_of_a_credential_is_found_by_itself(registry, shown, credential):
     with registry.run(credentials={"x": credential}):
         assert shown(registry, {"note": "bad inner-part"}) == {"note": "bad [redacted]"}
+
+
+@pytest.mark.parametrize("key", ["sk-live-0123456789", "k?>~?>~?>~?>~é", "abcdef", b"\xff\xfe\xfb\x00 raw bytes"])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
+def test_a_credential_is_found_in_base64_wherever_it_starts_and_ends(registry, shown, key, encode):
+    raw = key if isinstance(key, bytes) else key.encode()
+    with registry.run(credentials={"x": key}):
+        for before, after in itertools.product([b"", b"u:", b"me:", b"you:"], [b"", b":", b":x"]):
+            padded = encode(before + raw + after).decode()
+            for form in (padded, padded.rstrip("="), quote(padded, safe="")):
+                start, hidden, end = shown(registry, {"note": f"sent {form}."})["note"].partition("[redacted]")
+                assert hidden
+                # No character that holds a bit of the key is left.
+                assert len(start.removeprefix("sent ")) <= len(before) * 8 // 6
+                assert len(unquote(end).rstrip("=.")) <= math.ceil(len(after) * 8 / 6)
+        other = encode(b"nothing secret in here").decode().rstrip("=")
+        assert shown(registry, {"note": other}) == {"note": other}
 
 
 def test_pairs_of_header_and_value_are_redacted(registry, shown):

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Protocol
-
-from blinker import ANY
+from weakref import WeakSet
 
 from agentroster.errors import InvalidDefinition, ListenerFailed, RedactionFailed
 from agentroster.events.envelope import RegistryEvent
+from agentroster.events.failures import ThrottledLog
 from agentroster.events.filters import EventFilter, Heading
 from agentroster.events.kinds import TRACED, level_of
-from agentroster.events.queues import EventQueue
-from agentroster.events.signals import EventSignal, OrderedSignal
+from agentroster.events.log import EventLog
+from agentroster.events.queues import Blocked as Blocked
+from agentroster.events.queues import wait_for_room as wait_for_room
+from agentroster.events.signals import EventSignal
+from agentroster.forks import repair_after_fork
 
 Hook = Callable[[RegistryEvent], RegistryEvent]
-Blocked = list[tuple[EventQueue[Any], Any]]
-"""Items that wait for room in a queue with `overflow="block"`."""
 
 RECEIVING: ContextVar[tuple[object, ...]] = ContextVar("agentroster.receiving", default=())
 """The receivers that the current code runs for. They do not hear what it emits, or they would never stop."""
@@ -60,8 +61,10 @@ class Receiver:
         self.redact = redact
         self.required = required
 
-    def __call__(self, sender: object, event: RegistryEvent) -> None:
-        self.receive(event, None)
+    @property
+    def ended(self) -> bool:
+        """Whether it will never hear an event again, though nobody has told the bus."""
+        return False
 
     def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
         """Take the event. `blocked` is given if the emitter can wait for room."""
@@ -100,12 +103,16 @@ class Bus:
         self.on_change: Callable[[], None] = lambda: None
         self.now: Callable[[], datetime] = partial(datetime.now, UTC)
         self.hooks: list[Hook] = []
-        self.subscriptions = OrderedSignal("subscriptions")
         self.dropped = self.failures = 0
-        self._lock = threading.RLock()
+        self.log = ThrottledLog()
         self._signals: dict[str, EventSignal] = {}
         self._patterns: list[EventSignal] = []
-        self._interests: Counter[EventFilter] = Counter()
+        self._attached: dict[Receiver, str | None] = {}  # each with its audience
+        self._audiences: dict[str | None, dict[Receiver, int]] = {}  # each receiver with its place in the order
+        self._places = itertools.count()
+        self._interests: dict[EventFilter, WeakSet[Receiver]] = {}  # who wants which kinds and levels
+        self._renew_lock()
+        repair_after_fork(self, Bus._renew_lock)
 
     def signal(self, kind: str) -> EventSignal:
         with self._lock:
@@ -114,29 +121,73 @@ class Bus:
                 self._patterns = [*self._patterns, signal] if "*" in kind else self._patterns
             return self._signals[kind]
 
-    def attach(self, receiver: Receiver, sender: str | None = None) -> None:
+    def attach(self, receiver: Receiver, audience: str | None = None) -> None:
         """Have it hear one audience's events, or else everyone's."""
-        self.note_interest(receiver.filter, +1)
-        self.subscriptions.connect(receiver, ANY if sender is None else sender)
+        with self._lock:
+            self._attached[receiver] = audience
+            # A new dict, since `attached_to` reads without the lock.
+            self._audiences[audience] = {**self._audiences.get(audience, {}), receiver: next(self._places)}
+            self.note_interest(receiver)
 
     def detach(self, receiver: Receiver) -> None:
-        self.subscriptions.disconnect(receiver)
-        self.note_interest(receiver.filter, -1)
-
-    def note_interest(self, filter: EventFilter, change: int) -> None:
-        """Count a receiver in (+1) or out (-1)."""
-        interest = EventFilter(kinds=filter.kinds, min_level=filter.min_level)
         with self._lock:
-            before = len(self._interests)
-            self._interests[interest] += change
-            if not self._interests[interest]:
-                del self._interests[interest]
-            if len(self._interests) != before:
-                self._changed()
+            if receiver not in self._attached:
+                return
+            audience = self._attached.pop(receiver)
+            if others := {each: place for each, place in self._audiences[audience].items() if each is not receiver}:
+                self._audiences[audience] = others
+            else:
+                del self._audiences[audience]
+            self._interests[interest := _interest_of(receiver)].discard(receiver)
+            self._is_wanted(interest)
 
-    def count_drops(self, count: int) -> None:
+    def record(self, log: EventLog, *, content: bool) -> None:
         with self._lock:
-            self.dropped += count
+            if not any(isinstance(each, Tap) and each.take == log.append for each in self._attached):
+                self.attach(Tap("the event log", log.append, None, content=content))
+
+    @property
+    def attached(self) -> list[Receiver]:
+        with self._lock:
+            return list(self._attached)
+
+    def attached_to(self, audiences: Callable[[], Sequence[str]]) -> list[Receiver]:
+        """Those who hear everyone or one of the audiences, in the order in which they came."""
+        if not self._audiences:
+            return []
+        places = dict(self._audiences.get(None, {}))
+        if len(places) != len(self._attached):
+            for audience in audiences():
+                places.update(self._audiences.get(audience, {}))
+        return sorted(places, key=places.__getitem__)
+
+    def note_interest(self, receiver: Receiver) -> None:
+        """Have its kinds count as heard until it is detached, has ended or is garbage."""
+        interest = _interest_of(receiver)
+        with self._lock:
+            if interest in self._interests:
+                self._interests[interest].add(receiver)
+                return
+            self._interests = {each: wanting for each, wanting in self._interests.items() if _any_left(wanting)}
+            self._interests[interest] = WeakSet([receiver])
+            self._changed()
+
+    def _recheck(self, kind: str) -> None:
+        """An event of this kind reached nobody. If all who wanted it have ended, it stops counting as heard.
+
+        So a listener's end costs one event, and scopes need not tell the bus when they close.
+        """
+        level = level_of(kind)
+        with self._lock:
+            for interest in list(self._interests):
+                if interest.hears(kind, level) and self._is_wanted(interest):
+                    return
+
+    def count_drops(self, name: str, count: int, reason: str) -> None:
+        if count:
+            with self._lock:
+                self.dropped += count
+            self.log.warning(f"{name} dropped an event, as {reason}", count)
 
     def count_failure(self) -> None:
         with self._lock:
@@ -150,13 +201,16 @@ class Bus:
         sender = draft.component and draft.component.key
         everyone: list[Any] = receivers
         if self._signals:
-            everyone = [fn for signal in self._signals_for(draft.kind) for fn in signal.snapshot(sender)] + receivers
+            signals = [signal for signal in self._signals_for(draft.kind) if not signal.is_muted]
+            everyone = [fn for signal in signals for fn in signal.receivers_for(sender)] + receivers
         failures: list[tuple[str, Exception]] = []
         fatal = None
+        reached_anyone = False
         for receiver in everyone:
             own = receiver if isinstance(receiver, Receiver) else None
             if receiver in busy or (own and not own.filter.matches(draft, draft.ancestors)):
                 continue
+            reached_anyone = True
             token = RECEIVING.set((*busy, receiver))
             try:
                 if own is None:
@@ -173,11 +227,21 @@ class Bus:
                     fatal.__cause__ = error
             finally:
                 RECEIVING.reset(token)
+        if not reached_anyone:
+            self._recheck(draft.kind)
         return failures, fatal
 
     def _signals_for(self, kind: str) -> list[EventSignal]:
         exact = [self._signals[kind]] if kind in self._signals else []
         return exact + [signal for signal in self._patterns if fnmatchcase(kind, signal.name)]
+
+    def _is_wanted(self, interest: EventFilter) -> bool:
+        """If it is not, it is forgotten."""
+        if _any_left(self._interests[interest]):
+            return True
+        del self._interests[interest]
+        self._changed()
+        return False
 
     def _is_heard(self, kind: str) -> bool:
         with self._lock:
@@ -192,6 +256,20 @@ class Bus:
             self.hears_runs_end = heard["run.completed"] or heard["run.failed"]
             self.on_change()
 
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+
+def _interest_of(receiver: Receiver) -> EventFilter:
+    return EventFilter(kinds=receiver.filter.kinds, min_level=receiver.filter.min_level)
+
+
+def _any_left(receivers: WeakSet[Receiver]) -> bool:
+    """Whether one of them has not ended. Those that it passes on the way are removed."""
+    ended = list(itertools.takewhile(lambda receiver: receiver.ended, receivers))
+    receivers.difference_update(ended)
+    return bool(receivers)
+
 
 def redacted(event: RegistryEvent, hooks: Sequence[Hook]) -> RegistryEvent:
     for hook in hooks:
@@ -205,15 +283,3 @@ def redacted(event: RegistryEvent, hooks: Sequence[Hook]) -> RegistryEvent:
             )
         event = changed
     return event
-
-
-async def wait_for_room(blocked: Blocked) -> None:
-    try:
-        while blocked:
-            queue, item = blocked[0]
-            await queue.put(item)
-            del blocked[0]
-    finally:
-        for queue, item in blocked:  # the emitter was cancelled
-            queue.offer(item, may_wait=False)
-        blocked.clear()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -53,15 +54,15 @@ class RegistryEvent(BaseModel):
     payload: _Frozen = Field(default_factory=FrozenDict)
 
 
-_M = TypeVar("_M", RunInfo, RegistryEvent)
-_set = object.__setattr__
+_NO_RUN = RunInfo(run_id="", root_run_id="", span_id="")
+_NO_EVENT = RegistryEvent(id="", time=datetime.min.replace(tzinfo=UTC), kind="", level="info")
 
 
-def trusted(model: type[_M], fields: dict[str, Any]) -> _M:
-    """A model from all of its fields, in their final form. It skips the work of `model_construct`."""
-    made = object.__new__(model)
-    _set(made, "__dict__", fields)
-    _set(made, "__pydantic_fields_set__", set(fields))
-    _set(made, "__pydantic_extra__", None)
-    _set(made, "__pydantic_private__", None)
-    return made
+def trusted_run(fields: Mapping[str, Any]) -> RunInfo:
+    """From all of its fields, in their final form. A copy is pydantic's quickest way to skip validation."""
+    return _NO_RUN.model_copy(update=fields)
+
+
+def trusted_event(fields: Mapping[str, Any]) -> RegistryEvent:
+    """The same for an event."""
+    return _NO_EVENT.model_copy(update=fields)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -30,6 +32,7 @@ _ANYWHERE = re.compile("secret|passw|passphrase|apikey|privatekey|accesskey|(?:a
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 is_plain = re.compile(r"[\w.~-]+", re.ASCII).fullmatch
 _SPECIAL = re.compile(r"([^\w.~-]+)", re.ASCII)
+_BASE64_EDGE = re.compile(r"[\w+/-]={0,2}", re.ASCII)
 _PARAMETER = re.compile(r"(?<![\w.-])([\w.-]{1,64})=([^\s&;#\"']+)")
 _AFTER_MARK = re.compile(
     r"(://[^\s/:@]{0,128}:)[^\s/]{1,512}(?=@)|(\bBearer |(?i:authorization)\W{1,4}Basic )[\w.~+/=-]{8,}"
@@ -73,7 +76,8 @@ def strings_in(credential: Any) -> Iterator[str]:
         if isinstance(value, SECRET_TYPES):
             stack.append((value.get_secret_value(), 1))
         elif isinstance(value, bytes):
-            stack.append((value.decode(errors="replace"), shortest))
+            # As text would show it, and in a form that gives the bytes back for Base64.
+            stack += [(text, shortest) for text in {value.decode(errors=way) for way in ("replace", "surrogateescape")}]
         elif isinstance(value, str):
             if len(value.strip()) >= shortest:
                 yield value.strip()
@@ -116,23 +120,27 @@ def _items(value: Any, shortest: int) -> Iterable[tuple[str, Any]]:
 
 
 class Scrubber:
-    """Removes known secrets from text, however their special characters have been escaped or URL-encoded."""
+    """Removes known secrets from text, however they have been escaped, URL-encoded or put into Base64."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = set(secrets)
-        self._escapable = [secret for secret in self._secrets if not is_plain(secret)]
-        for secret in self._escapable:
-            raw = secret.encode(errors="replace")
-            self._secrets |= {quote(raw), quote(raw, safe=""), quote_plus(raw)}
-            self._secrets |= {json.dumps(secret)[1:-1], repr(secret)[1:-1], repr(raw)[2:-1]}
-        self.longest = max(map(len, self._secrets), default=0) * (4 if self._escapable else 1)
+        self._given = set(secrets)
+        self._escapable = [secret for secret in self._given if not is_plain(secret)]
+        self._secrets = self._given.union(*map(_spellings, self._escapable))
+        self._shortest = min((len(secret) for secret in self._given if len(secret) >= SHORT), default=math.inf)
+        self.longest = max(map(len, self._secrets), default=0) * (4 if self._escapable else 2)
         """The most text that one secret may take up."""
+
+    @cached_property
+    def _encoded(self) -> set[str]:
+        return set().union(*map(_in_base64, self._given))
 
     def __call__(self, text: str) -> str:
         # Spans are collected first, so that secrets that overlap go whole.
         spans = [span for secret in self._secrets if secret in text for span in _exactly(secret, text)]
         if self._escapable:
             spans += [span for secret in self._escapable for span in _however_escaped(secret, text)]
+        if len(text) > self._shortest:
+            spans += [span for form in self._encoded if form in text for span in _with_its_edges(form, text)]
         if spans:
             text = _without(text, spans)
         if "=" in text:
@@ -140,6 +148,38 @@ class Scrubber:
         if "://" in text or "Bearer " in text or "Basic " in text:
             text = _AFTER_MARK.sub(lambda m: (m[1] or m[2]) + REDACTED, text)
         return text
+
+
+def _spellings(secret: str) -> set[str]:
+    raw = secret.encode(errors="replace")
+    in_urls = {quote(raw), quote(raw, safe=""), quote_plus(raw)}
+    return in_urls | {json.dumps(secret)[1:-1], repr(secret)[1:-1], repr(raw)[2:-1]}
+
+
+def _in_base64(secret: str) -> set[str]:
+    """The characters that depend on the secret alone, for each of the three places where it can start in a group."""
+    if len(secret) < SHORT:
+        return set()
+    try:
+        raw = secret.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raw = secret.encode(errors="replace")
+    forms = set()
+    for before in range(3):
+        first, end = math.ceil(before * 8 / 6), (before + len(raw)) * 8 // 6
+        form = base64.b64encode(bytes(before) + raw)[first:end].decode()
+        url_safe = form.replace("+", "-").replace("/", "_")
+        forms |= {form, url_safe, form.replace("+", "%2B").replace("/", "%2F"), form.replace("/", "\\/")}
+    return forms
+
+
+def _with_its_edges(form: str, text: str) -> Iterator[tuple[int, int]]:
+    """The character on each side may hold a few of the secret's bits, and padding tells its length."""
+    for start, end in _exactly(form, text):
+        if _BASE64_EDGE.fullmatch(text[start - 1 : start]):
+            start -= 1
+        after = _BASE64_EDGE.match(text, end)
+        yield start, after.end() if after else end
 
 
 def _exactly(secret: str, text: str) -> Iterator[tuple[int, int]]:

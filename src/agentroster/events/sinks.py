@@ -19,6 +19,7 @@ from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.tree import printable
+from agentroster.forks import repair_after_fork
 
 MAX_LINE = 16 * 2**20
 
@@ -62,7 +63,8 @@ class JsonlListener:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
-        self._lock = threading.Lock()
+        self._renew_lock()
+        repair_after_fork(self, JsonlListener._renew_lock)
 
     def __call__(self, event: RegistryEvent) -> None:
         line = event.model_dump_json().encode() + b"\n"
@@ -71,6 +73,9 @@ class JsonlListener:
                 file.seek(-1, os.SEEK_END)
                 line = line if file.read(1) == b"\n" else b"\n" + line  # a crash left half a line
             file.write(line)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
 
 def read_events(path: str | os.PathLike[str]) -> Iterator[RegistryEvent]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import anyio.lowlevel
@@ -12,6 +13,7 @@ from agentroster.events.bus import Blocked, Bus, Hook, Receiver
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.queues import EventQueue, Overflow
+from agentroster.forks import repair_after_fork
 
 
 class Subscription(Receiver):
@@ -32,7 +34,8 @@ class Subscription(Receiver):
         self._bus = bus
         self._bind = bind  # gives the sender that it hears, or `None` for all
         self._entered = False
-        self.queue: EventQueue[RegistryEvent] = EventQueue(buffer, overflow, bus.count_drops)
+        self.queue: EventQueue[RegistryEvent] = EventQueue(buffer, overflow, partial(bus.count_drops, self.name))
+        repair_after_fork(self.queue, EventQueue.after_fork)
 
     @property
     def dropped(self) -> int:
@@ -40,8 +43,7 @@ class Subscription(Receiver):
         return self.queue.dropped
 
     def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
-        if not self.queue.offer(event, may_wait=blocked is not None) and blocked is not None:
-            blocked.append((self.queue, event))
+        self.queue.offer(event, event.tenant, blocked)
 
     async def __aenter__(self) -> Self:
         if self._entered:

@@ -8,7 +8,7 @@ from typing import Any
 from agentroster.components.ids import ComponentId
 from agentroster.errors import RedactionFailed
 from agentroster.events.bus import Bus, redacted
-from agentroster.events.envelope import RegistryEvent, RunInfo, trusted
+from agentroster.events.envelope import RegistryEvent, RunInfo, trusted_event, trusted_run
 from agentroster.events.kinds import Level, is_bookkeeping
 from agentroster.events.payloads import convert_payload
 from agentroster.registry.redaction import Redaction, raw_labels, redaction_for
@@ -59,7 +59,7 @@ class ScopedDraft:
                 "thread_id": config.thread_id,
                 "span_id": self._span.id if self._span else config.run_id,
             }
-            info = opened.info = trusted(RunInfo, fields)
+            info = opened.info = trusted_run(fields)
         return info
 
     @property
@@ -76,7 +76,7 @@ class ScopedDraft:
         if (built := self._built.get(content)) is None:
             envelope = self._envelope = self._envelope or self._make_envelope()
             payload = convert_payload(self.kind, self._payload, self._redaction.scrub, summarise=not content)
-            built = trusted(RegistryEvent, {**envelope, "payload": payload})
+            built = trusted_event({**envelope, "payload": payload})
             if hooks := self._hooks():
                 try:
                     built = redacted(built, hooks)

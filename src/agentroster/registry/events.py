@@ -7,7 +7,7 @@ from typing import Literal
 from blinker import NamedSignal
 
 from agentroster.errors import InvalidDefinition, ScopeError
-from agentroster.events.bus import Hook, Tap
+from agentroster.events.bus import Hook
 from agentroster.events.filters import EventFilter
 from agentroster.events.log import EventLog
 from agentroster.events.queues import DEFAULT_BUFFER, Overflow
@@ -46,11 +46,7 @@ class Events:
     def record(self, log: EventLog, *, content: bool = False) -> None:
         """Append every event to `log` from now on. A second call for the same log changes nothing."""
         self._require_app("record()")
-        with self._app.lock:
-            if not any(
-                isinstance(each, Tap) and each.take == log.append for each in self._bus.subscriptions.snapshot()
-            ):
-                self._bus.attach(Tap("the event log", log.append, None, content=content))
+        self._bus.record(log, content=content)
 
     def subscribe(
         self,

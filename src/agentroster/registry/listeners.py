@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 import anyio
+import anyio.lowlevel
 
 from agentroster.components.signatures import is_async
 from agentroster.errors import EventQueueFull, InvalidDefinition
+from agentroster.events.backlog import Backlog, Progress
 from agentroster.events.bus import RECEIVING, Blocked, Receiver
 from agentroster.events.envelope import RegistryEvent
-from agentroster.events.queues import DEFAULT_BUFFER, EventQueue
+from agentroster.events.queues import DEFAULT_BUFFER, EventQueue, check_buffer
+from agentroster.forks import repair_after_fork
 from agentroster.loops import Latch, Loop
 from agentroster.scopes.context import within
 from agentroster.scopes.definition import NOTHING, Definition
@@ -23,6 +27,13 @@ from agentroster.scopes.lookup import provide
 
 if TYPE_CHECKING:
     from agentroster.registry.reporter import Reporter
+
+_Item = tuple[Callable[..., Any], RegistryEvent]
+
+_CHECKS = 5
+"""How often in `drain_timeout` progress is checked. Counting checks, a blocked loop does not look like a stall."""
+_TIME_SLICE = 0.002
+"""Seconds after which a listener that never waits lets other tasks run."""
 
 
 class Listener(Receiver):
@@ -36,17 +47,27 @@ class Listener(Receiver):
         )
         self._definition = definition
         self._reporter = reporter
-        self.queue: EventQueue[tuple[Callable[..., Any], RegistryEvent]] = EventQueue(
-            options.get("buffer", DEFAULT_BUFFER),
-            options.get("overflow", "drop_oldest"),
-            reporter.bus.count_drops,
-        )
+        self.progress = Progress()
+        self.taken = 0
+        buffer = check_buffer(options.get("buffer", DEFAULT_BUFFER))
+        self.queue: EventQueue[_Item] | Backlog[_Item]
+        if "overflow" in options:
+            self.queue = EventQueue(buffer, options["overflow"], self._count_drops, self.wake)
+        else:
+            self.queue = Backlog(buffer, self.progress, self._count_drops, self.wake)
         self._lock = threading.Lock()
-        self._idle: Latch | None = None  # set when the consumer, if there is one, has stopped
+        self.idle: Latch | None = None
+        """Set when the consumer, if there is one, has stopped."""
         self._stop: Callable[[], None] = lambda: None
         self._known: tuple[Any, bool] = (NOTHING, False)  # the function last seen, and whether it is async
         if definition.value is not NOTHING:
             self._known = definition.value, self._is_queued(definition.value)
+        repair_after_fork(self, Listener._after_fork)
+
+    @property
+    def ended(self) -> bool:
+        scope = self._definition.scope
+        return self._definition.retired or (scope.closed and scope.role != "app")  # the app may open again
 
     def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
         definition, (fn, queued) = self._definition, self._known
@@ -62,10 +83,8 @@ class Listener(Receiver):
                 raise InvalidDefinition(f"{self.name} returned a coroutine. Declare it with `async def`")
             return
         self._drain_before_closing()
-        had_room, may_wait = not self.queue.overflowed, blocked is not None and bool(self._reporter.loop)
-        if not self.queue.offer((fn, event), may_wait=may_wait) and blocked is not None:
-            blocked.append((self.queue, (fn, event)))
-        self.wake()
+        had_room = not self.queue.overflowed
+        self.queue.offer((fn, event), event.tenant, blocked if self._reporter.loop else None)
         if had_room and self.queue.overflowed:
             raise EventQueueFull(f"{self.name} fell more than {self.queue.buffer} events behind")
 
@@ -73,23 +92,28 @@ class Listener(Receiver):
         """Start a consumer if there is none. It ends when the queue is empty, so idle listeners cost nothing."""
         with self._lock:
             self._reporter.busy[self] = None
-            if self._idle is None and (loop := self._reporter.loop):
-                self._idle = Latch()
-                context = Context()
-                context.run(RECEIVING.set, (self,))
-                loop.spawn(self._consume, context)
+            if self.idle is not None or (loop := self._reporter.loop) is None:
+                return
+            self.idle = Latch()
+            self.progress.renew()
+        context = Context()
+        context.run(RECEIVING.set, (self,))
+        loop.spawn(self._consume, context)
 
-    async def drain(self) -> None:
-        """Wait for the queue to empty, but no longer than the timeout. What is left then counts as dropped."""
-        with anyio.move_on_after(self._reporter.drain_timeout, shield=True):
-            while idle := self._idle:
-                await idle.wait()
-        self.give_up()
-
-    def give_up(self) -> None:
-        self.queue.discard()
+    def give_up(self, reason: str) -> None:
+        self._count_drops(self.queue.discard(), reason)
         self._stop()
         self._reporter.busy.pop(self, None)
+
+    def _count_drops(self, count: int, reason: str) -> None:
+        tenant = self._definition.scope.tenant
+        name = f'{self.name} of tenant "{tenant.id}"' if tenant else self.name
+        self._reporter.bus.count_drops(name, count, reason)
+
+    def _after_fork(self) -> None:
+        """What the parent is working on is the parent's. What it queued before it had a loop is each child's."""
+        self.queue.after_fork(keep=self.idle is None)
+        self._lock, self.idle, self._stop = threading.Lock(), None, lambda: None
 
     def _is_queued(self, fn: Any) -> bool:
         if isinstance(fn, type):
@@ -106,23 +130,31 @@ class Listener(Receiver):
             async with anyio.create_task_group() as group:
                 self._stop = lambda: loop.call(group.cancel_scope.cancel)
                 group.start_soon(self._watch)
-                while item := self.queue.take():
-                    await self._handle(*item)
+                await self._work_off()
                 emptied = True
                 group.cancel_scope.cancel()
         except anyio.get_cancelled_exc_class():  # the loop is shutting down
             emptied = False
         finally:
             with self._lock:
-                idle, self._idle = self._idle, None
+                idle, self.idle = self.idle, None
                 self._reporter.busy.pop(self, None)
             self.queue.overflowed = False
             if not emptied:
-                self.queue.discard()
+                self._count_drops(self.queue.discard(), "it was cancelled")
             elif self.queue:  # something arrived while the task group was closing
                 self.wake()
             if idle:
                 idle.set()
+
+    async def _work_off(self) -> None:
+        pause_at = time.monotonic() + _TIME_SLICE
+        while item := self.queue.take():
+            self.taken += 1
+            await self._handle(*item)
+            if time.monotonic() >= pause_at:
+                await anyio.lowlevel.checkpoint()
+                pause_at = time.monotonic() + _TIME_SLICE
 
     async def _handle(self, fn: Callable[..., Any], event: RegistryEvent) -> None:
         try:
@@ -130,16 +162,21 @@ class Listener(Receiver):
         except Exception as error:
             self._reporter.receiver_failed(self._definition.scope, self.name, error, event.kind)
         except anyio.get_cancelled_exc_class():
-            self.queue.count_drops(1)
+            self._count_drops(1, "it was cancelled")
             raise
+        else:
+            self.progress.finished += 1
+            self.progress.renew()
 
     async def _watch(self) -> None:
-        """Give up on a stalled listener whose scope has gone, or each request would leave a task behind."""
-        gone = False
-        while not gone:
-            gone = self._definition.scope.closed or self._definition.retired
-            await anyio.sleep(max(self._reporter.drain_timeout, 0.01))
-        self.give_up()
+        """Notice a stall. If the listener has ended too, give up, or each request would leave a task behind."""
+        quiet_checks = 0
+        while not (self.progress.stalled and self.ended):
+            before = self.progress.finished
+            await anyio.sleep(max(self._reporter.drain_timeout, 0.01) / _CHECKS)
+            quiet_checks = quiet_checks + 1 if self.progress.finished == before else 0
+            self.progress.stalled = quiet_checks >= _CHECKS
+        self.give_up("it has stalled")
 
     def _drain_before_closing(self) -> None:
         """If the listener has a teardown, or uses something that has, its queue must empty first."""
@@ -150,23 +187,42 @@ class Listener(Receiver):
             for build in definition.scope.keeper.instances.get(definition, ()):
                 closes = any(isinstance(condition, Closer) for condition in build.conditions)
                 if closes and not any(isinstance(closer, _Drain) for closer in build.closers):
-                    build.close_first(_Drain(self, definition, loop))
+                    build.close_first(_Drain(self, definition, loop, self._reporter.drain_timeout))
+
+
+async def drain(listeners: Sequence[Listener], timeout: float) -> None:
+    """Wait for the events that they have now, for as long as each finishes one in every `timeout`.
+
+    A cancellation cuts the wait short within `timeout`, and is not raised here, so that closing goes on.
+    """
+    goals = {listener: listener.taken + len(listener.queue) for listener in listeners}
+    while waiting := [listener for listener, goal in goals.items() if listener.idle and listener.taken <= goal]:
+        finished = [listener.progress.finished for listener in waiting]
+        with anyio.move_on_after(timeout, shield=True):
+            for listener in waiting:
+                while idle := listener.idle:
+                    await idle.wait()
+        is_cancelled = anyio.current_effective_deadline() <= anyio.current_time()
+        for listener, before in zip(waiting, finished, strict=True):
+            if listener.idle and (is_cancelled or listener.progress.finished == before):
+                listener.give_up("closing was cancelled" if is_cancelled else "it has stalled")
+                del goals[listener]
 
 
 class _Drain(Closer):
-    def __init__(self, listener: Listener, definition: Definition, loop: Loop) -> None:
+    def __init__(self, listener: Listener, definition: Definition, loop: Loop, timeout: float) -> None:
         super().__init__(definition.id, definition.scope)
-        self._listener = listener
-        self.loop = loop
+        self._listener, self._timeout = listener, timeout
+        self.loop: Loop = loop
 
     def close(self, error: BaseException | None) -> Latch:
         done = Latch()
 
-        async def drain() -> None:
+        async def wait() -> None:
             try:
-                await self._listener.drain()
+                await drain([self._listener], self._timeout)
             finally:
                 done.set()
 
-        Loop().spawn(drain, Context())
+        self.loop.spawn(wait, Context())
         return done

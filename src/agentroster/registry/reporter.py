@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from contextlib import suppress
+from functools import partial
 from typing import Any
-
-import anyio
 
 from agentroster.components.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ListenerFailed
-from agentroster.events.bus import Blocked, Bus
-from agentroster.events.failures import log_failure, logger
+from agentroster.events.bus import Blocked, Bus, Receiver
 from agentroster.events.kinds import RANKS, Level, level_of
-from agentroster.events.signals import OrderedSignal
 from agentroster.events.subscriptions import Subscription
+from agentroster.forks import repair_after_fork
 from agentroster.loops import Loop
 from agentroster.registry.drafts import ScopedDraft
-from agentroster.registry.listeners import Listener
+from agentroster.registry.listeners import Listener, drain
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.context import CURRENT
 from agentroster.scopes.definition import NOTHING, Definition
@@ -35,6 +34,7 @@ class Reporter:
         """Listeners with events in their queue."""
         app.report = self.emit
         bus.on_change = lambda: setattr(app, "tracing", bus.tracing)
+        repair_after_fork(self, Reporter._forget_loop)
 
     def emit(
         self,
@@ -57,9 +57,7 @@ class Reporter:
         table = scope.last_table()
         span = current_span(scope.keeper, component) if span is NOTHING else span
         draft = ScopedDraft(bus, scope, table, kind, level or level_of(kind), component, payload, span, opens)
-        receivers = self._listeners(table).snapshot()
-        if bus.subscriptions.receivers:
-            receivers += bus.subscriptions.snapshot(*audiences(scope))
+        receivers = self._listeners(table) + bus.attached_to(partial(audiences, scope))
         token = CURRENT.set(scope)  # what a receiver looks up is no part of a build that is emitting
         try:
             failures, fatal = bus.deliver(draft, receivers, blocked)
@@ -74,7 +72,7 @@ class Reporter:
 
     def receiver_failed(self, scope: Scope, name: str, error: Exception, kind: str) -> None:
         self.bus.count_failure()
-        log_failure(f"on {kind}, {name}", error)
+        self.bus.log.failure(name, error, f"on {kind}, ")
         if kind != "listener.failed":
             # No message: the receiver may serve every tenant, and this event goes to one tenant's listeners.
             payload = {"listener": name, "error": type(error).__name__, "event_kind": kind}
@@ -87,8 +85,7 @@ class Reporter:
         # It is built once, for the scope that declares it.
         role = definition.scope.role
         definition.lifetime = "app" if role == "override" else role
-        definition.memo["listener"] = listener = Listener(definition, definition.options, self)
-        self.bus.note_interest(listener.filter, +1)
+        self._make_listener(definition, definition)
 
     def start(self) -> None:
         self.loop = Loop()
@@ -96,32 +93,40 @@ class Reporter:
             listener.wake()
 
     async def drain(self) -> None:
-        with anyio.CancelScope(shield=True):
-            async with anyio.create_task_group() as group:
-                for listener in list(self.busy):
-                    group.start_soon(listener.drain)
+        await drain(list(self.busy), self.drain_timeout)
+        await drain(list(self.busy), self.drain_timeout)  # what those listeners have emitted for others
 
     def stop(self) -> None:
         for listener in list(self.busy):
-            if self.loop is None and listener.queue:
-                logger.warning("%s is async, and never ran: it needs `async with registry`", listener.name)
-            listener.give_up()
+            if self.loop is None:
+                listener.give_up("it is async, and never ran: it needs `async with registry`")
+            else:
+                listener.give_up("the registry closed")
         self.loop = None
-        for subscription in self.bus.subscriptions.everyone():
+        for subscription in self.bus.attached:
             if isinstance(subscription, Subscription):
                 subscription.close()
+        self.bus.log.flush()
 
-    def _listeners(self, table: Table) -> OrderedSignal:
-        signal: OrderedSignal | None = table.memo.get("listeners")
-        if signal is None:
-            signal = OrderedSignal("listeners")
+    def _make_listener(self, definition: Definition, declared: Definition) -> None:
+        definition.memo["listener"] = listener = Listener(definition, declared.options, self)
+        self.bus.note_interest(listener)
+
+    def _listeners(self, table: Table) -> list[Receiver]:
+        # Held weakly, or an idle tenant's outdated table would keep a listener that the app has removed.
+        known: list[weakref.ref[Listener]] | None = table.memo.get("listeners")
+        if known is None:
+            known = []
             for definition, declared in table.stack("listener"):
-                if definition is not declared and not definition.options:  # a fake hears what the real one would
-                    definition.memo["listener"] = Listener(definition, declared.options, self)
+                if declared.options and not definition.options:  # a fake hears what the real one would
+                    self._make_listener(definition, declared)
                     definition.options = declared.options
-                signal.connect(definition.memo["listener"])
-            table.memo["listeners"] = signal
-        return signal
+                known.append(weakref.ref(definition.memo["listener"]))
+            table.memo["listeners"] = known = list(dict.fromkeys(known))
+        return [listener for reference in known if (listener := reference()) is not None]
+
+    def _forget_loop(self) -> None:
+        self.loop = None
 
 
 def audiences(scope: Scope) -> list[str]:
