@@ -12,6 +12,7 @@ from dependency_injector import errors, providers
 from agentroster.components.ids import KINDS, VIEWS
 from agentroster.components.settings import Sources, parse_sources
 from agentroster.errors import DuplicateComponent, InvalidDefinition, ScopeError
+from agentroster.providers.link import HoldsSources
 from agentroster.providers.refs import Anchor, Ref, Request
 from agentroster.providers.sources import copy_source
 from agentroster.registry.blocks import OverrideBlock
@@ -37,7 +38,7 @@ class _Override:
         self.owner._undo([self])
 
 
-class Components(Anchor):
+class Components(Anchor, HoldsSources):
     """The components of one kind, by name. Called, it gives the kind's view."""
 
     __iter__ = None  # or DI would try to iterate it through `__getitem__`
@@ -83,7 +84,14 @@ class Components(Anchor):
 
     @property
     def related(self) -> Iterator[providers.Provider[Any]]:
+        return iter(()) if self.link.connect else self.held()
+
+    def held(self) -> Iterator[providers.Provider[Any]]:
         return filter(providers.is_provider, self._named.values())
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._named)
 
     def sources(self) -> Sources:
         return parse_sources(self.kind, self._named)

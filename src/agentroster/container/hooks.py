@@ -1,4 +1,4 @@
-"""Providers through which DI's `reset_singletons()` and `shutdown_resources()` reach cached components.
+"""Providers through which DI's calls on a whole container reach the components.
 
 DI finds singletons and resources by traversing the graph, so these work from an outer container too.
 """
@@ -10,11 +10,45 @@ from typing import Any
 
 from dependency_injector import providers
 
+from agentroster.container.watch import outermost
+from agentroster.providers.closing import StandInResource
+from agentroster.providers.graph import AnyProvider, Handle, declared, walk
+from agentroster.providers.link import HoldsSources
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.teardown import Teardown, report
 
 
-class ResetHook(providers.BaseSingleton[None]):
+class Hooks(Handle):
+    """Relates the container to its components' sources, and to the hooks that reset and close their instances.
+
+    No provider depends on this one. So only a traversal of the container finds them, and not that of a service which
+    holds the registry, a view or a shared component, as `Closing[...]` and `full_reset()` make.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._container: Any = None
+        self._app: Callable[[], AppScope | None] = lambda: None
+
+    def bind(self, container: Any, app: Callable[[], AppScope | None]) -> None:
+        """`app` gives the app scope once the container's registry has been made."""
+        self._container, self._app = container, app
+
+    @property
+    def related(self) -> Iterator[AnyProvider]:
+        if self._container is None:
+            return
+        link, resources = self._container.registry.link, []
+        for provider in walk(outermost(self._container).providers.values(), declared):
+            if isinstance(provider, providers.BaseResource):
+                resources.append(provider)
+            if isinstance(provider, HoldsSources) and provider.link.connect is link.connect:
+                yield from provider.held()
+        yield _ResetHook(self._app)
+        yield _ShutdownHook(self._app, resources)
+
+
+class _ResetHook(providers.BaseSingleton[None]):
     def __init__(self, app: Callable[[], AppScope | None]) -> None:
         super().__init__()
         self._app = app
@@ -24,28 +58,25 @@ class ResetHook(providers.BaseSingleton[None]):
             app.reaper.sweep(lambda build: True)
 
 
-class ShutdownHook(providers.Resource[None]):
-    def __init__(self, app: Callable[[], AppScope | None]) -> None:
+class _ShutdownHook(StandInResource):
+    def __init__(self, app: Callable[[], AppScope | None], resources: list[Any]) -> None:
         super().__init__()
         self._app = app
-        self.resources: list[providers.Provider[Any]] = []
+        self._resources = resources
 
     @property
-    def related(self) -> Iterator[providers.Provider[Any]]:
-        return iter(self.resources)  # DI shuts a resource down before those that it is related to
+    def related(self) -> Iterator[AnyProvider]:
+        if self.container_is_shutting_down:  # DI shuts a resource down before those that it is related to
+            yield from self._resources
 
-    @property
-    def initialized(self) -> bool:
+    def has_work(self) -> bool:
         return (app := self._app()) is not None and app.reaper.holds_instances()
-
-    def init(self) -> None:
-        pass
 
     def is_async_mode_enabled(self) -> bool:
         return (app := self._app()) is not None and app.reaper.needs_loop()
 
     def shutdown(self) -> Any:
-        if (app := self._app()) is None:
+        if not self.container_is_shutting_down or (app := self._app()) is None:
             return None
         batch = app.reaper.everything(for_good=False)
         if batch.needs_loop:

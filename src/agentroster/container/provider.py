@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from dependency_injector import providers
 
 from agentroster.components.config import RunConfig
 from agentroster.components.ids import KINDS
-from agentroster.container.hooks import ResetHook, ShutdownHook
 from agentroster.container.watch import Watch, nested, outermost
 from agentroster.errors import InvalidDefinition
-from agentroster.providers.graph import Handle, root_of, walk
+from agentroster.providers.graph import Handle, declared, root_of, walk
 from agentroster.providers.link import UNBOUND, FollowsScope
 from agentroster.providers.refs import Anchor
 from agentroster.registry.registry import Registry
@@ -23,6 +21,10 @@ from agentroster.scopes.model_rules import refuse_label_clash
 
 class NoTenants(providers.Object[Any]):
     """The default of `tenants`."""
+
+
+class NoOptions(providers.Dict):
+    """The default of `registry_options`."""
 
 
 class RunConfigProvider(providers.Provider[RunConfig], FollowsScope):
@@ -55,8 +57,6 @@ class RegistryProvider(Handle):
         self._lock = threading.RLock()
         self._making: Registry | None = None
         self._tenants_from: object = None
-        self._shutdown = ShutdownHook(self._app_if_made)
-        self._reset = ResetHook(self._app_if_made)
 
     def __deepcopy__(self, memo: Any) -> RegistryProvider:
         copied = memo[id(self)] = RegistryProvider()
@@ -70,10 +70,6 @@ class RegistryProvider(Handle):
             self._make()
         return self._registry or self._making  # type: ignore[return-value]
 
-    @property
-    def related(self) -> Iterator[providers.Provider[Any]]:
-        return iter((self._reset, self._shutdown))
-
     def override(self, provider: Any) -> Any:
         raise InvalidDefinition("a container's registry keeps its identity. Override its components instead")
 
@@ -81,6 +77,12 @@ class RegistryProvider(Handle):
         """Connect the container's providers to this registry."""
         if self._container is None:
             self._container, self._watch = container, Watch(container, self.link, self._changed)
+            container._registry_hooks.bind(container, self._app_if_made)
+            self.connect()
+
+    def connect(self) -> None:
+        """Make the container's refs look in this registry."""
+        if self._container is not None:
             self.link.connect = lambda: (self._registry or self())._app
 
     def check(self) -> None:
@@ -89,12 +91,11 @@ class RegistryProvider(Handle):
         inside = [c.providers.get("registry") for _, c in nested(top)]
         registries = [provider for provider in inside if isinstance(provider, RegistryProvider)]
         links = [provider.link for provider in registries]
-        for provider in (top if len(registries) == 1 else self._container).traverse():
-            is_linked = isinstance(provider, FollowsScope | Anchor)
-            if is_linked and not provider.link.connect and provider.link not in (UNBOUND, *links):
+        for provider in walk((top if len(registries) == 1 else self._container).providers.values(), declared):
+            if not isinstance(provider, FollowsScope | Anchor):
+                continue
+            if not provider.link.connect and provider.link not in (UNBOUND, *links):
                 provider.link = self.link
-        resources = top.traverse(types=[providers.BaseResource])
-        self._shutdown.resources = [resource for resource in resources if not isinstance(resource, ShutdownHook)]
         self._watch.check()
 
     def _app_if_made(self) -> AppScope | None:
@@ -137,12 +138,12 @@ class RegistryProvider(Handle):
         if not providers.is_provider(source):
             return source
         memo = {
-            id(declared): self._container.providers[name]
+            id(provider): self._container.providers[name]
             for cls in self._container.declarative_parent.__mro__
-            for name, declared in getattr(cls, "cls_providers", {}).items()
+            for name, provider in getattr(cls, "cls_providers", {}).items()
             if name in self._container.providers
         }
-        found = walk([source], lambda provider: provider.related)
+        found = walk([source], declared)
         reached = (root_of(p) if isinstance(p, providers.ConfigurationOption) else p for p in found)
         if not any(id(provider) in memo for provider in reached):
             return source

@@ -14,26 +14,24 @@ from typing import Any
 from dependency_injector import providers
 
 from agentroster.errors import CaptiveDependency
-from agentroster.providers.graph import AnyProvider, Handle, called, walk
+from agentroster.providers.graph import CACHING, AnyProvider, Handle, called, declared, walk
 from agentroster.providers.link import FollowsScope
 from agentroster.providers.refs import Anchor
 from agentroster.scopes.context import CURRENT, Frame, within
 
-_SINGLETONS = (providers.BaseSingleton, providers.BaseResource)
-_INERT = (*_SINGLETONS, Anchor, Handle, providers.Object, providers.Delegate, providers.ConfigurationOption)
+_INERT = (*CACHING, Anchor, Handle, providers.Object, providers.Delegate, providers.ConfigurationOption)
 
 
 def secure(roots: Iterable[AnyProvider], names: Mapping[int, str]) -> None:
     """Guard every singleton that `roots` lead to, and raise if one reaches a component."""
-    # What a handle lists is the registry's own hooks, which keep nothing.
-    everything = list(walk(roots, lambda provider: () if isinstance(provider, Handle) else provider.related))
+    everything = list(walk(roots, declared))
     for provider in everything:
-        if isinstance(provider, _SINGLETONS):
+        if isinstance(provider, CACHING):
             _guard(provider, _name(provider, names))
     cleared: set[int] = set()
     for provider in everything:
         # An option remembers its value too, as in `config.keys[run_config.provided.tenant]`.
-        keeps = isinstance(provider, (*_SINGLETONS, providers.ConfigurationOption))
+        keeps = isinstance(provider, (*CACHING, providers.ConfigurationOption))
         if keeps and provider.last_overriding is None and (path := _path_to_scoped(provider, cleared)):
             steps = [_name(step, names) for step in path if not isinstance(step, _Guard)]
             raise _captive(steps[0], f"reaches {steps[-1]} ({' -> '.join(steps)})")
@@ -56,7 +54,7 @@ def _name(provider: Any, names: Mapping[int, str]) -> str:
         return names.get(id(provider)) or provider.label
     if isinstance(provider, providers.ConfigurationOption):
         return "a configuration option"
-    target = provider.provides if isinstance(provider, (*_SINGLETONS, providers.Factory)) else None
+    target = provider.provides if isinstance(provider, (*CACHING, providers.Factory)) else None
     target = target.target if isinstance(target, _Guard) else target
     name = getattr(target, "__name__", None)
     return f"{type(provider).__name__}({name})" if isinstance(name, str) else type(provider).__name__

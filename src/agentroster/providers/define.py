@@ -11,6 +11,7 @@ from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.components.tenant import Tenant
 from agentroster.errors import InvalidDefinition
+from agentroster.providers.caching import refuse_cached
 from agentroster.providers.captive import secure
 from agentroster.providers.recipe import Fillers, ProviderRecipe, takes_config
 from agentroster.providers.refs import Ref
@@ -27,12 +28,7 @@ def check_source(id: ComponentId, source: Any) -> None:
     if not isinstance(source, Component) or _is_required(source.source):
         return
     lifetime, source = source.options.get("lifetime"), source.source
-    is_one_object = isinstance(source, providers.BaseSingleton | providers.Resource)
-    if lifetime in ("call", "run", "tenant") and (is_one_object or not providers.is_provider(source)):
-        raise InvalidDefinition(
-            f'{id.label} is one object for everyone who sees it, so it cannot have the lifetime "{lifetime}". '
-            "To have it built, make its source a providers.Factory"
-        )
+    refuse_cached(id, source, lifetime)
     if lifetime == "app" and takes_config(source):
         raise InvalidDefinition(
             f'{id.label} has the lifetime "app", but its factory takes a RunConfig, which belongs to one '
@@ -49,7 +45,9 @@ def define(id: ComponentId, source: Any, scope: Scope, fillers: Fillers) -> Defi
         return Definition(id, scope, value=source, options=options)
 
     def compile() -> ProviderRecipe:
-        secure([source], {})  # each time, since an override may have brought in a new singleton
+        # Each time, since an override may have brought in a new singleton.
+        refuse_cached(id, source, options.get("lifetime"))
+        secure([source], {})
         return ProviderRecipe(source, scope.owner, fillers)
 
     secure([source], {})

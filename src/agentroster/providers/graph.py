@@ -7,10 +7,13 @@ from typing import Any
 
 from dependency_injector import providers
 
-from agentroster.providers.link import FollowsScope
+from agentroster.providers.link import FollowsScope, HoldsSources
 from agentroster.providers.refs import Anchor, Ref
 
 AnyProvider = providers.Provider[Any]
+
+CACHING = (providers.BaseSingleton, providers.BaseResource)
+CONTEXT_LOCAL = (providers.ContextLocalSingleton, providers.ContextLocalResource)
 
 
 class Handle(providers.Provider[Any]):
@@ -19,6 +22,15 @@ class Handle(providers.Provider[Any]):
 
 # Calling one of these calls no other provider, whatever it lists as related.
 _LEAVES = (FollowsScope, Anchor, Handle, providers.Object, providers.Container, providers.Self)
+
+
+def declared(provider: AnyProvider) -> Iterable[AnyProvider]:
+    """The providers that the app has put in `provider`: with the sources that it holds, and without our hooks."""
+    if isinstance(provider, Handle | Ref):
+        return ()
+    if isinstance(provider, HoldsSources):
+        return [*provider.held(), *provider.related]
+    return provider.related
 
 
 def reached(provider: AnyProvider) -> Iterable[AnyProvider]:
@@ -41,6 +53,14 @@ def root_of(option: Any) -> AnyProvider:
     """An option's `Configuration`. DI's stubs offer `option.root`, but that makes a child option named "root"."""
     root: AnyProvider = option._get_root()
     return root
+
+
+def fixed_option(selector: Any) -> providers.ConfigurationOption | None:
+    """What a `Selector` chooses by, if that is an option whose name no provider works out."""
+    option = selector.selector
+    if isinstance(option, providers.ConfigurationOption) and not list(reached(option)):
+        return option
+    return None
 
 
 def is_handed_on(provider: AnyProvider) -> bool:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from dependency_injector import providers
 
 from agentroster.errors import ScopeError
 from agentroster.scopes.app import AppScope
+from agentroster.scopes.build import Build
 from agentroster.scopes.context import CURRENT, outward
 
 
@@ -19,15 +22,21 @@ class Link:
         """The providers that have been overridden with one of its refs."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Link:
-        return Link()
+        # A provider that is copied alone keeps its registry. A container that is copied connects the link to its own.
+        return Link(self.connect)
+
+    def leads_to(self, app: AppScope) -> bool:
+        """Whether a provider with this link looks in `app`, when it is part of one of the sources there."""
+        return self.connect is None or self.connect() is app
 
     def app(self, asked: str) -> AppScope:
         if self.connect:
             return self.connect()
-        if self is UNBOUND:  # in a `Tenant` or a `register` call, it means the registry at work
-            for frame in outward(CURRENT.get()):
-                if frame.owner:
-                    return frame.owner
+        # In a `Tenant` or a `register` call, it means the registry at work. A copy does so only inside a source,
+        # since it may be part of a container that no registry checks for captive singletons.
+        for frame in outward(CURRENT.get()):
+            if frame.owner and (self is UNBOUND or isinstance(frame, Build)):
+                return frame.owner
         raise ScopeError(
             f"{asked} belongs to no registry. Declare it in a RegistryContainer, "
             "and call it on an instance of the container, not on the class"
@@ -42,3 +51,13 @@ class FollowsScope:
 
     link: Link
     label: str
+
+
+class HoldsSources:
+    """Marks a provider that may keep its sources out of `related`, where DI's `Closing[...]` would find them."""
+
+    link: Link
+
+    def held(self) -> Iterator[providers.Provider[Any]]:
+        """The sources that are providers."""
+        raise NotImplementedError

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,36 +16,43 @@ from dependency_injector import errors, providers
 
 from agentroster.components.config import RunConfig
 from agentroster.components.signatures import annotated_as, function_of, is_async, positional_names, signature_of
-from agentroster.providers.graph import AnyProvider, called, is_handed_on, reached, root_of, walk
-from agentroster.providers.link import UNBOUND, FollowsScope
+from agentroster.providers.ahead import call_prepared, takes_components
+from agentroster.providers.graph import (
+    CACHING,
+    CONTEXT_LOCAL,
+    AnyProvider,
+    called,
+    fixed_option,
+    reached,
+    root_of,
+    walk,
+)
+from agentroster.providers.keywords import split_keywords
+from agentroster.providers.link import FollowsScope
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.build import Build
 from agentroster.scopes.definition import NOTHING, Arguments, Given
-from agentroster.scopes.lookup import aprovide, await_early, find, needs_aget, provide
+from agentroster.scopes.lookup import aprovide, find, needs_aget, provide
 
 Fillers = Mapping[type, Callable[[Build], Any]]
 """How to fill a factory's parameter, by its annotation."""
 
-_FACTORIES = (
-    providers.Factory,
-    providers.DelegatedFactory,
-    providers.Callable,
-    providers.DelegatedCallable,
-    providers.Coroutine,
-    providers.DelegatedCoroutine,
-)
+_NO_ARGUMENTS: Arguments = ((), {})
 
 
 class _Filled:
-    """An argument that needs no waiting."""
+    """An argument that needs no waiting, and takes no arguments itself."""
 
-    def __init__(self, get: Callable[[Build], Any]) -> None:
-        self.get = get
+    def __init__(self, fill: Callable[[Build], Any]) -> None:
+        self.fill = fill
 
-    async def aget(self, build: Build) -> Any:
-        return self.get(build)
+    def get(self, build: Build, call: Arguments | None = None) -> Any:
+        return self.fill(build)
+
+    async def aget(self, build: Build, call: Arguments | None = None) -> Any:
+        return self.fill(build)
 
 
 class _Referenced:
@@ -54,11 +61,11 @@ class _Referenced:
     def __init__(self, ref: Ref) -> None:
         self.question = ref.label
 
-    def get(self, build: Build) -> Any:
-        return provide(find(self.question, build.scope, build), build.scope, build)
+    def get(self, build: Build, call: Arguments | None = None) -> Any:
+        return provide(find(self.question, build.scope, build), build.scope, build, call)
 
-    async def aget(self, build: Build) -> Any:
-        return await aprovide(find(self.question, build.scope, build), build.scope, build)
+    async def aget(self, build: Build, call: Arguments | None = None) -> Any:
+        return await aprovide(find(self.question, build.scope, build), build.scope, build, call)
 
 
 class _Provided:
@@ -67,21 +74,16 @@ class _Provided:
     def __init__(self, provider: AnyProvider) -> None:
         self.provider = provider
 
-    def get(self, build: Build, call: Arguments = ((), {})) -> Any:
-        value = self.provider(*call[0], **call[1])
+    def get(self, build: Build, call: Arguments | None = None) -> Any:
+        args, kwargs = call or _NO_ARGUMENTS
+        value = self.provider(*args, **kwargs)
         if inspect.iscoroutine(value) or asyncio.isfuture(value):
             getattr(value, "close", bool)()
             raise needs_aget(build.definition)
         return value
 
-    async def aget(self, build: Build, call: Arguments = ((), {})) -> Any:
-        app = build.scope.owner
-        for inner in _about_to_be_called(self.provider):
-            if isinstance(inner, Ref) and _is_local(inner, app) and inner.request.gives == "instance":
-                await await_early(find(inner.label, build.scope, build), build)
-            elif isinstance(inner, Component) and not inner.last_overriding and _is_local(inner, app):
-                await await_early(inner.definition(app, build), build)
-        value = self.provider(*call[0], **call[1])
+    async def aget(self, build: Build, call: Arguments | None = None) -> Any:
+        value = await call_prepared(self.provider, call or _NO_ARGUMENTS, build)
         if inspect.iscoroutine(value) or asyncio.isfuture(value):
             build.awaited()
             # A future may be an async `Singleton`'s, which other requests are waiting for too.
@@ -89,39 +91,28 @@ class _Provided:
         return value
 
 
-def _about_to_be_called(provider: AnyProvider) -> Iterator[AnyProvider]:
-    yield provider
-    inner = called(provider)
-    if isinstance(provider, providers.BaseSingleton | providers.BaseResource):
-        inner = ()
-    elif isinstance(provider, providers.Selector) and provider.last_overriding is None:
-        selector = provider.selector
-        if isinstance(selector, providers.Provider):
-            yield from _about_to_be_called(selector)
-        inner = filter(None, [provider.providers.get(selector())])  # type: ignore[misc]
-    for other in inner:
-        yield from _about_to_be_called(other)
-
-
-def _takes_components(provider: AnyProvider) -> bool:
-    return any(isinstance(p, Ref | Component) and not is_handed_on(p) for p in walk([provider], called))
-
-
-def _is_local(provider: Ref | Component[Any], app: AppScope) -> bool:
-    return provider.link is UNBOUND or (provider.link.connect is not None and provider.link.app("") is app)
-
-
 _Argument = _Filled | _Referenced | _Provided
 
 
 def _given(argument: _Filled | _Provided) -> Given:
-    kept = (providers.BaseSingleton, providers.BaseResource, providers.Object, providers.ConfigurationOption)
-    return Given(argument.get, isinstance(argument, _Provided) and not isinstance(_in_effect(argument.provider), kept))
+    if isinstance(argument, _Filled):
+        return Given(argument.fill, is_new=False)
+    kept = (*CACHING, providers.Object, providers.ConfigurationOption)
+    return Given(argument.get, is_new=not isinstance(_handed_to(argument.provider)[-1], kept))
+
+
+def _defies_planning(provider: AnyProvider) -> bool:
+    """A plan knows only the components among the arguments. And it may start again, which would select twice."""
+    selectors = (p for p in walk([provider], called) if isinstance(p, providers.Selector))
+    return takes_components(provider) or not all(map(fixed_option, selectors))
 
 
 class ProviderRecipe:
     def __init__(self, source: AnyProvider, app: AppScope, fillers: Fillers) -> None:
         self._app = app
+        self.declared = source
+        self.certain = [p for p in walk([source], _called_for_certain) if _is_ref_or_context_local(p)]
+        """The refs and context-local providers that every build calls."""
         watched = [provider for provider in walk([source], reached) if not isinstance(provider, Ref)]
         options = [p for p in watched if isinstance(p, providers.ConfigurationOption)]
         self._overridings = [(provider, provider.last_overriding) for provider in watched]
@@ -131,12 +122,16 @@ class ProviderRecipe:
         self.references = [
             provider.id
             for provider in walk([source], _through_unnamed)
-            if isinstance(provider, Ref) and _is_local(provider, app)
+            if isinstance(provider, Ref) and provider.link.leads_to(app)
         ]
 
-        source = _in_effect(source)
+        *passed, source = _handed_to(source)
         self._source: Any = source
-        self.target: Any = getattr(source, "provides", None) if type(source) in _FACTORIES else None
+        self._types = [p.instance_of for p in passed if isinstance(p, providers.Dependency)]
+        self._types = [cls for cls in self._types if cls is not object]
+        self.target: Any = source.provides if _is_plain_factory(source) else None
+        # Where one factory is built on another, as in `Factory(base_factory, size=1)`.
+        self._inner = self._called(self.target) if isinstance(self.target, providers.Provider) else None
         self.is_async = self.target is not None and (
             is_async(self.target) or inspect.isasyncgenfunction(function_of(self.target))
         )
@@ -175,20 +170,31 @@ class ProviderRecipe:
 
     def make(self, build: Build, call: Arguments | None) -> Any:
         if self.target is None:
-            return _Provided(self._source).get(build, call or ((), {}))
-        args = [argument.get(build) for argument in self._args] if self._args else []
-        kwargs = {}
-        for name, argument in (self._still_needed(call) if call else self._kwargs).items():
-            kwargs[name] = argument.get(build)
-        if call is None and not self._attributes:
-            return self.target(*args, **kwargs)
-        return self._call(args, kwargs, {n: a.get(build) for n, a in self._attributes.items()}, call)
+            return self._checked(self._whole(call).get(build, call))
+        args = [argument.get(build) for argument in self._args]
+        needed, kwargs = self._keywords(call)
+        kwargs = {name: argument.get(build, its_call) for name, argument, its_call in needed} | kwargs
+        attributes = {name: argument.get(build) for name, argument in self._attributes.items()}
+        args += call[0] if call else ()
+        value = self._inner.get(build, _call_of(args, kwargs)) if self._inner else self.target(*args, **kwargs)
+        return self._finished(value, attributes)
+
+    async def amake(self, build: Build, call: Arguments | None) -> Any:
+        if self.target is None:
+            return self._checked(await self._whole(call).aget(build, call))
+        args = [await argument.aget(build) for argument in self._args]
+        needed, kwargs = self._keywords(call)
+        kwargs = {name: await argument.aget(build, its_call) for name, argument, its_call in needed} | kwargs
+        attributes = {name: await argument.aget(build) for name, argument in self._attributes.items()}
+        args += call[0] if call else ()
+        value = await self._inner.aget(build, _call_of(args, kwargs)) if self._inner else self.target(*args, **kwargs)
+        return self._finished(value, attributes)
 
     def as_call(self) -> tuple[Callable[..., Any], dict[int | str, str | Given]] | None:
         if self.is_async:
             return None
-        if self.target is None or self._attributes:
-            if _takes_components(self._source):
+        if self.target is None or self._attributes or self._inner or self._types:
+            if _defies_planning(self._source):
                 return None
             return lambda made: made, {0: Given(partial(self.make, call=None), is_new=True)}
         args, kwargs = list(self._args), dict(self._kwargs)
@@ -197,30 +203,41 @@ class ProviderRecipe:
                 break
             args.append(kwargs.pop(name))
         named: list[tuple[int | str, _Argument]] = [*enumerate(args), *kwargs.items()]
-        if any(isinstance(a, _Provided) and _takes_components(a.provider) for _, a in named):
+        if any(isinstance(a, _Provided) and _defies_planning(a.provider) for _, a in named):
             return None
         return self.target, {name: a.question if isinstance(a, _Referenced) else _given(a) for name, a in named}
 
-    async def amake(self, build: Build, call: Arguments | None) -> Any:
-        if self.target is None:
-            return await _Provided(self._source).aget(build, call or ((), {}))
-        args = [await argument.aget(build) for argument in self._args]
-        needed = self._still_needed(call) if call else self._kwargs
-        kwargs = {name: await argument.aget(build) for name, argument in needed.items()}
-        return self._call(args, kwargs, {n: await a.aget(build) for n, a in self._attributes.items()}, call)
+    def _whole(self, call: Arguments | None) -> _Argument:
+        """A source that cannot be taken apart. DI injects an aggregate as it is, since calling one takes a key."""
+        if call is None and isinstance(self._source, providers.Aggregate):
+            return _Filled(lambda _: self._source)
+        return _Provided(self._source) if call is None else self._called(self._source)
 
-    def _call(self, args: list[Any], kwargs: dict[str, Any], attributes: Any, call: Arguments | None) -> Any:
-        more_args, more_kwargs = call or ((), {})
-        value = self.target(*args, *more_args, **kwargs, **more_kwargs)
-        if inspect.iscoroutine(value) and attributes:
-            return _with_attributes(value, attributes)
+    def _keywords(self, call: Arguments | None) -> tuple[list[tuple[str, _Argument, Arguments | None]], dict[str, Any]]:
+        """The injections that `call` leaves to be made, each with its own call, and the keywords for the target."""
+        if call is None:
+            return [(name, argument, None) for name, argument in self._kwargs.items()], {}
+        plain, passed_on = split_keywords(call[1], self._kwargs)
+        given = {*self._positions[len(self._args) :][: len(call[0])], *plain}
+        needed = (name for name in self._kwargs if name not in given)
+        return [(name, self._kwargs[name], _call_of([], passed_on.get(name, {}))) for name in needed], plain
+
+    def _finished(self, value: Any, attributes: dict[str, Any]) -> Any:
+        if inspect.iscoroutine(value) and (attributes or self._types):
+            return self._finished_later(value, attributes)
         for name, attribute in attributes.items():
             setattr(value, name, attribute)
-        return value
+        return self._checked(value)
 
-    def _still_needed(self, call: Arguments) -> dict[str, _Argument]:
-        given = {*self._positions[len(self._args) :][: len(call[0])], *call[1]}
-        return {name: argument for name, argument in self._kwargs.items() if name not in given}
+    async def _finished_later(self, coroutine: Any, attributes: dict[str, Any]) -> Any:
+        return self._finished(await coroutine, attributes)
+
+    def _checked(self, value: Any) -> Any:
+        """Apply `instance_of`, for each `Dependency` that the recipe has bypassed. A generator has no instance yet."""
+        for cls in self._types:
+            if not (isinstance(value, cls) or inspect.isgenerator(value) or inspect.isasyncgen(value)):
+                raise errors.Error(f"{type(value).__name__} is not an instance of {cls}")
+        return value
 
     def _take_apart(self, factory: Any, fillers: Fillers) -> None:
         self._args = [self._argument(value) for value in factory.args]
@@ -239,24 +256,58 @@ class ProviderRecipe:
     def _argument(self, value: Any) -> _Argument:
         if not providers.is_provider(value) or providers.is_delegated(value):
             return _Filled(lambda _: value)
-        if isinstance(value, Ref) and value.request.gives != "provider" and _is_local(value, self._app):
-            return _Referenced(value)
-        return _Provided(value)
+        return self._called(value)
+
+    def _called(self, provider: AnyProvider) -> _Argument:
+        if isinstance(provider, Ref) and provider.request.gives != "provider" and provider.link.leads_to(self._app):
+            return _Referenced(provider)
+        return _Provided(provider)
 
 
-def _in_effect(source: Any) -> Any:
-    """The provider that `source` hands its calls to, as far as the recipe will notice if that changes."""
+def _call_of(args: list[Any], kwargs: dict[str, Any]) -> Arguments | None:
+    return (tuple(args), kwargs) if args or kwargs else None
+
+
+def _is_plain_factory(provider: Any) -> bool:
+    """Whether it only calls its target with its arguments. A subclass that does more has to be called itself."""
+    cls = type(provider)
+    bases: tuple[Any, ...] = (providers.Factory, providers.Callable)
+    provides_as_base = any(issubclass(cls, base) and cls._provide is base._provide for base in bases)
+    return provides_as_base and cls.__call__ is providers.Provider.__call__
+
+
+def _handed_to(source: Any) -> list[Any]:
+    """`source`, and each provider that it hands its calls on to, as far as the recipe will notice if that changes."""
+    following = None
     if source.last_overriding is not None:
-        return _in_effect(source.last_overriding)
-    if isinstance(source, providers.Selector) and isinstance(option := source.selector, providers.ConfigurationOption):
-        choice = None if list(reached(option)) else _value_of(option)
-        if isinstance(choice, Hashable) and choice in source.providers:
-            return _in_effect(source.providers[choice])
-    return source
+        # DI's own classes hand every call to the override. A subclass may do more.
+        definer = next(cls for cls in type(source).__mro__ if "__call__" in vars(cls))
+        if definer.__module__ == providers.__name__:
+            following = source.last_overriding
+    elif type(source) is providers.Dependency:
+        following = source.default
+    elif type(source) is providers.Selector and (option := fixed_option(source)):
+        if isinstance(choice := _value_of(option), Hashable):
+            following = source.providers.get(choice)  # type: ignore[call-overload]
+    return [source] if following is None else [source, *_handed_to(following)]
+
+
+def _called_for_certain(provider: AnyProvider) -> Iterable[AnyProvider]:
+    if handed_to := _handed_to(provider)[1:]:
+        return handed_to[:1]
+    if isinstance(provider, (*CACHING, providers.Selector, providers.Aggregate)):
+        return ()
+    if isinstance(provider, Component) and provider.is_shared:
+        return ()
+    return _through_unnamed(provider)
+
+
+def _is_ref_or_context_local(provider: AnyProvider) -> bool:
+    return isinstance(provider, (Ref, *CONTEXT_LOCAL)) and provider.last_overriding is None
 
 
 def takes_config(source: Any) -> bool:
-    parameters = _not_given(source, _parameters(source)) if type(source) in _FACTORIES else ()
+    parameters = _not_given(source, _parameters(source)) if _is_plain_factory(source) else ()
     return any(annotated_as(parameter.annotation, [RunConfig]) for parameter in parameters)
 
 
@@ -271,16 +322,9 @@ def _not_given(factory: Any, parameters: list[inspect.Parameter]) -> list[inspec
     return [p for p in parameters if p.name not in given and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-async def _with_attributes(coroutine: Any, attributes: dict[str, Any]) -> Any:
-    value = await coroutine
-    for name, attribute in attributes.items():
-        setattr(value, name, attribute)
-    return value
-
-
-def _through_unnamed(provider: AnyProvider) -> Any:
+def _through_unnamed(provider: AnyProvider) -> Iterable[AnyProvider]:
     if isinstance(provider, Component) and provider.last_overriding is None:
-        return provider.related
+        return provider.held()
     return called(provider)
 
 

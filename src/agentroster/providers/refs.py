@@ -10,9 +10,10 @@ from dependency_injector import providers
 
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.errors import InvalidDefinition, ScopeError
+from agentroster.providers.closing import ResourcesBehind, request_definition
 from agentroster.providers.link import UNBOUND, FollowsScope, Link
 from agentroster.scopes.app import AppScope
-from agentroster.scopes.definition import NOTHING
+from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, find, provide
 from agentroster.scopes.plans import afetch, fetch, recall
 from agentroster.scopes.position import locate_use
@@ -112,6 +113,10 @@ class Ref(providers.ItemGetter, FollowsScope):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The instance. With arguments, a new one, as from the view's `create`."""
         if self.request.gives == "awaitable":
+            if not (args or kwargs):
+                app = self._app()
+                locate_use(app, None, self.label)
+                self._start_context_locals(app, set())
             return self.async_(*args, **kwargs)
         app = self._app()
         if self.request.gives == "provider":
@@ -139,7 +144,8 @@ class Ref(providers.ItemGetter, FollowsScope):
 
     @property
     def related(self) -> Iterator[providers.Provider[Any]]:
-        return iter(())
+        if self.anchor.kind:
+            yield ResourcesBehind(self.link, self.id)
 
     def override(self, provider: Any) -> NoReturn:
         view = VIEWS[self.id.kind]
@@ -151,6 +157,23 @@ class Ref(providers.ItemGetter, FollowsScope):
 
     def unregister_overrides(self, provider: Any) -> None:
         self.link.overrides = tuple(other for other in self.link.overrides if other is not provider)
+
+    def _start_context_locals(self, app: AppScope, seen: set[Definition]) -> None:
+        """Call, in the caller's context, the context-local providers that the component will use.
+
+        DI awaits each injection in a task of its own. What was first called there would be neither shared with the
+        other injections nor found by `Closing[...]`.
+        """
+        definition = request_definition(app, self.id)
+        if definition is None or definition in seen:
+            return
+        seen.add(definition)
+        recipe: Any = definition.recipe()
+        for provider in recipe.certain:
+            if not isinstance(provider, Ref):
+                provider()
+            elif provider.link.leads_to(app):
+                provider._start_context_locals(app, seen)
 
     def _app(self) -> AppScope:
         app = self.link.connect() if self.link.connect else self.link.app(repr(self))

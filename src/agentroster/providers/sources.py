@@ -10,7 +10,8 @@ from dependency_injector import providers
 from agentroster.components.descriptors import ComponentOptions, check_options
 from agentroster.components.ids import ComponentId
 from agentroster.errors import MissingDependency
-from agentroster.providers.link import UNBOUND, FollowsScope
+from agentroster.providers.closing import SHARED_LIFETIMES
+from agentroster.providers.link import UNBOUND, FollowsScope, HoldsSources
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.build import Build
 from agentroster.scopes.definition import Definition
@@ -28,7 +29,7 @@ class Required(providers.Provider[Any]):
         raise MissingDependency("Required() is the source of a named component, not an argument")
 
 
-class Component(providers.Provider[T], FollowsScope, Generic[T]):
+class Component(providers.Provider[T], FollowsScope, HoldsSources, Generic[T]):
     """A source with options. As a container's attribute, it is an unnamed component under the sharing rule."""
 
     @overload
@@ -59,8 +60,17 @@ class Component(providers.Provider[T], FollowsScope, Generic[T]):
 
     @property
     def related(self) -> Iterator[providers.Provider[Any]]:
-        yield from filter(providers.is_provider, [self.source])
+        if not (self.is_shared and self.link.connect):
+            yield from self.held()
         yield from self.overridden
+
+    def held(self) -> Iterator[providers.Provider[Any]]:
+        return filter(providers.is_provider, [self.source])
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether its instances outlive a request."""
+        return self.options.get("lifetime") in SHARED_LIFETIMES
 
     def _provide(self, args: Any, kwargs: Any) -> Any:
         app = self.link.app(self.label)
@@ -80,7 +90,7 @@ class Component(providers.Provider[T], FollowsScope, Generic[T]):
 
     def definition(self, app: AppScope, build: Build | None = None) -> Definition:
         """Inside a tenant's or a run's source, it is that scope's, and goes when the scope goes."""
-        scope = build.definition.scope if build and self.link is UNBOUND else app
+        scope = build.definition.scope if build and not self.link.connect else app
         with app.lock:
             if scope not in self._definitions:
                 self._definitions = {s: d for s, d in self._definitions.items() if not s.closed}
