@@ -1,6 +1,7 @@
 """Named AI components in a dependency-injector container, isolated per tenant, request and test."""
 
 from agentroster.components.config import RunConfig
+from agentroster.components.content import Link, Media, ToolResult
 from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
 from agentroster.components.ids import ComponentId
 from agentroster.components.policies import AgentModelPolicy, ModelHint, ModelResolverPolicy
@@ -13,12 +14,14 @@ from agentroster.events.payloads import Content
 from agentroster.models.entries import CatalogEntry, Prices, PriceTier
 from agentroster.models.resolver import ResolvedModel
 from agentroster.models.snapshots import CatalogSnapshot
+from agentroster.models.usage import ModelRequest, ModelUsage
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component, Required
-from agentroster.registry.invoke import Call
+from agentroster.registry.middleware import Call
 from agentroster.registry.registry import Registry
 from agentroster.registry.snapshot import Snapshot
 from agentroster.registry.stores import ObservedStore
+from agentroster.registry.streams import Stream
 from agentroster.registry.view import View
 
 __all__ = [
@@ -33,8 +36,12 @@ __all__ = [
     "Components",
     "Content",
     "EventFilter",
+    "Link",
+    "Media",
     "ModelHint",
+    "ModelRequest",
     "ModelResolverPolicy",
+    "ModelUsage",
     "ObservedStore",
     "PriceTier",
     "Prices",
@@ -46,6 +53,8 @@ __all__ = [
     "ResolvedModel",
     "RunConfig",
     "Snapshot",
+    "Stream",
     "Tenant",
+    "ToolResult",
     "View",
 ]

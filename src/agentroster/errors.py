@@ -99,7 +99,7 @@ class CatalogStale(RegistryError):
 
 
 class ToolFailed(RegistryError):
-    """An MCP server answered a call with an error, which is meant for the model."""
+    """A tool or an MCP server answered a call with an error, which is meant for the model."""
 
 
 class LogUnavailable(RegistryError):

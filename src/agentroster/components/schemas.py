@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from inspect import Parameter, Signature
 from typing import Annotated, Any, get_args, get_origin
 
@@ -12,6 +12,7 @@ from dependency_injector.wiring import Closing, Provide, Provider
 from pydantic import ConfigDict, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 
 from agentroster.components.config import RunConfig
+from agentroster.components.injected import is_injected
 from agentroster.components.signatures import annotated_as
 from agentroster.errors import InvalidSchema, TypeMismatch
 
@@ -22,8 +23,8 @@ _CONFIG = ConfigDict(arbitrary_types_allowed=True, hide_input_in_errors=True)
 class ToolInterface:
     """The parameters that a caller, usually a model, may set.
 
-    Not among them: those that DI's wiring injects, those annotated `RunConfig`, and those that are
-    `bound` already, as by `functools.partial`.
+    Not among them: those that DI's wiring or an agent framework injects, those annotated `RunConfig`, and those
+    that are `bound` already, as by `functools.partial`.
     """
 
     def __init__(self, name: str, signature: Signature, bound: Iterable[str], *, is_async: bool) -> None:
@@ -32,7 +33,13 @@ class ToolInterface:
         self._returns = signature.return_annotation
         parameters = signature.parameters.values()
         self.config_names = [p.name for p in parameters if annotated_as(p.annotation, [RunConfig])]
-        self._reserved = {*bound, *self.config_names, *(p.name for p in parameters if _is_injected(p))}
+        self._reserved = {*bound, *self.config_names, *(p.name for p in parameters if _is_wired(p))}
+        from_framework = [p for p in parameters if p.name not in self._reserved and is_injected(p.annotation)]
+        self.injected: Mapping[str, Any] = {p.name: p.annotation for p in from_framework}
+        """The annotation of each parameter that an agent framework fills, by name."""
+        self._needed = {p.name for p in from_framework if p.default is p.empty}
+        self._positional = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        self._reserved.update(self.injected)
         self._parameters = [
             p if p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY)
             for p in parameters
@@ -48,6 +55,17 @@ class ToolInterface:
             if parameter.name not in input and arguments.get(parameter.name, self) is parameter.default:
                 del arguments[parameter.name]
         return arguments
+
+    def bind(self, tool: Any, arguments: dict[str, Any], injected: Mapping[str, Any]) -> Callable[[], Any]:
+        """The call with validated `arguments`, and those of a framework's values that the tool asks for."""
+        if self.injected:
+            if missing := self._needed - injected.keys():
+                raise TypeMismatch(
+                    f"{self._name} has the parameter {min(missing)!r}, which only its own framework's agent can fill"
+                )
+            arguments |= {name: injected[name] for name in self.injected if name in injected}
+        by_position = [arguments.pop(p.name, p.default) for p in self._positional]
+        return partial(tool, *by_position, **arguments)
 
     def input_schema(self) -> dict[str, Any]:
         if unknown := [p.annotation for p in self._parameters if isinstance(p.annotation, str)]:
@@ -83,7 +101,7 @@ class ToolInterface:
         return TypeAdapter(arguments, config=_CONFIG)  # type: ignore[arg-type]
 
 
-def _is_injected(parameter: Parameter) -> bool:
+def _is_wired(parameter: Parameter) -> bool:
     annotated = get_origin(parameter.annotation) is Annotated
     candidates = (parameter.default, *(get_args(parameter.annotation)[1:] if annotated else ()))
     markers: Any = (Provide, Provider, Closing)

@@ -99,7 +99,7 @@ class Total:
     cost: Decimal = Decimal(0)
     """The sum of the costs that are known."""
     complete: bool = True
-    """`False` if some usage came without a cost, so that the true one is higher."""
+    """`False` if some usage is an estimate or came without a cost, or a model's request was not metered at all."""
 
 
 class Usage(EventView):
@@ -114,7 +114,7 @@ class Usage(EventView):
 
     def add(self, event: RegistryEvent) -> None:
         usage, cost = event.payload.get("usage"), _money(event.payload.get("cost"))
-        if not isinstance(usage, Mapping) and cost is None:
+        if not isinstance(usage, Mapping) and cost is None and event.kind not in ("model.completed", "model.failed"):
             return
         counts = {name: n for name, n in usage.items() if type(n) is int} if isinstance(usage, Mapping) else {}
         model = event.component if event.component and event.component.kind == "model" else None
@@ -126,7 +126,7 @@ class Usage(EventView):
         ):
             total.tokens.update(counts)
             total.cost += cost or 0
-            total.complete &= cost is not None
+            total.complete &= cost is not None and not event.payload.get("estimated")
 
 
 def _money(value: Any) -> Decimal | None:

@@ -49,6 +49,7 @@ def look_up(
     snapshot: Entries,
     overrides: Sequence[tuple[Source, Entries]],
     at: datetime,
+    context: Mapping[str, str] | None = None,
     path: tuple[str, ...] = (),
 ) -> Found | None:
     """Field by field, a later layer wins: the base model, the snapshot, the built-in data, then `overrides`."""
@@ -59,7 +60,7 @@ def look_up(
         if named := entries.get(key):
             model_id, key = named.model_id, key_of(provider, named.model_id)
             break
-    builtin, builtin_price = prices.builtin(provider, model_id, at) or (None, None)
+    builtin, builtin_price = prices.builtin(provider, model_id, at, context) or (None, None)
     as_built_in = key_of(provider, builtin.model_id) if builtin else key  # "gpt-x", for "gpt-x-2025-01-01"
     layers: list[tuple[Source, CatalogEntry | None]] = [
         ("snapshot", snapshot.get(key) or snapshot.get((_IN_SNAPSHOTS.get(key[0], ""), key[1]))),
@@ -71,7 +72,7 @@ def look_up(
     if not (known := [(source, entry) for source, entry in layers if entry]):
         return None
     base_id = next((entry.base_model for _, entry in reversed(known) if entry.base_model), None)
-    if base := base_id and look_up(provider, base_id, snapshot, overrides, at, (*path, key[1])):
+    if base := base_id and look_up(provider, base_id, snapshot, overrides, at, context, (*path, key[1])):
         known.insert(0, ("base", base.info))
 
     fields: dict[str, Any] = {}

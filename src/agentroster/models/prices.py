@@ -25,13 +25,18 @@ def builtin_version() -> str:
     return f"genai-prices {genai_prices.__version__}"
 
 
-def builtin(provider: str, model_id: str, at: datetime) -> tuple[CatalogEntry, ModelPrice] | None:
-    """The built-in entry, and its prices for every unit: audio and searches as well as text."""
+def builtin(
+    provider: str, model_id: str, at: datetime, context: Mapping[str, str] | None = None
+) -> tuple[CatalogEntry, ModelPrice] | None:
+    """The built-in entry, and its prices for every unit: audio and searches as well as text.
+
+    `context` is what a response says that changes the price, such as its `service_tier`.
+    """
     import genai_prices
 
     try:
         found = genai_prices.calc_price(
-            genai_prices.Usage(), model_id, provider_id=provider, genai_request_timestamp=at
+            genai_prices.Usage(), model_id, provider_id=provider, genai_request_timestamp=at, price_context=context
         )
     except LookupError:
         return None
@@ -70,11 +75,18 @@ def native(prices: Prices) -> ModelPrice:
     return ModelPrice(**rates)
 
 
+def known_units(usage: Mapping[str, Any]) -> dict[str, Any]:
+    from genai_prices import Usage
+
+    blank = Usage()
+    return {name: count for name, count in usage.items() if hasattr(blank, name)}
+
+
 def calculate(price: ModelPrice | None, usage: Mapping[str, Any], *, text_only: bool) -> Decimal | None:
     """The cost, or `None` if any of the usage has no price. The calculator itself would count that as free."""
     from genai_prices import Usage
 
-    if unknown := [name for name in usage if not hasattr(Usage(), name)]:
+    if unknown := sorted(usage.keys() - known_units(usage)):
         raise InvalidDefinition(
             f"{unknown[0]} is no unit of usage. Some are input_tokens, output_tokens and web_searches"
         )

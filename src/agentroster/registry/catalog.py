@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
@@ -131,12 +131,25 @@ class Catalog:
         quietly: bool = False,
     ) -> Found | None:
         ask(MODEL_RULES, scope, build)
+        return self.read(scope, provider, model_id, at=at, quietly=quietly)
+
+    def read(
+        self,
+        scope: Scope,
+        provider: str,
+        model_id: str,
+        *,
+        at: datetime.datetime | None = None,
+        context: Mapping[str, str] | None = None,
+        quietly: bool = False,
+    ) -> Found | None:
+        """Like `find`, but it is no lookup. So it also prices a request that has outlived its run."""
         if loaded := self._app.loaded_catalog:
             self._check_age(loaded)
         around: list[tuple[Source, Scope | None]] = [("app", self._app), ("tenant", scope.tenant)]
         overrides = [(source, each.own().catalog) for source, each in around if each]
         at = at or datetime.datetime.now(datetime.UTC)
-        found = look_up(provider, model_id, loaded.entries if loaded else {}, overrides, at)
+        found = look_up(provider, model_id, loaded.entries if loaded else {}, overrides, at, context)
         which = {"provider": provider, "model_id": model_id}
         if found is None and not quietly:
             self._reporter.emit(scope, "catalog.lookup_failed", None, which)

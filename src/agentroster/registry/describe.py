@@ -10,6 +10,7 @@ import weakref
 from typing import Any
 
 from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
+from agentroster.components.foreign import ForeignTool, converter_for
 from agentroster.components.frozen import thaw
 from agentroster.components.schemas import ToolInterface, description_of
 from agentroster.components.signatures import is_async, signature_of
@@ -45,6 +46,8 @@ def describe(declared: Definition, supplier: Definition | None = None) -> Compon
 def _from_signature(definition: Definition) -> dict[str, Any]:
     if definition.id.kind != "tool" or (interface := declared_interface(definition)) is None:
         return {}
+    if isinstance(interface, ForeignTool):
+        return {"description": interface.description, "schema": interface.schema}
     memo = definition.memo.get("metadata")
     if memo is None or memo[0] is not interface:
         tool = _known_callable(definition)
@@ -70,19 +73,26 @@ def _known_callable(definition: Definition) -> Any:
     return target if inspect.isclass(target) and inspect.isfunction(target.__call__) else None
 
 
-def declared_interface(definition: Definition) -> ToolInterface | None:
+def declared_interface(definition: Definition) -> ToolInterface | ForeignTool | None:
     """A tool's interface, where its definition tells it."""
+    if definition.compile is None:
+        return interface_of(definition.value, definition)
     if (tool := _known_callable(definition)) is None:
         return None
-    if definition.compile is None:
-        return interface_of(tool, definition)
     return _remembered(definition, tool, functools.partial(tool.__call__, NOTHING))
 
 
-def interface_of(tool: Any, definition: Definition) -> ToolInterface | None:
-    """The interface of an instance that `definition` gave."""
+def interface_of(tool: Any, definition: Definition) -> ToolInterface | ForeignTool | None:
+    """The interface of an instance that `definition` gave, if it is one that can be called."""
     if (memo := definition.memo.get("interface")) and memo[0]() is tool:
         return memo[1]  # type: ignore[no-any-return]
+    if convert := converter_for(tool):
+        foreign = convert(tool, definition.id.label)
+        if definition.compile is None:  # it holds the tool, and one that was built may hold a tenant's key
+            definition.memo["interface"] = (lambda: tool), foreign
+        return foreign
+    if not callable(tool):
+        return None
     own = getattr(tool, "__dict__", {})
     by_class = inspect.isfunction(type(tool).__call__) and "__wrapped__" not in own and "__signature__" not in own
     return _remembered(

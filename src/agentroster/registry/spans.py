@@ -44,13 +44,20 @@ class Pair:
     def start(self, payload: Any, blocked: Blocked | None = None) -> None:
         self.emit(self._prefix + "started", payload, blocked, opens=True)
 
-    def end(self, error: BaseException | None, payload: Any, blocked: Blocked | None = None) -> None:
+    def end(
+        self,
+        error: BaseException | None,
+        payload: Any,
+        blocked: Blocked | None = None,
+        also: dict[str, Any] | None = None,
+    ) -> None:
+        """`payload` is that of a `completed` event, and `also` is added to that of a `failed` one."""
         if error is None:
             self.emit(self._prefix + "completed", payload, blocked)
         elif isinstance(error, tuple(PAUSES)):
             self.emit(self._prefix + "completed", {"interrupted": True}, blocked)
         elif self._reporter.bus.heard[self._prefix + "failed"]:
-            details = failure(error)
+            details = failure(error) | (also or {})
             with suppress(ListenerFailed):  # the error that is on its way says more
                 self.emit(self._prefix + "failed", details, None if details["cancelled"] else blocked)
 
@@ -78,15 +85,13 @@ class SpanBlock:
         self.payload: dict[str, Any] = {}
         """Fill this in, and it becomes the payload of the `completed` event."""
 
-    def emit(self, kind: str, payload: Any = None) -> None:
+    def emit(self, kind: str, payload: Any = None, blocked: Blocked | None = None) -> None:
         """Report an event of this span, whichever is current. That matters in a generator."""
-        self._pair.emit(kind, payload, None)
+        self._pair.emit(kind, payload, blocked)
 
     def __enter__(self) -> Self:
-        self._outer = SPAN.get()
-        SPAN.set(self._span)
         try:
-            self._pair.start(self._started)
+            self._begin(None)
         except BaseException as error:
             self._end(error, None)
             raise
@@ -96,12 +101,10 @@ class SpanBlock:
         self._end(error, None)
 
     async def __aenter__(self) -> Self:
-        self._outer = SPAN.get()
-        SPAN.set(self._span)
         blocked: Blocked = []
         try:
             try:
-                self._pair.start(self._started, blocked)
+                self._begin(blocked)
             finally:
                 if blocked:
                     await wait_for_room(blocked)
@@ -118,8 +121,16 @@ class SpanBlock:
             if blocked:
                 await wait_for_room(blocked)
 
-    def _end(self, error: BaseException | None, blocked: Blocked | None) -> None:
-        self._span.ended = True
+    def _begin(self, blocked: Blocked | None) -> None:
+        self._outer = SPAN.get()
+        SPAN.set(self._span)
+        self._pair.start(self._started, blocked)
+
+    def _step_out(self) -> None:
         if SPAN.get() is self._span:
             SPAN.set(self._outer)  # not `reset`, which raises if the block ends in another context
-        self._pair.end(error, self.payload, blocked)
+
+    def _end(self, error: BaseException | None, blocked: Blocked | None, also: dict[str, Any] | None = None) -> None:
+        self._span.ended = True
+        self._step_out()
+        self._pair.end(error, self.payload, blocked, also)

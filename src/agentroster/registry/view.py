@@ -6,9 +6,10 @@ import builtins
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, get_origin, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, get_args, get_origin, overload
 
 from dependency_injector import providers
+from typing_extensions import get_protocol_members, is_protocol
 
 from agentroster.components.descriptors import ComponentDescriptor, ComponentOptions
 from agentroster.components.ids import VIEWS, ComponentId
@@ -16,8 +17,9 @@ from agentroster.errors import InvalidName, ScopeError, TypeMismatch
 from agentroster.events.kinds import LEVELS
 from agentroster.providers.sources import Component
 from agentroster.registry.describe import describe
-from agentroster.registry.invoke import invoke
+from agentroster.registry.invoke import Invocation
 from agentroster.registry.spans import bracket
+from agentroster.registry.streams import Stream
 from agentroster.scopes import changes
 from agentroster.scopes.build import Build
 from agentroster.scopes.definition import NOTHING, Definition
@@ -93,7 +95,15 @@ class View:
 
     async def invoke(self, ref: str, input: Any = None) -> Any:
         """Call the component inside a span, through the middleware."""
-        return await invoke(self._registry, self._question(ref), input)
+        return await Invocation(self._question(ref), input).run(self._registry)
+
+    def stream(self, ref: str, input: Any = None, **options: Any) -> Stream:
+        """Like `invoke`, but `async with` gives the output as it arrives. Leaving the block early cancels the call.
+
+        `options` go to the adapter, as LangGraph's `stream_mode` does. What cannot stream gives its result as one item.
+        """
+        question, registry = self._question(ref), self._registry
+        return Stream(lambda send: Invocation(question, input, send=send, options=options).run(registry))
 
     def __contains__(self, ref: str) -> bool:
         try:
@@ -166,7 +176,7 @@ class View:
 
     def _checked(self, instance: Any, expected: Any, ref: str) -> Any:
         cls = expected if expected is None or isinstance(expected, _CLASSES) else get_origin(expected) or expected
-        if cls is None or isinstance(instance, cls):
+        if cls is None or _is_a(instance, cls):
             return instance
         question, scope, _ = self._use(ref)
         if scope.last_table().answer(question).fakes:
@@ -198,6 +208,15 @@ class View:
 
 def traced(scope: Scope, step: str, ref: str) -> AbstractContextManager[None]:
     return bracket(scope, f"registry.{step}", ComponentId(ref)) if scope.owner.tracing else nullcontext()
+
+
+def _is_a(instance: Any, cls: Any) -> bool:
+    """A protocol is met by having its members, whether or not it is `runtime_checkable`."""
+    if isinstance(cls, UnionType):
+        return any(_is_a(instance, get_origin(member) or member) for member in get_args(cls))
+    if is_protocol(cls):
+        return all(hasattr(instance, member) for member in get_protocol_members(cls))
+    return isinstance(instance, cls)
 
 
 def _buildable(definition: Definition) -> Definition:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import inspect
 import re
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
+
+from agentroster.adapters import Send
 
 
 class _Fake:
@@ -61,6 +64,13 @@ class FakeAgent(_Fake):
 
     __call__ = invoke
 
+    async def stream_to(self, input: Any, send: Send, **options: Any) -> Any:
+        """For `stream`: a text comes word by word, and any other result as one item."""
+        result = await self.ainvoke(input)
+        for word in words_of(result) if isinstance(result, str) else ():
+            await send(word, word)
+        return result
+
 
 class FakeGraph(FakeAgent):
     """Without results, it gives back the state that it was given."""
@@ -69,19 +79,28 @@ class FakeGraph(FakeAgent):
         super().__init__(*(results or [lambda state: state]))
 
 
+@dataclass(frozen=True)
+class FakeCall:
+    """A `FakeModel`'s reply that calls a tool, in any framework. `name` is the one that the model sees."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
 class FakeModel(FakeAgent):
-    """`calls` has each prompt. It streams a reply word by word."""
+    """`calls` has each prompt. A reply is a text, which it streams word by word, a `FakeCall`, or a list of those."""
 
     def __init__(self, *replies: Any) -> None:
         super().__init__(*(replies or [""]))
 
     def stream(self, prompt: Any = None) -> Iterator[str]:
-        return iter(_words(self.invoke(prompt)))
+        return iter(words_of(self.invoke(prompt)))
 
     async def astream(self, prompt: Any = None) -> AsyncIterator[str]:
-        for word in _words(await self.ainvoke(prompt)):
+        for word in words_of(await self.ainvoke(prompt)):
             yield word
 
 
-def _words(reply: Any) -> list[str]:
+def words_of(reply: Any) -> list[str]:
+    """The pieces in which a fake streams a text."""
     return re.findall(r"\S+\s*|\s+", str(reply))

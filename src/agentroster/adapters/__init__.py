@@ -1,0 +1,74 @@
+"""The operations that an adapter needs, for an agent framework, a server or a tool of your own."""
+
+from agentroster.adapters.models import ModelGate, current_model_call
+from agentroster.adapters.runs import (
+    access_digest,
+    at_run_end,
+    current_config,
+    known_tenants,
+    on_invalidate,
+    quiet_run,
+    request_run,
+    require_run,
+    watch_span,
+)
+from agentroster.adapters.text import AnswerScrubber, scrub
+from agentroster.adapters.tools import (
+    OfferedTool,
+    call_tool,
+    declare_pauses,
+    invoke_native,
+    native_id,
+    offered_tools,
+    parse_names,
+    permits,
+    wire_name,
+)
+from agentroster.components.content import as_tool_result
+from agentroster.components.foreign import ForeignTool
+from agentroster.providers.arguments import check_type
+from agentroster.registry.batches import Batches
+from agentroster.registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
+from agentroster.registry.model_calls import ModelCall, ModelChoice
+from agentroster.registry.spans import SpanBlock
+from agentroster.registry.streams import Send, Streams
+
+__all__ = [
+    "AnswerScrubber",
+    "Batches",
+    "ForeignTool",
+    "LayerHandle",
+    "ModelCall",
+    "ModelChoice",
+    "ModelGate",
+    "OfferedTool",
+    "OpenRun",
+    "Send",
+    "SpanBlock",
+    "Streams",
+    "Unnamed",
+    "access_digest",
+    "as_tool_result",
+    "at_run_end",
+    "call_tool",
+    "check_type",
+    "current_config",
+    "current_model_call",
+    "current_run",
+    "declare_pauses",
+    "has_tenants",
+    "invoke_native",
+    "known_tenants",
+    "native_id",
+    "offered_tools",
+    "on_invalidate",
+    "parse_names",
+    "permits",
+    "quiet_run",
+    "request_run",
+    "require_run",
+    "scrub",
+    "unbound",
+    "watch_span",
+    "wire_name",
+]

@@ -1,0 +1,159 @@
+"""The models of one invocation of an agent: choosing one, checking one that the agent brings, and sending to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from agentroster.components.ids import ComponentId
+from agentroster.components.policies import AgentModelPolicy, as_name
+from agentroster.errors import NoModelAvailable
+from agentroster.models.resolver import ResolvedModel
+from agentroster.registry.model_calls import IN_FLIGHT, ModelCall, ModelChoice, Requests
+from agentroster.registry.registry import Registry
+from agentroster.scopes.lookup import ask
+from agentroster.scopes.position import locate_use
+from agentroster.scopes.scope import Scope
+
+_CALLER: ContextVar[ModelGate | None] = ContextVar("agentroster.calling_agent", default=None)
+
+
+class ModelGate:
+    """Make one for each invocation of an agent. `policy`, `override` and `previous` are those of `models.resolve`."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        policy: AgentModelPolicy | str | None = None,
+        *,
+        override: str | None = None,
+        previous: ResolvedModel | None = None,
+    ) -> None:
+        self._registry, self._wishes = registry, (policy, override, previous)
+        self._root = self._scope().root
+        self._failed: list[str] = []
+        self._requests = Requests()
+        self.chosen: ModelChoice | None = None
+        caller = _CALLER.get()
+        self._parent = caller.chosen.record if caller and caller.chosen and caller._root is self._root else None
+
+    @property
+    def refusal(self) -> Exception | None:
+        """Middleware's refusal of a request, if there was one. Each later request through this gate raises it too."""
+        return self._requests.refusal
+
+    async def choose(self) -> ModelChoice:
+        """The model that the policies choose. It stays the same until `fall_back`."""
+        if self.chosen is None:
+            model, record = await self._registry.models.aresolve(*self._wishes, self._parent, failed=self._failed)
+            declared = ask(f"model:{record.name}", self._scope(), None).declared
+            assert declared is not None
+            self.chosen = ModelChoice.of(declared, model, record)
+        return self.chosen
+
+    async def fall_back(self) -> ModelChoice | None:
+        """After the chosen model's provider has failed, the next that may be used. There is none after a refusal."""
+        if self.chosen is None or self.refusal:
+            return None
+        self._failed.append(self.chosen.id.ref)
+        self.chosen = None
+        try:
+            return await self.choose()
+        except NoModelAvailable:
+            return None
+
+    def identify(
+        self, model: Any, provider: str | None, model_id: str | None, *, parts: Iterable[Any] = ()
+    ) -> ModelChoice:
+        """Check a model that the agent brings itself. It is known as the same object, or by `provider` and `model_id`.
+
+        Where the scope restricts models, it raises `NoModelAvailable` unless the model is registered and allowed.
+        `parts` are the models inside it, if it wraps any.
+        """
+        self.check_parts([model, *parts])
+        scope = self._scope()
+        table, by_name = scope.current_table(), None
+        for lookup in table.visible("model"):
+            assert lookup.declared is not None and lookup.definition is not None
+            if model is not None and lookup.definition.value is model:
+                known = ModelChoice.of(lookup.declared, model)
+                return known._replace(provider=known.provider or provider, model_id=known.model_id or model_id)
+            options = lookup.declared.options
+            if model_id and (options.get("provider"), options.get("model_id")) == (provider, model_id):
+                by_name = by_name or ModelChoice.of(lookup.declared, model)
+        if by_name:
+            return by_name
+        if table.restricts_models():
+            raise NoModelAvailable(
+                f"the agent's own model, {provider}/{model_id}, is no registered model that may be used "
+                f"{scope.label}. Register it with that provider and model_id, or give the agent a model_policy"
+            )
+        name = as_name(f"{provider}/{model_id}") if provider and model_id else None
+        return ModelChoice(model, ComponentId(name or "unregistered", "model"), provider, model_id)
+
+    def check_parts(self, parts: Iterable[Any]) -> None:
+        """A registered object that the scope may not use stays forbidden under another name, or inside a wrapper."""
+        scope = self._scope()
+        table = scope.current_table()
+        if not table.restricts_models():
+            return
+        usable = {id(d.value) for lookup in table.visible("model") for d in (lookup.declared, lookup.definition) if d}
+        others = {id(part) for part in parts if part is not None} - usable
+        if others and any(id(definition.value) in others for definition in table.definitions()):
+            raise NoModelAvailable(f"the agent's own model, or a part of its chosen one, may not be used {scope.label}")
+
+    def request(
+        self,
+        choice: ModelChoice,
+        request: Any,
+        *,
+        prompt: Any,
+        tools: Any = None,
+        max_output_tokens: int | None = None,
+        streamed: bool = False,
+    ) -> ModelCall:
+        """One request, not yet started. `request` is the framework's own, which middleware may read.
+
+        `prompt` is the messages, which are the `input` of the event. The text in it and in `tools` gives the size.
+        """
+        return ModelCall(
+            self._registry,
+            self._scope(),
+            choice,
+            request=request,
+            prompt=prompt,
+            tools=tools,
+            max_output_tokens=max_output_tokens,
+            streamed=streamed,
+            requests=self._requests,
+        )
+
+    async def abandon(self, error: BaseException | None = None) -> None:
+        """End the requests that were started, and whose end the framework never reported."""
+        async with AsyncExitStack() as stack:
+            for call in list(self._requests.open):
+                call.report(partial=True)
+                stack.push_async_callback(call.end, error)
+
+    @contextmanager
+    def as_parent(self) -> Iterator[None]:
+        """Put it around the agent's tools, so that a sub-agent can inherit the chosen model."""
+        token = _CALLER.set(self)
+        try:
+            yield
+        finally:
+            _CALLER.reset(token)
+
+    def _scope(self) -> Scope:
+        scope, build = locate_use(self._registry._app, self._registry._bound, "a model")
+        if build:
+            build.confine()
+        return scope
+
+
+def current_model_call() -> ModelCall | None:
+    """The request whose `async with` block this code is in. A callback reports to it, and does not gate it again."""
+    call = IN_FLIGHT.get()
+    return call if call and not call.has_ended else None

@@ -1,0 +1,119 @@
+"""Runs and tenants, for code that serves requests or keeps data for them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from agentroster.components.config import RunConfig
+from agentroster.components.ids import ADDITIVE, KINDS
+from agentroster.errors import UnknownTenant
+from agentroster.registry.blocks import RunBlock
+from agentroster.registry.layers import has_tenants
+from agentroster.registry.registry import Registry
+from agentroster.scopes.context import CURRENT
+from agentroster.scopes.definition import NOTHING
+from agentroster.scopes.position import locate_use, whereabouts
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.spans import SPAN
+
+
+def known_tenants(registry: Registry) -> list[str]:
+    """Every tenant's id. A function cannot be listed, so then those that are loaded."""
+    return registry._app.tenants.known()
+
+
+def request_run(
+    registry: Registry, tenant: str | None = None, user: str | None = None, *, anonymous: bool = False, **options: Any
+) -> RunBlock:
+    """The run for a request from outside, with the `options` of `registry.run`.
+
+    It is never a child, since a server may start a request in the context of the one before it. In a registry with
+    tenants, a request without one raises `UnknownTenant` unless it may be `anonymous`.
+    """
+    if tenant is None and has_tenants(registry) and not anonymous:
+        raise UnknownTenant("the request names no tenant")
+    if tenant is not None:
+        options["tenant"] = tenant
+    if user is not None:
+        options["user"] = user
+    return registry.run(parent=None, **options)
+
+
+def quiet_run(registry: Registry, tenant: str | None = None, user: str | None = None) -> RunBlock:
+    """A root run that only looks at what a caller has. It reports neither its start nor its end."""
+    settings = {} if user is None else {"user": user}
+    return _QuietRun(registry, NOTHING if tenant is None else tenant, None, settings, None)
+
+
+class _QuietRun(RunBlock):
+    def _start(self, *_: Any) -> None:
+        pass
+
+    def _finish(self, *_: Any) -> None:
+        pass
+
+
+def require_run(registry: Registry, what: str) -> RunConfig:
+    """The current config. In a registry with tenants, a context without a run raises a `ScopeError` about `what`."""
+    locate_use(registry._app, registry._bound, what)
+    return registry.config
+
+
+def current_config(registry: Registry) -> RunConfig | None:
+    """The config of the run that this code is in, even if it has ended. `None` where the context has no run."""
+    here = whereabouts(registry._app, registry._bound).keeper
+    if here is registry._app:
+        return None
+    return here.config if here.closed else registry.config
+
+
+def access_digest(registry: Registry) -> str:
+    """Differs between scopes that may use different components, and is the same in every process. For cache keys."""
+    scope, build = locate_use(registry._app, registry._bound, "what the scope may use")
+    if build:
+        build.confine()
+    table = scope.current_table()
+    digest: str | None = table.memo.get("access")
+    if digest is None:
+        kinds = [kind for kind in KINDS.values() if kind not in ADDITIVE]
+        visible = sorted(str(each.declared.id) for kind in kinds for each in table.visible(kind) if each.declared)
+        layers = [each.own() for each in scope.chain()]
+        filters = [(_in_order(each.allow), _in_order(each.deny)) for each in layers if each.allow or each.deny]
+        policies = [(each.allowed_models, each.denied_models) for each in table.policies()]
+        digest = table.memo["access"] = hashlib.sha256(repr((visible, filters, policies)).encode()).hexdigest()
+    return digest
+
+
+def _in_order(lists: Any) -> list[tuple[str, list[str]]]:
+    return sorted((view, sorted(patterns)) for view, patterns in lists.items())
+
+
+@contextmanager
+def on_invalidate(registry: Registry, tell: Callable[[str | None], None]) -> Iterator[None]:
+    """Within the block, `tell` hears of each `registry.tenants.invalidate`. It must neither wait nor raise."""
+    hearers = registry._app.tenants.on_invalidate
+    hearers.append(tell)
+    try:
+        yield
+    finally:
+        hearers.remove(tell)
+
+
+def at_run_end(callback: Callable[[], None]) -> bool:
+    """In a sync listener: have `callback` called when the event's run has ended. Returns whether that run is open."""
+    scope = CURRENT.get()
+    if not isinstance(scope, Scope) or scope.run is None:
+        return False
+    with scope.owner.lock:
+        if not scope.run.closed:
+            scope.run.at_end += (callback,)
+        return not scope.run.closed
+
+
+def watch_span() -> Callable[[], bool]:
+    """In a sync listener of a span's `started` event: a function that says whether that span has ended by now."""
+    span = SPAN.get()
+    return lambda: span is None or span.ended

@@ -1,0 +1,123 @@
+"""What every adapter needs of tools: names that a model accepts, the scope's offer, and the gate for native ones."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from agentroster.components.access import covers, parse_patterns
+from agentroster.components.descriptors import ComponentDescriptor
+from agentroster.components.faults import word_faults
+from agentroster.components.foreign import ForeignTool
+from agentroster.components.frozen import EMPTY, freeze_strings
+from agentroster.components.ids import MAX_LENGTH, ComponentId
+from agentroster.errors import ToolFailed, TypeMismatch
+from agentroster.registry.describe import declared_interface, interface_of
+from agentroster.registry.invoke import Invocation
+from agentroster.registry.registry import Registry
+from agentroster.registry.spans import PAUSES
+from agentroster.registry.tool_calls import Native
+from agentroster.scopes.lookup import ask
+from agentroster.scopes.position import locate, locate_use
+
+_PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
+
+
+class OfferedTool(NamedTuple):
+    """What a model is shown of a tool. `ref` is its name in the registry."""
+
+    ref: str
+    description: str | None
+    schema: dict[str, Any]
+    injected: Mapping[str, Any] = EMPTY
+    """The annotation of each parameter that a framework must fill, by name. The schema has none of them."""
+
+
+def wire_name(ref: str) -> str:
+    """A name that fits `[a-zA-Z0-9_-]{1,64}`. It depends on the id alone, so stored conversations keep their meaning.
+
+    `/` becomes `__`. What would be too long or ambiguous ends in `-` and a hash, and no id has a `-`.
+    """
+    ref = ComponentId(ref, "tool").ref
+    name = re.sub(r"[^a-z0-9_]", "_", ref.replace("/", "__"))
+    if _PLAIN.fullmatch(ref) and len(name) <= 64:
+        return name
+    return f"{name[:47]}-{hashlib.sha256(ref.encode()).hexdigest()[:16]}"
+
+
+def parse_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Check a list of refs and `namespace/*` patterns, so that a bad one fails where it is written."""
+    return parse_patterns("tools", {"tools": names})["tools"]
+
+
+async def offered_tools(registry: Registry, names: Iterable[str] | None = None) -> dict[str, OfferedTool]:
+    """By wire name, those of `names` that the current scope has: refs or `namespace/*`. `None` is all that it lists."""
+    found: list[ComponentDescriptor] = []
+    for name in ["*"] if names is None else freeze_strings("tools", names):
+        if "*" in name:
+            patterns = parse_names([name])
+            listed = (tool for tool in registry.tools.list() if covers(patterns, tool.id.path))
+            found += {tool.id.key: tool for tool in listed}.values()  # of several versions, the highest
+        elif name in registry.tools:
+            found.append(registry.tools.describe(name))
+    return {wire_name(tool.id): await _offer(registry, tool) for tool in found if not tool.required}
+
+
+async def _offer(registry: Registry, tool: ComponentDescriptor) -> OfferedTool:
+    description, schema = tool.metadata.description, tool.metadata.schema
+    lookup = ask(tool.id, *locate(registry._app, registry._bound, tool.id))
+    assert lookup.declared is not None and lookup.definition is not None
+    interface = declared_interface(lookup.declared)
+    if schema is None:  # only the instance can tell, as when a factory returns a closure
+        instance = await registry.tools.aget(tool.id)
+        if (interface := interface_of(instance, lookup.definition)) is None:
+            raise TypeMismatch(f"{tool.id.label} has no signature to show a model. Give it a schema=...")
+        own = interface.description if isinstance(interface, ForeignTool) else instance.__doc__
+        description, schema = description or own, interface.input_schema()
+    return OfferedTool(tool.id.ref, description, schema, interface.injected if interface else EMPTY)
+
+
+async def call_tool(
+    registry: Registry, ref: str, arguments: Mapping[str, Any], *, injected: Mapping[str, Any] = EMPTY
+) -> Any:
+    """Invoke a registered tool for a model. `ToolFailed` is the one error whose message should go back to it.
+
+    Invalid arguments raise that too. `injected` has the framework's values for `OfferedTool.injected`: a tool that
+    needs one that is not there is refused. A generator is read to its end, and gives the list of its items.
+    """
+    id = ComponentId(ref, "tool")
+    try:
+        return await Invocation(id, arguments, injected=injected, collect=True).run(registry)
+    except ValidationError as error:
+        if id.label not in error.title:  # the tool's own, which may quote data that is not for the model
+            raise RuntimeError(f"{id.label} raised a ValidationError for {error.title}") from error
+        raise ToolFailed(f"Invalid arguments. {word_faults(error.errors())}") from None
+
+
+def native_id(name: str) -> ComponentId:
+    """The id under which a framework's own tool is filtered, faked and reported."""
+    return ComponentId(re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:MAX_LENGTH], "tool")
+
+
+def permits(registry: Registry, name: str) -> bool:
+    """Whether the scope's `allow` and `deny` lists let a framework's own tool through."""
+    scope, build = locate_use(registry._app, registry._bound, id := native_id(name))
+    if build:
+        build.confine()  # reading the filters is no lookup, and so leaves no record
+    return scope.current_table().admits(id)
+
+
+async def invoke_native(
+    registry: Registry, name: str, arguments: dict[str, Any], call: Callable[[dict[str, Any]], Awaitable[Any]]
+) -> Any:
+    """Call a framework's own tool as `invoke` would a registered one: with filters, fakes, middleware and events."""
+    return await Invocation(native_id(name), arguments, native=Native(call)).run(registry)
+
+
+def declare_pauses(*exceptions: type[BaseException]) -> None:
+    """Name the exceptions by which a framework pauses for a person. A span that one ends has not failed."""
+    PAUSES.extend(each for each in exceptions if each not in PAUSES)
