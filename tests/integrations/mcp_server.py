@@ -50,6 +50,8 @@ def build(names=NAMES, *, calls=None, endless=False):
                 with open(arguments["log"], "a") as log:
                     log.write("called\n")
                 os.kill(os.getpid(), signal.SIGKILL)
+            case "large":
+                text = "x" * arguments["size"]
             case "hang":
                 await anyio.sleep_forever()
             case "reject":

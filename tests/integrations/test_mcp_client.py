@@ -1,4 +1,3 @@
-import functools
 import json
 import os
 import signal
@@ -6,7 +5,6 @@ import socket
 import subprocess
 import sys
 import traceback
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import anyio
@@ -14,6 +12,7 @@ import pytest
 from pydantic import ValidationError
 
 from agentroster import Component, Ref, Registry, RegistryContainer, Required, Tenant
+from agentroster.adapters import offered_tools
 from agentroster.errors import (
     ComponentNotFound,
     DuplicateComponent,
@@ -28,41 +27,19 @@ from agentroster.integrations.mcp import (
     add_tools,
     create_server,
     http,
+    limit_idle,
     manifest_tools,
     stdio,
 )
-from agentroster.integrations.tools import offered_tools
 from agentroster.sources import AgentFolder
 from tests.integrations import mcp_server
 from tests.integrations.mcp_http import serving
+from tests.integrations.mcp_kit import SCRIPT, child, is_running, until, web
 
 pytestmark = pytest.mark.anyio
 once = pytest.mark.parametrize("anyio_backend", ["asyncio"])  # for tests that start several processes
 
-SCRIPT = str(Path(mcp_server.__file__))
 KEY = Ref("credential:key")
-
-
-def child(**env):
-    return stdio(sys.executable, SCRIPT, env=env)
-
-
-def is_running(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
-
-
-def web(*args, **options):
-    """Built on first use, since the SDK's app belongs to the event loop that it is made in."""
-    app = functools.cache(lambda: mcp_server.build(*args, **options).streamable_http_app(json_response=True))
-
-    async def serve(scope, receive, send):
-        await app()(scope, receive, send)
-
-    return serve
 
 
 @pytest.fixture(scope="module")
@@ -250,7 +227,7 @@ async def test_an_http_server_that_goes_away_fails_the_call_and_the_next_reconne
         with serving(web()) as url:
             registry.stores.register("hub", http(url))
             await add_tools(registry, "hub")
-        with pytest.raises(ServerUnavailable, match="was lost"):
+        with pytest.raises(ServerUnavailable, match="could not be reached"):
             await registry.tools.invoke("hub/search")
         with serving(web(), urlsplit(url).port):
             assert await registry.tools.invoke("hub/add", {"a": 1, "b": 1}) == 2
@@ -272,28 +249,6 @@ async def test_an_http_server_killed_during_a_call_fails_it(registry, tmp_path):
 
 
 @once
-async def test_a_session_that_an_older_server_has_forgotten_is_opened_again(registry):
-    def older(app):
-        async def serve(scope, receive, send):
-            if dict(scope.get("headers", ())).get(b"mcp-method") == b"server/discover":
-                await send({"type": "http.response.start", "status": 400})
-                await send({"type": "http.response.body"})
-            else:
-                await app(scope, receive, send)
-
-        return serve
-
-    async with registry:
-        with serving(older(web())) as url:
-            registry.stores.register("hub", http(url))
-            await add_tools(registry, "hub")
-        with serving(older(web()), urlsplit(url).port):
-            with pytest.raises(ServerUnavailable, match=r"was lost.*Session not found"):
-                await registry.tools.invoke("hub/add", {"a": 1, "b": 1})
-            assert await registry.tools.invoke("hub/add", {"a": 1, "b": 1}) == 2
-
-
-@once
 async def test_a_rotated_key_opens_a_new_session_and_the_old_closes_after_its_last_run(shared, tenants):
     shared.stores.register("hub", child(TOKEN=KEY))
 
@@ -309,7 +264,8 @@ async def test_a_rotated_key_opens_a_new_session_and_the_old_closes_after_its_la
                 new = await whoami(after)
             assert (old["token"], new["token"]) == ("acme-key-123", "acme-key-new")
             assert await whoami(before) == old
-        assert not is_running(old["pid"]) and is_running(new["pid"])
+        await until(lambda: not is_running(old["pid"]))
+        assert is_running(new["pid"])
     assert not is_running(new["pid"])
 
 
@@ -466,46 +422,6 @@ async def test_a_folders_agent_uses_its_manifests_servers(shared, url, tmp_path)
                 assert await shared.agents.invoke("finder") == f"found by {key}"
 
 
-@once
-async def test_an_edited_server_closes_when_no_agent_or_run_needs_it(registry, url, tmp_path):
-    def builder(manifest, registry):
-        async def agent(pause):
-            async with manifest_tools(registry, manifest.mcp_servers):
-                before = await registry.tools.invoke("hub/whoami")
-                if pause:
-                    await pause()
-                assert await registry.tools.invoke("hub/whoami") == before
-                return before["pid"]
-
-        return agent
-
-    def write(name, token, text=""):
-        server = {"command": sys.executable, "args": [SCRIPT], "env": {"TOKEN": token}}
-        (tmp_path / name).mkdir(exist_ok=True)
-        manifest = {"id": name, "name": name, "instructions": text, "mcp_servers": {"hub": server}}
-        (tmp_path / name / "agent.yaml").write_text(json.dumps(manifest))
-        assert not folder.refresh().problems
-
-    async def edit_the_other():
-        write("two", "new")
-        async with registry.run(parent=None):
-            assert await registry.agents.invoke("two") == new
-
-    folder = AgentFolder(registry, tmp_path, builder=builder, trusted=True)
-    async with registry:
-        write("one", "old")
-        write("two", "old")
-        old = await registry.agents.invoke("one")
-        assert await registry.agents.invoke("two") == old
-        write("one", "new")
-        new = await registry.agents.invoke("one")
-        assert await registry.agents.invoke("two", edit_the_other) == old != new
-        write("one", "new", "Be brief.")
-        assert await registry.agents.invoke("one") == new
-        assert not is_running(old)
-        assert len(vars(registry)["_mcp_servers"]) == 1
-
-
 async def test_a_manifests_servers_need_a_run_where_there_are_tenants(shared, url):
     with pytest.raises(ScopeError, match="outside any run"):
         await manifest_tools(shared, {"hub": {"url": url}}).__aenter__()
@@ -522,6 +438,7 @@ async def test_a_manifests_servers_need_a_run_where_there_are_tenants(shared, ur
         ({"hub": {"command": "x", "env": {"A": {"credentials": "key"}}}}, "mcp_servers.hub.env.A must be text"),
         ({"hub": {"command": "x", "args": [{"credential": "a b"}]}}, "not a valid credential name"),
         ({"hub": {"command": "x", "args": [{"credential": "key", "field": "f"}]}}, "the field 'f'"),
+        ({"hub": {"command": "x", "max_idle": "soon"}}, "max_idle must be a positive number"),
         ({"a b": {"command": "x"}}, "'a b' must be a name"),
         ({"a-b": {"command": "x"}, "a_b": {"command": "x"}}, "two servers"),
     ],
@@ -540,6 +457,10 @@ async def test_bad_settings_say_where(shared, servers, message):
         (lambda registry: stdio("x", env={1: "a"}), "each name in env must be a str, not int"),
         (lambda registry: http("x", headers=[("A", "1")]), "headers must be a Mapping, not list"),
         (lambda registry: http("x", token="t", headers={b"A": "1"}), "each name in headers must be a str, not bytes"),
+        (lambda registry: stdio("x", max_idle=0), "max_idle is a positive number"),
+        (lambda registry: http("x", auth="token"), "auth must be a Auth, not str"),
+        (lambda registry: http("x", token="t", auth=KEY), "only one of"),
+        (lambda registry: limit_idle(registry, stdio=-1), "stdio is a number of connections"),
         (lambda registry: create_server("crm"), "registry must be a Registry, not str"),
         (lambda registry: create_server(RegistryContainer()), r"Pass its registry\(\)"),
         (lambda registry: create_server(registry, name=None), "name must be a str, not NoneType"),

@@ -10,9 +10,9 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from agentroster import Ref, Registry, Tenant
+from agentroster.adapters import offered_tools
 from agentroster.errors import UnknownTenant
 from agentroster.integrations.mcp import add_tools, create_server, http
-from agentroster.integrations.tools import offered_tools
 from tests.integrations import mcp_roster
 from tests.integrations.mcp_http import serving
 

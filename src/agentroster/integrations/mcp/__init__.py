@@ -7,9 +7,11 @@ except ImportError as error:
 
 from agentroster.errors import ToolFailed
 from agentroster.integrations.mcp.components import add_tools
+from agentroster.integrations.mcp.failures import ServerUnavailable
+from agentroster.integrations.mcp.idle import limit_idle
 from agentroster.integrations.mcp.manifests import manifest_tools
 from agentroster.integrations.mcp.server import ToolServer, create_server
-from agentroster.integrations.mcp.sessions import ServerUnavailable, Session
+from agentroster.integrations.mcp.sessions import Session
 from agentroster.integrations.mcp.transports import http, stdio
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "add_tools",
     "create_server",
     "http",
+    "limit_idle",
     "manifest_tools",
     "stdio",
 ]

@@ -2,97 +2,136 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from mcp.types import Tool
 
+from agentroster import Component, ComponentId, Registry
+from agentroster.adapters import Batches, LayerHandle, OpenRun, check_type, current_run, unbound
 from agentroster.components.access import RENAMED_FROM
-from agentroster.components.ids import MAX_LENGTH, ComponentId
-from agentroster.errors import InvalidName
+from agentroster.errors import RegistryError, RegistryLocked
+from agentroster.events.failures import log_failure
+from agentroster.integrations.mcp.following import next_ticket
+from agentroster.integrations.mcp.names import plain_refs, tool_ids
 from agentroster.integrations.mcp.sessions import Session
-from agentroster.providers.arguments import check_type
-from agentroster.providers.sources import Component
-from agentroster.registry.batches import Batches
-from agentroster.registry.registry import Registry
-from agentroster.scopes.table import Table
 
-_FindSession = Callable[[], Awaitable[Session]]
-
-_INVALID = re.compile(r"[^A-Za-z0-9_.-]")
+logger = logging.getLogger("agentroster")
 
 
-async def add_tools(registry: Registry, server: str, *, via: Registry | None = None) -> list[str]:
+async def add_tools(registry: Registry, server: str, *, via: Registry | None = None, follow: bool = True) -> list[str]:
     """Register each tool of the store `server` as `server/tool`, all or none, and return the refs.
 
-    They go to the layer that `registry.tools.register` writes to, and are listed with that layer's
-    credentials. To publish the list that one run sees instead, pass that run as `via`.
+    They go to the layer that `registry.tools.register` writes to, and are listed with that layer's credentials.
+    To publish the list that one run sees instead, pass that run as `via`.
+
+    A further call adds, replaces and removes what has changed. With `follow`, so does a change on the server.
     """
-    store, batch = ComponentId(server, "store"), Batches(registry)
-    lister = (registry if registry._bound else registry.root) if via is None else via
+    store, layer = ComponentId(server, "store"), LayerHandle(registry)
+    lister = layer.registry if via is None else via
     check_type("via", lister, Registry)
-    tools = await (await lister.stores.aget(store, Session)).list_tools()
-    find = partial(batch.registry.stores.aget, store, Session)
-    sources = tool_sources(registry, store.spelling, tools, find, dependencies=[store])
-    batch.commit(sources)
-    return [id.ref for id in sources]
+    session = await lister.stores.aget(store, Session)
+    find = partial(unbound(registry).stores.aget, store, Session)
+    mirror: Mirror = layer.state.setdefault(
+        (Mirror, store), Mirror(registry, store.spelling, find, dependencies=[store])
+    )
+    return await mirror.load(session, follow=follow, during=current_run(lister))
 
 
-def tool_sources(
-    registry: Registry, namespace: str, tools: Iterable[Tool], find: _FindSession, **options: Any
-) -> dict[ComponentId, Any]:
-    """`allow` and `deny` filter only what a layer inherits, so what a server adds to a run is filtered here."""
-    scope = registry.tools._own("register")
-    table, by_name = Table(scope.owner, scope.chain(), ()), {tool.name: tool for tool in tools}
-    ids, sources = _ids(namespace, by_name), {}
-    for name, tool in by_name.items():
-        id = ids[name]
-        former = [] if id.spelling == f"{namespace}/{name}" else _plain_refs(namespace, name)
-        if table.admits(id, former):
-            sources[id] = Component(
-                _caller(find, name),
-                schema=tool.input_schema,
-                description=tool.description or "",
-                display_name=tool.title or name,
-                **(options | {"extra": {RENAMED_FROM: former}} if former else options),
-            )
-    return sources
+class Mirror:
+    """One server's tools in one layer. It changes only what it registered, and not what was put in its place."""
 
+    def __init__(
+        self, registry: Registry, namespace: str, find: Callable[[], Awaitable[Session]], **options: Any
+    ) -> None:
+        """`find` gives the session of whoever calls a tool. `options` are those of each component."""
+        self._layer, self._batch = LayerHandle(registry), Batches(registry)
+        self._namespace, self._find, self._options = namespace, find, options
+        self._registered: dict[ComponentId, Tool] = {}
+        self._taken_over: set[str] = set()
+        """The server's names for the tools that the app has removed or replaced."""
+        self._newest: tuple[int, list[Tool]] = (0, [])
+        """The list that was asked for last, with its ticket."""
+        self._followed: Session | None = None
+        self._during: OpenRun | None = None
 
-def _caller(find: _FindSession, name: str) -> Callable[..., Any]:
-    async def call(**arguments: Any) -> Any:
-        return await (await find()).call_tool(name, arguments)
+    async def load(self, session: Session, *, follow: bool = True, during: OpenRun | None = None) -> list[str]:
+        """Apply the session's list, and return the refs. It is followed no longer than the run `during` lasts."""
+        can_follow = isinstance(session, Session)  # a test's fake cannot be
+        ticket, changes = next_ticket(), session.watch.changes if can_follow else 0
+        wanted = self._wanted(await session.list_tools(), ticket)
+        replaced = {id for id, tool in wanted.items() if tool.name in self._taken_over and self._is_others(id)}
+        self._apply({id: tool for id, tool in wanted.items() if id not in replaced})
+        self._stop_following()
+        if follow and can_follow:
+            self._followed, self._during = session, during
+            session.follow(self, changes)
+        return [id.ref for id in self._registered]
 
-    return call
+    def clear(self) -> None:
+        self._stop_following()
+        self._apply({})
 
+    @property
+    def is_following(self) -> bool:
+        return self._layer.is_open and not (self._during and self._during.has_ended)
 
-def _plain_refs(namespace: str, name: str) -> list[str]:
-    """What a `deny` list would call the tool: its name as it is, and with "_" for what an id cannot have."""
-    refs = set()
-    for spelling in (name, _INVALID.sub("_", name)):
-        with suppress(InvalidName):
-            refs.add(_id(namespace, spelling).path)
-    return sorted(refs)
+    def follow_up(self, tools: list[Tool], ticket: int) -> None:
+        """Nobody asked for this list, so it undoes nothing that the app did, and a clash costs only that tool."""
+        try:
+            wanted = {id: tool for id, tool in self._wanted(tools, ticket).items() if tool.name not in self._taken_over}
+            for id in [id for id in wanted if self._is_others(id)]:
+                logger.warning("an MCP server now lists %s, which is left out since the name is taken", id.label)
+                self._taken_over.add(wanted.pop(id).name)
+            self._apply(wanted)
+        except RegistryLocked:
+            logger.warning('the tools of MCP server "%s" have changed, but the registry is locked', self._namespace)
+            self._stop_following()
+        except RegistryError as error:
+            log_failure(f'following the tools of MCP server "{self._namespace}"', error)
 
+    def _apply(self, wanted: dict[ComponentId, Tool]) -> None:
+        changed = {id: self._source(id, tool) for id, tool in wanted.items() if self._registered.get(id) != tool}
+        self._batch.commit(changed, self._registered.keys() - wanted.keys())
+        self._registered = wanted
+        self._taken_over -= {tool.name for tool in wanted.values()}
 
-def _ids(namespace: str, names: Iterable[str]) -> dict[str, ComponentId]:
-    """A name that is invalid, too long or taken gets a digest. The order of the server's list has no say."""
-    room = MAX_LENGTH - len(namespace) - 1
-    ids: dict[ComponentId, str] = {}
-    # A name that is already in normal form goes first, so that it always means itself.
-    for name in sorted(names, key=lambda name: (not re.fullmatch("[a-z0-9_]+", name), name)):
-        spelling, digest = name, name
-        while not 0 < len(spelling) <= room or _INVALID.search(spelling) or _id(namespace, spelling) in ids:
-            digest = hashlib.sha256(digest.encode(errors="replace")).hexdigest()
-            spelling = f"{_INVALID.sub('_', name)[: max(room - 9, 0)]}_{digest[:8]}"
-            _id(namespace, spelling)  # raises if the namespace leaves no room
-        ids[_id(namespace, spelling)] = name
-    return {name: id for id, name in ids.items()}
+    def _wanted(self, tools: list[Tool], ticket: int) -> dict[ComponentId, Tool]:
+        """What the newest list has for this layer. It also notes what the app has taken over since the last."""
+        if ticket > self._newest[0]:
+            self._newest = ticket, tools
+        for id in [id for id in self._registered if not self._batch.owns(id)]:
+            self._taken_over.add(self._registered.pop(id).name)
+        return self._admitted(self._newest[1])
 
+    def _is_others(self, id: ComponentId) -> bool:
+        return self._layer.holds(id) and not self._batch.owns(id)
 
-def _id(namespace: str, name: str) -> ComponentId:
-    return ComponentId(f"{namespace}/{name}", "tool")
+    def _admitted(self, tools: list[Tool]) -> dict[ComponentId, Tool]:
+        """`allow` and `deny` filter only what a layer inherits, so what a server adds to a run is filtered here."""
+        ids = tool_ids(self._namespace, {tool.name for tool in tools})
+        by_id = {ids[tool.name]: tool for tool in tools}
+        return {id: tool for id, tool in by_id.items() if self._layer.admits(id, self._renamed_from(id, tool))}
+
+    def _renamed_from(self, id: ComponentId, tool: Tool) -> list[str]:
+        if id.spelling == f"{self._namespace}/{tool.name}":
+            return []
+        return plain_refs(self._namespace, tool.name)
+
+    def _source(self, id: ComponentId, tool: Tool) -> Component[Any]:
+        async def call(**arguments: Any) -> Any:
+            session = await self._find()
+            return await session.call_tool(tool.name, arguments)
+
+        options = dict(self._options)
+        if former := self._renamed_from(id, tool):
+            options["extra"] = {RENAMED_FROM: former}
+        description, title = tool.description or "", tool.title or tool.name
+        return Component(call, schema=tool.input_schema, description=description, display_name=title, **options)
+
+    def _stop_following(self) -> None:
+        if self._followed:
+            self._followed.watch.followers.discard(self)
+        self._followed = self._during = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -15,19 +14,27 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
 from pydantic import ValidationError
-from pydantic_core import to_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from agentroster import Registry
+from agentroster.adapters import (
+    OfferedTool,
+    call_tool,
+    check_type,
+    has_tenants,
+    offered_tools,
+    parse_names,
+    request_run,
+    scrub,
+    unbound,
+)
 from agentroster.components.faults import word_faults
 from agentroster.components.frozen import freeze_strings
-from agentroster.components.json_schema import SchemaCheck
+from agentroster.components.json_schema import SchemaCheck, schema_faults
 from agentroster.errors import UnknownTenant
 from agentroster.integrations.asgi import Identify, RegistryMiddleware
-from agentroster.integrations.tools import OfferedTool, offered_tools, parse_names
-from agentroster.providers.arguments import check_type
-from agentroster.registry.redaction import redaction_for
-from agentroster.registry.registry import Registry
-from agentroster.scopes.position import whereabouts
+from agentroster.integrations.mcp.failures import ServerUnavailable
+from agentroster.integrations.mcp.results import to_wire
 
 logger = logging.getLogger("agentroster")
 
@@ -46,17 +53,16 @@ class ToolServer:
         check_type("registry", registry, Registry)
         check_type("name", name, str)
         self._registry, self._name = registry, name
-        if registry._bound:
+        if unbound(registry) is not registry:
             raise TypeError("create_server() takes the registry itself, not a run or registry.root")
         self._tools = None if tools is None else freeze_strings("tools", tools)
         parse_names(self._tools or ())  # a bad name fails where it is written
 
     async def serve_stdio(self, *, tenant: str | None = None, user: str | None = None, anonymous: bool = False) -> None:
         """Serve one caller until stdin closes."""
-        if tenant is None and self._registry._app.tenants.declared and not anonymous:
+        if tenant is None and has_tenants(self._registry) and not anonymous:
             raise UnknownTenant("serve_stdio() needs a tenant in a registry with tenants, or anonymous=True")
-        named: dict[str, Any] = {key: who for key, who in (("tenant", tenant), ("user", user)) if who is not None}
-        open_run = partial(self._registry.run, parent=None, **named)
+        open_run = partial(request_run, self._registry, tenant, user, anonymous=anonymous)
         async with self._registry:
             async with open_run():  # an unknown tenant fails now, not at each request
                 server = self._server(open_run)
@@ -99,40 +105,43 @@ class ToolServer:
         return RegistryMiddleware(app, registry=self._registry, tenant=tenant, user=user, anonymous=anonymous)
 
     def _server(self, open_run: Callable[[], AbstractAsyncContextManager[Any]]) -> Server[Any]:
-        async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
+        async def on_list(context: Any, params: Any) -> types.ListToolsResult:
             async with _masked(), open_run():
                 offer = await offered_tools(self._registry, self._tools)
-                return types.ListToolsResult(
-                    tools=[
-                        types.Tool(
-                            name=name, description=tool.description, input_schema={"type": "object"} | tool.schema
-                        )
-                        for name, tool in offer.items()
-                    ]
-                )
+                listed = (_listed(name, tool) for name, tool in offer.items())
+                return types.ListToolsResult(tools=[tool for tool in listed if tool])
 
-        async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
+        async def on_call(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
             async with _masked(), open_run():
                 if tool := (await offered_tools(self._registry, self._tools)).get(params.name):
                     return await self._call(params.name, tool, params.arguments or {})
             raise MCPError(types.INVALID_PARAMS, f"Unknown tool: {params.name}")
 
-        return Server(self._name, on_list_tools=list_tools, on_call_tool=call_tool)
+        return Server(self._name, on_list_tools=on_list, on_call_tool=on_call)
 
     async def _call(self, name: str, tool: OfferedTool, arguments: dict[str, Any]) -> types.CallToolResult:
         try:
-            # Not left to `invoke`, whose `ValidationError` may as well come from inside the tool, with its data.
+            # Not left to `call_tool`, whose `ToolFailed` may as well come from a server behind the tool.
             SchemaCheck(name, tool.schema)(arguments)
         except ValidationError as error:
             return _failure(f"Invalid arguments for {name}: {word_faults(error.errors())}")
         try:
-            return _result(await self._registry.tools.invoke(tool.ref, arguments))
+            return to_wire(await call_tool(self._registry, tool.ref, arguments))
         except ToolError as error:
-            scope = whereabouts(self._registry._app, None)
-            return _failure(redaction_for(scope, scope.current_table()).scrub(str(error)))
+            return _failure(scrub(self._registry, str(error)))
+        except ServerUnavailable:
+            logger.error("tool %s raised ServerUnavailable for an MCP client", tool.ref)
+            raise _AnswerLost(name) from None
         except Exception as error:
             logger.error("tool %s raised %s for an MCP client", tool.ref, type(error).__name__)
             return _failure(f"The tool {name} failed")
+
+
+class _AnswerLost(MCPError):
+    """The tool is another server's, whose answer did not arrive. An error result would tell a model that it failed."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(types.CONNECTION_CLOSED, f"Connection closed before the tool {name} answered. It may have run")
 
 
 @asynccontextmanager
@@ -140,18 +149,21 @@ async def _masked() -> AsyncIterator[None]:
     """The SDK would log an error's message, and send some to the client."""
     try:
         yield
+    except _AnswerLost:
+        raise
     except Exception as error:
         logger.error("an MCP request failed with %s", type(error).__name__)
         raise MCPError(types.INTERNAL_ERROR, "Internal server error") from None
 
 
-def _result(value: Any) -> types.CallToolResult:
-    if isinstance(value, str):
-        return types.CallToolResult(content=[types.TextContent(text=value)])
-    text = to_json(value, inf_nan_mode="null").decode()
-    data = json.loads(text)
-    structured = data if isinstance(data, dict) else {"result": data}
-    return types.CallToolResult(content=[types.TextContent(text=text)], structured_content=structured)
+def _listed(name: str, tool: OfferedTool) -> types.Tool | None:
+    """A client would refuse the whole list for one tool with a bad schema."""
+    schema = {"type": "object"} | tool.schema
+    faults = schema_faults(schema) if schema["type"] == "object" else ["its type is not object"]
+    if faults:
+        logger.warning("the tool %s is not offered to MCP clients, for its schema: %s", tool.ref, faults[0])
+        return None
+    return types.Tool(name=name, description=tool.description, input_schema=schema)
 
 
 def _failure(message: str) -> types.CallToolResult:

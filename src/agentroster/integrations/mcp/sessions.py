@@ -1,209 +1,149 @@
-"""A session with one MCP server: it connects on first use, and again after the connection is lost."""
+"""A session with one MCP server: it connects on first use, and again after a connection has ended."""
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from contextvars import copy_context
 from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
-from mcp import Client, ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
-from mcp.client import Transport
-from mcp.types import CallToolResult, TextContent, Tool
+from mcp import Client
+from mcp.types import Tool
+from pydantic_core import to_jsonable_python
 
-from agentroster.errors import RegistryError, ScopeClosed, ToolFailed
-from agentroster.events.secrets import Scrubber
+from agentroster import Registry
+from agentroster.adapters import current_run
+from agentroster.errors import ScopeClosed, ToolFailed, TypeMismatch
+from agentroster.events.secrets import Scrubber, strings_in
+from agentroster.integrations.mcp.connections import Connection, Endpoint
+from agentroster.integrations.mcp.failures import ATTEMPT, Failure, Fate, ServerUnavailable
+from agentroster.integrations.mcp.following import POLL_SECONDS, Follower, ListWatch
+from agentroster.integrations.mcp.idle import recency
+from agentroster.integrations.mcp.listing import read_list
+from agentroster.integrations.mcp.results import from_wire, text_of
 
 T = TypeVar("T")
 
-MAX_PAGES = 1000
-MAX_TOOLS = 10_000
-
-
-class ServerUnavailable(RegistryError, ConnectionError):
-    """An MCP server could not be reached, was lost, or gave no usable answer. It may still have acted on the call."""
-
-
-class _Connection:
-    """One child process or HTTP client, held by a task of its own."""
-
-    def __init__(self) -> None:
-        self.client: Client | None = None
-        self.failure = "the session was closed"
-        self.settled = anyio.Event()
-        self.calls = 0
-        self.retired = False
-        """It takes no new calls, and closes after those in flight."""
-        self._stop = anyio.Event()
-        self._scope = anyio.CancelScope(shield=True)  # a run's exception must not cut the goodbye short
-
-    async def hold(self, transport: Callable[[], Transport], timeout: float) -> None:
-        self._scope.deadline = anyio.current_time() + timeout
-        try:
-            with self._scope:
-                # Results are not checked against output schemas: the SDK would list the tools again after a call.
-                client = Client(
-                    self._watched(transport()), read_timeout_seconds=timeout, cache=None, validate_tool_results=False
-                )
-                async with client:
-                    self.client, self._scope.deadline = client, math.inf
-                    self.settled.set()
-                    await self._stop.wait()
-            if not self._stop.is_set():
-                self.failure = f"{timeout:g} seconds have passed"
-        except Exception as error:
-            self.failure = _reason(error)
-        finally:
-            self.retired = True
-            self.settled.set()
-
-    def close(self) -> None:
-        self.retired = True
-        self._stop.set()
-        if self.client is None:
-            self._scope.cancel()
-
-    @asynccontextmanager
-    async def _watched(self, transport: Transport) -> AsyncIterator[Any]:
-        """The SDK tells nobody when a server goes away between calls, so its messages pass through here."""
-        inlet, outlet = anyio.create_memory_object_stream[Any]()
-
-        async def relay(messages: Any) -> None:
-            with inlet, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                async for message in messages:
-                    await inlet.send(message)
-            self.retired = True
-            self._stop.set()
-
-        with inlet, outlet:
-            async with transport as (read, write), anyio.create_task_group() as tasks:
-                tasks.start_soon(relay, read)
-                yield outlet, write
-                tasks.cancel_scope.cancel()
+logger = logging.getLogger("agentroster")
 
 
 class Session:
-    """The instance that `stdio` and `http` give. It never sends a call twice."""
+    """The instance that `stdio` and `http` give. It sends a call again only if that surely was not carried out."""
 
     def __init__(
-        self, name: str, transport: Callable[[], Transport], secrets: Iterable[str], timeout: float, tasks: TaskGroup
+        self, name: str, endpoint: Endpoint, secrets: Iterable[str], registry: Registry, tasks: TaskGroup
     ) -> None:
+        self.skipped: Mapping[str, str] = {}
+        """By name, what is wrong with each tool that the last list left out."""
         self._label = f'MCP server "{name}"'
-        self._transport, self._timeout, self._tasks = transport, timeout, tasks
-        self._scrub = Scrubber(secrets)
+        self._endpoint, self._secrets, self._registry, self._tasks = endpoint, list(secrets), registry, tasks
+        self._recency = recency(registry, endpoint.kind)
         self._context = copy_context()  # a connection keeps nothing of the request that happens to open it
-        self._current: _Connection | None = None
-        self._connections: set[_Connection] = set()
+        self._current: Connection | None = None
+        self._connections: set[Connection] = set()
         self._closed = False
+        self.watch = ListWatch(self._label, self._list_again, POLL_SECONDS if endpoint.kind == "http" else math.inf)
+        """For `add_tools` and `manifest_tools`."""
+        tasks.start_soon(self.watch.run)
 
     def __repr__(self) -> str:
         return f"<session with {self._label}>"
 
     async def list_tools(self) -> list[Tool]:
-        """Every page of the server's list."""
-        return await self._request("the list of tools", _all_tools, ServerUnavailable)
+        """Every usable tool on every page of the server's list. The others are logged, and named in `skipped`."""
+        listing = await self._request("the list of tools", read_list, ServerUnavailable)
+        skipped = {self._scrub(name): self._scrub(fault) for name, fault in listing.skipped.items()}
+        for name in skipped.keys() - self.skipped.keys():
+            logger.warning("the tool %.200r of %s is left out: %.500r", name, self._label, skipped[name])
+        self.skipped = skipped
+        return list(listing.tools.values())
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
-        """Call a tool by the server's name for it, past the registry's filters, middleware and events."""
-        what = f"the call of {name!r}"
-        result = await self._request(what, lambda client: client.call_tool(name, dict(arguments or {})), ToolFailed)
-        if result.is_error:
-            text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
-            raise ToolFailed(f"{self._label} failed {what}: {self._scrub(text)}")
-        return _value_of(result)
+        """Call a tool by the server's name for it, past the registry's filters, middleware and events.
 
-    async def _request(self, what: str, send: Callable[[Client], Awaitable[T]], refused: type[RegistryError]) -> T:
-        connection = self._connection()
-        connection.calls += 1
+        Raises `ToolFailed` if the server answers with an error, and `ServerUnavailable` if no answer arrives.
+        """
+        what, changes = f"the call of {name!r}", self.watch.changes
         try:
-            await connection.settled.wait()
-            if connection.client is None:
-                kind, problem, reason = ServerUnavailable, "could not be reached for", connection.failure
-            else:
-                return await send(connection.client)
-        except (ConnectionClosedError, SessionNotFoundError) as error:
-            connection.retired = True
-            kind, problem, reason = ServerUnavailable, "was lost during", _reason(error)
-        except RequestTimeoutError:
-            kind, problem, reason = ServerUnavailable, "did not answer", f"{self._timeout:g} seconds have passed"
-        except Exception as error:
-            kind, problem, reason = refused, "failed", _reason(error)  # type: ignore[assignment]
-        finally:
-            connection.calls -= 1
-            if connection.retired and not connection.calls:
-                connection.close()
-        # Raised out here, so that it has no context: the SDK's errors lead to the request and its headers.
-        raise kind(f"{self._label} {problem} {what}: {self._scrub(reason)}")
+            plain = to_jsonable_python(dict(arguments or {}))
+        except ValueError:
+            raise TypeMismatch(f"the arguments for {what} of {self._label} have no JSON form") from None
 
-    def _connection(self) -> _Connection:
+        async def send(client: Client) -> Any:
+            result = await client.call_tool(name, plain)
+            if result.is_error:
+                return Failure(Fate.ANSWERED, "failed", text_of(result), ATTEMPT.get().authorization)
+            return from_wire(result)
+
+        value = await self._request(what, send, ToolFailed)
+        await self.watch.catch_up(changes)
+        return value
+
+    def follow(self, follower: Follower, since: int) -> None:
+        """For `add_tools` and `manifest_tools`, whose list was asked for when `watch.changes` was `since`."""
+        self.watch.followers.add(follower)
+        if self._current:
+            self._current.listen()
+        if self.watch.changes > since:
+            self.watch.notice()
+
+    async def _list_again(self) -> list[Tool]:
+        tools = await self.list_tools()
+        if self._current:
+            self._current.listen()
+        return tools
+
+    async def _request(self, what: str, send: Callable[[Client], Awaitable[T]], answered: type[Exception]) -> T:
+        run = current_run(self._registry)
+        outcome = await self._connection().request(send, run)
+        if isinstance(outcome, Failure) and outcome.fate in (Fate.UNSENT, Fate.FORGOTTEN):
+            outcome = await self._connection().request(send, run)
+        if not isinstance(outcome, Failure):
+            return outcome
+        if outcome.oauth_error:
+            raise outcome.oauth_error  # the app needs it whole, to send its user to log in
+        # Raised with no context, since the SDK's errors lead to the request and its headers.
+        message = f"{self._label} {outcome.problem} {what}: {self._scrub(outcome.reason, outcome.authorization)}"
+        raise answered(message) if outcome.fate is Fate.ANSWERED else ServerUnavailable(message)
+
+    def _scrub(self, text: str, authorization: str = "") -> str:
+        return Scrubber([*self._secrets, *strings_in(authorization.split()[-1:])])(text)
+
+    def _connection(self) -> Connection:
         if self._closed:
             raise ScopeClosed(f"the session with {self._label} has closed. Look it up again")
-        if self._current is None or self._current.retired:
-            self._current = _Connection()
+        if self._current is None or self._current.is_retired:
+            is_replacement = self._current is not None
+            self._current = Connection(self._endpoint, self._recency, self.watch.notice)
             self._connections.add(self._current)
             self._context.run(self._tasks.start_soon, self._hold, self._current)
+            if is_replacement:
+                self.watch.notice()  # it may be another version of the server that answers now
         return self._current
 
-    async def _hold(self, connection: _Connection) -> None:
-        await connection.hold(self._transport, self._timeout)
+    async def _hold(self, connection: Connection) -> None:
+        await connection.hold()
         self._connections.discard(connection)
 
     def _close(self) -> None:
         self._closed = True
         for connection in self._connections:
             connection.close()
+        self._tasks.cancel_scope.cancel()  # connections are shielded from it
 
 
 @asynccontextmanager
 async def open_session(
-    name: str, transport: Callable[[], Transport], secrets: Iterable[str], timeout: float
+    name: str, endpoint: Endpoint, secrets: Iterable[str], registry: Registry
 ) -> AsyncIterator[Session]:
     """The block ends only when every connection, and so every child process, has."""
     async with anyio.create_task_group() as tasks:
-        session = Session(name, transport, secrets, timeout, tasks)
+        session = Session(name, endpoint, secrets, registry, tasks)
         try:
             yield session
         finally:
             session._close()
-
-
-class Fault(Exception):
-    """Its message was written here, so it is safe to show."""
-
-
-async def _all_tools(client: Client) -> list[Tool]:
-    tools: list[Tool] = []
-    cursor: str | None = None
-    seen: set[str | None] = set()
-    while len(seen) < MAX_PAGES and cursor not in seen:
-        seen.add(cursor)
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if len(tools) > MAX_TOOLS:
-            raise Fault(f"it has more than {MAX_TOOLS} tools")
-        if not (cursor := page.next_cursor):
-            return tools
-    raise Fault("its pages do not end")
-
-
-def _value_of(result: CallToolResult) -> Any:
-    if (data := result.structured_content) is not None:
-        return data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
-    texts = [block.text for block in result.content if isinstance(block, TextContent)]
-    if len(texts) == len(result.content):
-        return "\n".join(texts)
-    return [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content]
-
-
-def _reason(error: BaseException) -> str:
-    """Other messages are left out, since they may quote a header, a URL or a command line."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error.__cause__, Fault):
-        error = error.__cause__
-    if isinstance(error, MCPError | Fault):
-        return str(error)
-    return error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from dependency_injector import providers
 
-from agentroster.components.ids import ComponentId
+from agentroster import Component, ComponentId, Ref
 from agentroster.errors import InvalidDefinition, InvalidName
 from agentroster.integrations.mcp.sessions import Session
-from agentroster.integrations.mcp.transports import Text, http, stdio
-from agentroster.providers.refs import Ref
-from agentroster.providers.sources import Component
+from agentroster.integrations.mcp.transports import MAX_IDLE, Text, http, stdio
 
-_KEYS = {"command": ("command", "args", "env"), "url": ("url", "token", "headers")}
+_KEYS = {"command": ("command", "args", "env", "max_idle"), "url": ("url", "token", "headers", "max_idle")}
 
 
 def read_servers(servers: Mapping[str, Any]) -> dict[str, tuple[Any, Component[Session]]]:
@@ -24,9 +23,7 @@ def read_servers(servers: Mapping[str, Any]) -> dict[str, tuple[Any, Component[S
         name = _name(written)
         if name in found:
             raise InvalidDefinition(f'mcp_servers has two servers whose names both mean "{name}"')
-        source = _source(f"mcp_servers.{written}", settings)
-        source.label = f"store:{name}"
-        found[name] = settings, source
+        found[name] = settings, _source(f"mcp_servers.{written}", settings)
     return found
 
 
@@ -51,12 +48,20 @@ def _source(where: str, settings: Any) -> Component[Session]:
         values = _mapping(f"{where}.{key}", settings.get(key) or {})
         return {name: _value(f"{where}.{key}.{name}", value) for name, value in values.items()}
 
+    max_idle = _seconds(f"{where}.max_idle", settings.get("max_idle", MAX_IDLE))
     if "url" in settings:
         token = _value(f"{where}.token", settings["token"]) if "token" in settings else None
-        return http(_value(f"{where}.url", settings["url"]), token=token, headers=table("headers"))
+        return http(_value(f"{where}.url", settings["url"]), token=token, headers=table("headers"), max_idle=max_idle)
     args = settings.get("args") or []
     words = [_value(f"{where}.args", word) for word in (args if isinstance(args, list | tuple) else [args])]
-    return stdio(_value(f"{where}.command", settings["command"]), *words, env=table("env"))
+    return stdio(_value(f"{where}.command", settings["command"]), *words, env=table("env"), max_idle=max_idle)
+
+
+def _seconds(where: str, value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if (seconds := float(value)) > 0:
+            return seconds
+    raise InvalidDefinition(f"{where} must be a positive number of seconds, or inf")
 
 
 def _mapping(where: str, value: Any) -> Mapping[str, Any]:

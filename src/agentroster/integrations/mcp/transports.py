@@ -15,36 +15,59 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import SecretStr
 
-from agentroster.components.descriptors import ComponentDescriptor
+from agentroster import Component, ComponentDescriptor, Registry
+from agentroster.adapters import check_type
 from agentroster.errors import InvalidDefinition
 from agentroster.events.secrets import Configurable, strings_in
-from agentroster.integrations.mcp.sessions import Fault, Session, open_session
-from agentroster.providers.arguments import check_type
-from agentroster.providers.sources import Component
+from agentroster.integrations.mcp.connections import Endpoint
+from agentroster.integrations.mcp.failures import note_response
+from agentroster.integrations.mcp.sessions import Session, open_session
 
 Text = str | SecretStr | os.PathLike[str] | providers.Provider[Any]
 """A setting, or a provider of one such as `credentials["github"]`. What a provider gives counts as a secret."""
 
-_STATUSES = dict.fromkeys((401, 403), "it refused access") | dict.fromkeys((502, 503, 504), "it is out of service")
+MAX_IDLE = 1800
+MAX_EVENT_BYTES = 64 * 1024 * 1024
 
 
 def stdio(
-    command: Text, *args: Text, env: Mapping[str, Text] | None = None, timeout: float = 300
+    command: Text, *args: Text, env: Mapping[str, Text] | None = None, timeout: float = 300, max_idle: float = MAX_IDLE
 ) -> Component[Session]:
-    """A server that runs as a child process. Of this process's environment it gets only the SDK's short list."""
+    """A server that runs as a child process. Of this process's environment it gets only the SDK's short list.
+
+    `timeout` is the seconds allowed for starting it and for each request. After `max_idle` seconds without a request
+    it is stopped, and the next starts it again. With `math.inf`, it is never stopped for being idle.
+    """
     env = _by_name("env", env)
-    return _source(_stdio_session, _values([command, *args]), tuple(env), _values(env.values()), timeout=timeout)
+    line = _values([command, *args])
+    return _source(_stdio_session, line, tuple(env), _values(env.values()), timeout=timeout, max_idle=max_idle)
 
 
 def http(
-    url: Text, *, token: Text | None = None, headers: Mapping[str, Text] | None = None, timeout: float = 300
+    url: Text,
+    *,
+    token: Text | None = None,
+    auth: httpx2.Auth | providers.Provider[Any] | None = None,
+    headers: Mapping[str, Text] | None = None,
+    timeout: float = 300,
+    max_idle: float = MAX_IDLE,
 ) -> Component[Session]:
-    """A server over streamable HTTP. `token` is sent as a bearer token."""
+    """A server over streamable HTTP. `timeout` and `max_idle` are as for `stdio`.
+
+    `token` is sent as a bearer token. `auth` is one of the SDK's auth objects, such as those in `mcp.client.oauth`,
+    or a provider of one, which gives each tenant or run its own.
+    """
     headers = _by_name("headers", headers)
-    if token is not None and "authorization" in map(str.lower, headers):
-        raise InvalidDefinition("an MCP server takes a token or an Authorization header, not both")
+    ways = [token is not None, auth is not None, "authorization" in map(str.lower, headers)]
+    if sum(ways) > 1:
+        raise InvalidDefinition("an MCP server takes only one of a token, auth and an Authorization header")
+    if auth is not None and not providers.is_provider(auth):
+        check_type("auth", auth, httpx2.Auth)
+        auth = providers.Object(auth)  # or each container would copy it, with its tokens
     address = _values([url] if token is None else [url, token])
-    return _source(_http_session, address, tuple(headers), _values(headers.values()), timeout=timeout)
+    auths = providers.Callable(_tuple, *([] if auth is None else [auth]))
+    values = _values(headers.values())
+    return _source(_http_session, address, auths, tuple(headers), values, timeout=timeout, max_idle=max_idle)
 
 
 def _by_name(what: str, given: Mapping[str, Text] | None) -> Mapping[str, Text]:
@@ -54,10 +77,11 @@ def _by_name(what: str, given: Mapping[str, Text] | None) -> Mapping[str, Text]:
     return given
 
 
-def _source(factory: Any, *arguments: Any, timeout: float) -> Component[Any]:
-    if not (isinstance(timeout, int | float) and timeout > 0):
-        raise InvalidDefinition(f"timeout is a positive number of seconds, not {timeout!r}")
-    return Component(providers.Factory(factory, *arguments, timeout), lifetime="app")
+def _source(factory: Any, *arguments: Any, **durations: float) -> Component[Any]:
+    for name, seconds in durations.items():
+        if not (isinstance(seconds, int | float) and seconds > 0):
+            raise InvalidDefinition(f"{name} is a positive number of seconds, not {seconds!r}")
+    return Component(providers.Factory(factory, *arguments, **durations), lifetime="app")
 
 
 def _values(values: Iterable[Text]) -> providers.Callable[Any]:
@@ -85,7 +109,13 @@ def _text(server: str, what: str, value: Any) -> str:
 
 
 async def _stdio_session(
-    line: tuple[Any, ...], names: tuple[str, ...], values: tuple[Any, ...], timeout: float, store: ComponentDescriptor
+    line: tuple[Any, ...],
+    names: tuple[str, ...],
+    values: tuple[Any, ...],
+    timeout: float,
+    max_idle: float,
+    store: ComponentDescriptor,
+    registry: Registry,
 ) -> AsyncIterator[Session]:
     server, given = store.id.ref, dict(zip(names, values, strict=True))
     command, *args = (_text(server, "each word in the command", word) for word in line)
@@ -94,16 +124,19 @@ async def _stdio_session(
     secrets = [*strings_in(Configurable(given)), *strings_in([word for word in line if isinstance(word, SecretStr)])]
     # The real stderr, since a stand-in such as a notebook's has no file descriptor to give a child.
     transport = partial(stdio_client, parameters, sys.__stderr__ or sys.stderr)
-    async with open_session(server, transport, secrets, timeout) as session:
+    async with open_session(server, Endpoint("stdio", transport, timeout, max_idle), secrets, registry) as session:
         yield session
 
 
 async def _http_session(
     address: tuple[Any, ...],
+    auths: tuple[Any, ...],
     names: tuple[str, ...],
     values: tuple[Any, ...],
     timeout: float,
+    max_idle: float,
     store: ComponentDescriptor,
+    registry: Registry,
 ) -> AsyncIterator[Session]:
     server, given = store.id.ref, dict(zip(names, values, strict=True))
     url = _text(server, "the URL", address[0])
@@ -116,24 +149,27 @@ async def _http_session(
                 f'the header {name} of MCP server "{server}" must be printable ASCII, with no blank at either end'
             )
     secrets = [*strings_in(Configurable(given)), *strings_in(address)]
-    async with open_session(server, partial(_http_transport, url, headers, timeout), secrets, timeout) as session:
+    auth = None
+    for auth in auths:  # a provider that gives `None` must not make the session an anonymous one
+        check_type(f'the auth of MCP server "{server}"', auth, httpx2.Auth)
+    transport = partial(_http_transport, url, headers, auth, timeout)
+    async with open_session(server, Endpoint("http", transport, timeout, max_idle), secrets, registry) as session:
         yield session
 
 
 @asynccontextmanager
-async def _http_transport(url: str, headers: dict[str, str], timeout: float) -> AsyncIterator[Any]:
-    limits = httpx2.Timeout(min(timeout, 30), read=None)  # the session limits the wait for an answer
-    async with (
-        httpx2.AsyncClient(headers=headers, timeout=limits, event_hooks={"response": [_check_status]}) as client,
-        streamable_http_client(url, http_client=client, keep_open_on_network_error=True) as streams,
-    ):
+async def _http_transport(
+    url: str, headers: dict[str, str], auth: httpx2.Auth | None, timeout: float
+) -> AsyncIterator[Any]:
+    client = httpx2.AsyncClient(
+        headers=headers,
+        auth=auth,
+        timeout=httpx2.Timeout(min(timeout, 30), read=None),  # the connection limits the wait for an answer
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),  # no call queues behind slow ones
+        event_hooks={"response": [note_response]},
+    )
+    transport = streamable_http_client(
+        url, http_client=client, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
+    )
+    async with client, transport as streams:
         yield streams
-
-
-class _Refused(Fault, httpx2.RequestError):
-    """As a `RequestError`, it fails the one request. The SDK's own error would not tell the status."""
-
-
-async def _check_status(response: httpx2.Response) -> None:
-    if response.request.method == "POST" and (meaning := _STATUSES.get(response.status_code)):
-        raise _Refused(f"{meaning} with HTTP {response.status_code}")
