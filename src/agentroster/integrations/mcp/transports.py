@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import ssl
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import httpx2
@@ -157,6 +158,12 @@ async def _http_session(
         yield session
 
 
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Loading the trusted certificates blocks the event loop, and a session may last only for one run."""
+    return httpx2.create_ssl_context()
+
+
 @asynccontextmanager
 async def _http_transport(
     url: str, headers: dict[str, str], auth: httpx2.Auth | None, timeout: float
@@ -164,6 +171,7 @@ async def _http_transport(
     client = httpx2.AsyncClient(
         headers=headers,
         auth=auth,
+        verify=_tls_context(),
         timeout=httpx2.Timeout(min(timeout, 30), read=None),  # the connection limits the wait for an answer
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),  # no call queues behind slow ones
         event_hooks={"response": [note_response]},
