@@ -23,9 +23,9 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
 
 from agentroster import AgentModelPolicy, Component, ComponentId, ModelResolverPolicy, Ref, Registry, Tenant
+from agentroster.adapters import wire_name
 from agentroster.errors import InvalidDefinition, NoModelAvailable, TypeMismatch
 from agentroster.integrations.pydantic_ai import Prompt, RegistryCapability, RegistryToolset, adapt, build_agent
-from agentroster.integrations.tools import wire_name
 from agentroster.sources import AgentFolder
 from agentroster.testing import FakeModel, FakeTool
 
@@ -120,12 +120,12 @@ async def test_each_tenant_is_offered_its_own_tools_and_deps():
         await answer(registry, "a", {"user_prompt": "hi", "deps": "key of globex"}, tenant="acme")
 
 
-def test_validate_checks_only_the_tools_that_are_also_dependencies():
+def test_validate_finds_a_misspelt_tool():
     registry = Registry({"acme": Tenant(tools={"own": double}), "globex": Tenant(deny={"tools": ["double"]})})
     registry.tools.register(double)
     registry.agents.register("a", adapt(Agent(TestModel()), tools=["double", "own"]))
     assert registry.validate() == []
-    registry.agents.register("b", adapt(Agent(TestModel()), tools=["duoble"], dependencies=["tool:duoble"]))
+    registry.agents.register("b", adapt(Agent(TestModel()), tools=["duoble"]))
     (problem,) = registry.validate()
     assert 'Did you mean "double"?' in str(problem)
 
@@ -257,7 +257,8 @@ async def test_a_credential_that_is_split_over_chunks_is_redacted(shared):
 
     shared.listeners.register("all", (events := []).append, content=True)
     shared.agents.register("a", adapt(Agent(FunctionModel(stream_function=chunks))))
-    await answer(shared, "a", tenant="acme")
+    async with shared.run(tenant="acme"), shared.agents.stream("a", "hi") as stream:
+        assert "acme-key-123" in "".join([text async for text in stream.text()])
     deltas = [event.payload["delta"] for event in events if event.kind == "model.delta"]
     assert deltas == ["It is ", "[redacted] or ", "not, ", "a"]
 

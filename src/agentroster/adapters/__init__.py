@@ -1,6 +1,6 @@
 """The operations that an adapter needs, for an agent framework, a server or a tool of your own."""
 
-from agentroster.adapters.models import ModelGate, current_model_call
+from agentroster.adapters.models import ModelGate, calling_registry, current_model_call
 from agentroster.adapters.runs import (
     access_digest,
     at_run_end,
@@ -51,6 +51,7 @@ __all__ = [
     "as_tool_result",
     "at_run_end",
     "call_tool",
+    "calling_registry",
     "check_type",
     "current_config",
     "current_model_call",

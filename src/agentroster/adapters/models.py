@@ -12,6 +12,7 @@ from agentroster.components.policies import AgentModelPolicy, as_name
 from agentroster.errors import NoModelAvailable
 from agentroster.models.resolver import ResolvedModel
 from agentroster.registry.model_calls import IN_FLIGHT, ModelCall, ModelChoice, Requests
+from agentroster.registry.origins import has_given
 from agentroster.registry.registry import Registry
 from agentroster.scopes.lookup import ask
 from agentroster.scopes.position import locate_use
@@ -32,7 +33,8 @@ class ModelGate:
         previous: ResolvedModel | None = None,
     ) -> None:
         self._registry, self._wishes = registry, (policy, override, previous)
-        self._root = self._scope().root
+        scope = self._scope()
+        self._run, self._root = scope.run, scope.root
         self._failed: list[str] = []
         self._requests = Requests()
         self.chosen: ModelChoice | None = None
@@ -77,9 +79,8 @@ class ModelGate:
         table, by_name = scope.current_table(), None
         for lookup in table.visible("model"):
             assert lookup.declared is not None and lookup.definition is not None
-            if model is not None and lookup.definition.value is model:
-                known = ModelChoice.of(lookup.declared, model)
-                return known._replace(provider=known.provider or provider, model_id=known.model_id or model_id)
+            if model is not None and has_given(lookup.definition, model, scope):
+                return ModelChoice.of(lookup.declared, model).or_else(provider, model_id)
             options = lookup.declared.options
             if model_id and (options.get("provider"), options.get("model_id")) == (provider, model_id):
                 by_name = by_name or ModelChoice.of(lookup.declared, model)
@@ -99,10 +100,14 @@ class ModelGate:
         table = scope.current_table()
         if not table.restricts_models():
             return
-        usable = {id(d.value) for lookup in table.visible("model") for d in (lookup.declared, lookup.definition) if d}
-        others = {id(part) for part in parts if part is not None} - usable
-        if others and any(id(definition.value) in others for definition in table.definitions()):
-            raise NoModelAvailable(f"the agent's own model, or a part of its chosen one, may not be used {scope.label}")
+        usable = {each for lookup in table.visible("model") for each in (lookup.declared, lookup.definition) if each}
+        models = [each for each in table.definitions() if each.id.kind == "model"]
+        for part in (part for part in parts if part is not None):
+            givers = [each for each in models if has_given(each, part, scope)]
+            if givers and usable.isdisjoint(givers):
+                raise NoModelAvailable(
+                    f"the agent's own model, or a part of its chosen one, may not be used {scope.label}"
+                )
 
     def request(
         self,
@@ -139,7 +144,7 @@ class ModelGate:
 
     @contextmanager
     def as_parent(self) -> Iterator[None]:
-        """Put it around the agent's tools, so that a sub-agent can inherit the chosen model."""
+        """Put it around the agent's tools, so that a sub-agent is gated too, and can inherit the chosen model."""
         token = _CALLER.set(self)
         try:
             yield
@@ -151,6 +156,14 @@ class ModelGate:
         if build:
             build.confine()
         return scope
+
+
+def calling_registry() -> Registry | None:
+    """Inside a gate's `as_parent`, its registry: an agent that starts here should be gated too."""
+    caller = _CALLER.get()
+    if caller is None or (caller._run is not None and caller._run.closed):
+        return None
+    return caller._registry._main
 
 
 def current_model_call() -> ModelCall | None:

@@ -21,6 +21,7 @@ from agentroster.registry.invoke import Invocation
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import PAUSES
 from agentroster.registry.tool_calls import Native
+from agentroster.registry.validation import any_layer_has, declared_by_tenants
 from agentroster.scopes.lookup import ask
 from agentroster.scopes.position import locate, locate_use
 
@@ -35,6 +36,8 @@ class OfferedTool(NamedTuple):
     schema: dict[str, Any]
     injected: Mapping[str, Any] = EMPTY
     """The annotation of each parameter that a framework must fill, by name. The schema has none of them."""
+    original: Any = None
+    """The framework's own tool object, if that is what was registered."""
 
 
 def wire_name(ref: str) -> str:
@@ -64,7 +67,19 @@ async def offered_tools(registry: Registry, names: Iterable[str] | None = None) 
             found += {tool.id.key: tool for tool in listed}.values()  # of several versions, the highest
         elif name in registry.tools:
             found.append(registry.tools.describe(name))
+        else:
+            _warn_if_unknown(registry, ComponentId(name, "tool"))
     return {wire_name(tool.id): await _offer(registry, tool) for tool in found if not tool.required}
+
+
+def _warn_if_unknown(registry: Registry, id: ComponentId) -> None:
+    """Once for each set of layers. A tool that is denied here, or that only another tenant has, is no mistake."""
+    scope, _ = locate(registry._app, registry._bound, id)
+    checked = scope.current_table().memo.setdefault("offers", set())
+    if id not in checked:
+        checked.add(id)
+        if not any_layer_has(id, [scope]) and id.key not in declared_by_tenants(scope.owner):
+            scope.owner.report(scope, "tool.unknown", id, {"agent": scope.run.agent if scope.run else None})
 
 
 async def _offer(registry: Registry, tool: ComponentDescriptor) -> OfferedTool:
@@ -78,7 +93,8 @@ async def _offer(registry: Registry, tool: ComponentDescriptor) -> OfferedTool:
             raise TypeMismatch(f"{tool.id.label} has no signature to show a model. Give it a schema=...")
         own = interface.description if isinstance(interface, ForeignTool) else instance.__doc__
         description, schema = description or own, interface.input_schema()
-    return OfferedTool(tool.id.ref, description, schema, interface.injected if interface else EMPTY)
+    original = interface.original if isinstance(interface, ForeignTool) else None
+    return OfferedTool(tool.id.ref, description, schema, interface.injected if interface else EMPTY, original)
 
 
 async def call_tool(

@@ -84,6 +84,7 @@ class ComponentOptions(TypedDict, total=False):
     conversation_starters: Iterable[str]
     models: Iterable[str]
     tools: Iterable[str]
+    offers: Iterable[str]
     graph: Mapping[str, Any]
     agent_dir: Path
     origin: Literal["builtin", "custom_python", "custom_manifest"]
@@ -125,7 +126,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidDefinition(f"context_window is a number of tokens, not {value!r}")
         if name == "dependencies":
             value = tuple(map(ComponentId, freeze_strings(name, value)))
-        elif name in ("event_kinds", "tags", "capabilities", "conversation_starters", "models", "tools"):
+        elif name in ("event_kinds", "tags", "capabilities", "conversation_starters", "models", "tools", "offers"):
             value = freeze_strings(name, value)
         elif name in ("schema", "output_schema", "request_defaults", "extra", "graph"):
             value = freeze_mapping(name, value)

@@ -32,6 +32,8 @@ class ForeignTool:
     check: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """Validates the arguments before middleware sees them. Leave it out where `call` does that."""
     name: str = "the tool"
+    original: Any = None
+    """The framework's own object, for its adapter to read further settings from."""
 
     def validate(self, input: Mapping[str, Any]) -> dict[str, Any]:
         if taken := self.injected.keys() & input.keys():

@@ -40,6 +40,11 @@ def is_injected(annotation: Any) -> bool:
     return any(name in _MARKERS.get(package, ()) for package, name in lineage(cls))
 
 
+def mentions(annotation: Any, name: str) -> bool:
+    """Whether a class of that name is in the annotation, also where that is a string."""
+    return name in re.findall(r"\w+", str(annotation))
+
+
 def lineage(cls: type) -> list[tuple[str, str]]:
     """The top-level package and the name of the class, and of each of its bases."""
     return [(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__]

@@ -23,7 +23,7 @@ _KINDS: dict[Level, str] = {
         model.registered model.alias_registered model.resolution_candidate_rejected model.resolved
         model.started model.completed store.registered listener.registered listener.removed
         catalog.snapshot_loaded catalog.refresh_started catalog.refresh_completed""",
-    "warn": "registry.validation_failed model.override_skipped catalog.lookup_failed catalog.stale",
+    "warn": "registry.validation_failed tool.unknown model.override_skipped catalog.lookup_failed catalog.stale",
     "error": """run.failed agent.failed graph.failed graph.node_failed tool.failed model.failed store.failed
         model.resolution_failed listener.failed catalog.snapshot_failed catalog.refresh_failed""",
 }

@@ -28,6 +28,7 @@ class Meter:
     billed: Decimal | None = None
     output: Any = None
     streamed_bytes: int = 0
+    unseen_bytes: int = 0
     is_partial: bool = False
     is_cached: bool = False
 
@@ -39,6 +40,7 @@ class Meter:
         estimated = error is not None or self.is_partial or not is_counted
         if estimated:
             produced = math.ceil(self.streamed_bytes / BYTES_PER_TOKEN) or estimate_tokens(self.output)
+            produced += math.ceil(self.unseen_bytes / BYTES_PER_TOKEN)
             counts["input_tokens"] = counts.get("input_tokens") or request.prompt_tokens
             counts["output_tokens"] = max(counts.get("output_tokens", 0), produced)
         try:

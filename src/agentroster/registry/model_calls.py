@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import anyio
 
@@ -26,6 +26,8 @@ from agentroster.scopes.scope import Scope
 
 if TYPE_CHECKING:
     from agentroster.registry.registry import Registry
+
+T = TypeVar("T")
 
 IN_FLIGHT: ContextVar[ModelCall | None] = ContextVar("agentroster.model_call", default=None)
 
@@ -48,6 +50,10 @@ class ModelChoice(NamedTuple):
         return cls(
             model, declared.id, option("provider"), option("model_id"), thaw(option("request_defaults", {})), record
         )
+
+    def or_else(self, provider: str | None, model_id: str | None) -> Self:
+        """With what the model says of itself, where its registration is silent."""
+        return self._replace(provider=self.provider or provider, model_id=self.model_id or model_id)
 
 
 class Requests:
@@ -143,7 +149,7 @@ class ModelCall:
 
     def count(self, text: str) -> None:
         """Note streamed output that is no answer, such as thoughts or a tool's arguments, for an estimate."""
-        self._meter.streamed_bytes += size_of(text)
+        self._meter.unseen_bytes += size_of(text)
 
     def delta(self, text: str) -> None:
         """Report a piece of the answer. It never waits."""
@@ -155,6 +161,14 @@ class ModelCall:
         self._delta(text, blocked)
         if blocked:
             await wait_for_room(blocked)
+
+    async def wait_for(self, step: Awaitable[T]) -> T:
+        """Between `start` and `end`: await a step, such as the next chunk, unless middleware gives up."""
+        if self._admission is None:
+            return await step
+        with self._watch_scope():
+            return await step
+        raise self._given_up()
 
     async def start(self) -> None:
         """Pass the middleware and open the span, which does not become the current one."""
@@ -178,9 +192,7 @@ class ModelCall:
         self._outer = IN_FLIGHT.get()
         IN_FLIGHT.set(self)
         if self._admission:
-            self._cancel_scope = anyio.CancelScope().__enter__()
-            if self.has_ended:
-                self._cancel_scope.cancel()
+            self._watch_scope().__enter__()
         return self
 
     async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -191,6 +203,13 @@ class ModelCall:
             await self.end()
             raise self._given_up()
         await self.end(error)
+
+    def _watch_scope(self) -> anyio.CancelScope:
+        """A scope that is cancelled if the middleware gives up on the request."""
+        self._cancel_scope = anyio.CancelScope()
+        if self.has_ended:
+            self._cancel_scope.cancel()
+        return self._cancel_scope
 
     def _given_up(self) -> TimeoutError:
         return TimeoutError(f"middleware gave up on {self.choice.id.label}")
@@ -223,7 +242,7 @@ class ModelCall:
         self._span._begin(blocked)
 
     def _delta(self, text: str, blocked: Blocked | None) -> None:
-        self.count(text)
+        self._meter.streamed_bytes += size_of(text)
         if text and self._reporter.bus.heard["model.delta"] and not self.has_ended:
             if self._pieces is None:
                 self._pieces = Pieces(redaction_for(self._scope, self._scope.last_table()).secrets)

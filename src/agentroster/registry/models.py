@@ -8,6 +8,7 @@ from typing import Any
 
 from agentroster.components.policies import AgentModelPolicy
 from agentroster.models.resolver import ResolvedModel
+from agentroster.registry.origins import note_model
 from agentroster.registry.shelf import ModelOption, Shelf
 from agentroster.registry.view import View
 from agentroster.scopes.lookup import aprovide, provide
@@ -33,7 +34,7 @@ class ModelView(View):
         """
         shelf = self._shelf(failed)
         with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return provide(definition, shelf.scope, shelf.build), record
+            return note_model(definition, provide(definition, shelf.scope, shelf.build)), record
 
     async def aresolve(
         self,
@@ -48,7 +49,7 @@ class ModelView(View):
         """Like `resolve`, where a model's factory is async."""
         shelf = self._shelf(failed)
         with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return await aprovide(definition, shelf.scope, shelf.build), record
+            return note_model(definition, await aprovide(definition, shelf.scope, shelf.build)), record
 
     def check(self, policy: AgentModelPolicy | str | None = None) -> None:
         """Raise `NoModelAvailable` if `resolve` would. It builds nothing, and reports nothing."""

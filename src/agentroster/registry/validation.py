@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -10,6 +10,7 @@ from agentroster.components.frozen import thaw
 from agentroster.components.ids import KINDS, ComponentId
 from agentroster.components.json_schema import SchemaCheck, schema_faults
 from agentroster.components.settings import did_you_mean
+from agentroster.components.tenant import Tenant
 from agentroster.errors import (
     ComponentNotFound,
     DependencyCycle,
@@ -32,15 +33,51 @@ _Found = Iterator[tuple[Hashable, RegistryError]]
 def validate(app: AppScope, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
     problems: list[RegistryError] = []
     for_tenants = []
+    scopes: list[Scope] = [app]
     for id in app.tenants.known() if tenant_ids is None else tenant_ids:
         try:
-            for_tenants.append(dict(_in_scope(app.tenants.peek(id))))
+            scopes.append(app.tenants.peek(id))
+            for_tenants.append(dict(_in_scope(scopes[-1])))
         except RegistryError as error:
             problems.append(error)
     # What tenants fill in is no problem of the app's, and what all of them share is reported once.
     common = {key: error for key, error in _in_scope(app) if all(key in found for found in for_tenants)}
     own = [error for found in for_tenants for key, error in found.items() if key not in common]
-    return [*common.values(), *own, *problems]
+    return [*common.values(), *own, *_unknown_tools(scopes), *problems]
+
+
+def _unknown_tools(scopes: list[Scope]) -> Iterator[ComponentNotFound]:
+    """Names that an adapter is to offer to a model, and that no layer has. They would be left out in silence."""
+    definitions = dict.fromkeys(each for scope in scopes for each in scope.current_table().definitions())
+    known = {each.id.ref for each in definitions if each.id.kind == "tool"}
+    for agent in definitions:
+        for id in (ComponentId(name, "tool") for name in agent.options.get("offers", ()) if "*" not in name):
+            if not any_layer_has(id, scopes) and id.key not in declared_by_tenants(scopes[0].owner):
+                yield ComponentNotFound(
+                    f"{agent.id.label} asks for {id.label}, which no layer has.{did_you_mean(id.ref, known)} "
+                    'If runs bring it, declare it as Component(Required(), lifetime="run")'
+                )
+
+
+def any_layer_has(id: ComponentId, scopes: Iterable[Scope]) -> bool:
+    """Whether one of the scopes has the component, or a resolver that may supply it, even if a filter hides it."""
+    for scope in scopes:
+        table = scope.current_table()
+        meant = table.follow(id)[-1]
+        if any(meant in (each.id, each.id.key) for each in table.definitions()):
+            return True
+        if any(around.own().resolver for around in scope.chain()):
+            return True
+    return False
+
+
+def declared_by_tenants(app: AppScope) -> set[str]:
+    """The keys in the layers of the tenants that are loaded, or listed in a mapping."""
+    listed = app.tenants._source()
+    with app.lock:
+        tenants = [scope.declared for scope in app.tenant_scopes]
+    tenants += listed.values() if isinstance(listed, Mapping) else ()
+    return {id.key for tenant in tenants if isinstance(tenant, Tenant) for id in tenant.sources}
 
 
 def _in_scope(scope: Scope) -> _Found:

@@ -18,6 +18,7 @@ from agentroster.events.kinds import LEVELS
 from agentroster.providers.sources import Component
 from agentroster.registry.describe import describe
 from agentroster.registry.invoke import Invocation
+from agentroster.registry.origins import note_model
 from agentroster.registry.spans import bracket
 from agentroster.registry.streams import Stream
 from agentroster.scopes import changes
@@ -64,7 +65,9 @@ class View:
         if instance is NOTHING:
             question, scope, build = self._use(ref)
             with traced(scope, "lookup", question):
-                return self._checked(fetch(question, scope, build), expected, ref)
+                instance = fetch(question, scope, build)
+        if self.kind == "model":
+            self._note_model(ref, instance)
         return instance if expected is None else self._checked(instance, expected, ref)
 
     @overload
@@ -78,7 +81,9 @@ class View:
         if instance is NOTHING:
             question, scope, build = self._use(ref)
             with traced(scope, "lookup", question):
-                return self._checked(await afetch(question, scope, build), expected, ref)
+                instance = await afetch(question, scope, build)
+        if self.kind == "model":
+            self._note_model(ref, instance)
         return instance if expected is None else self._checked(instance, expected, ref)
 
     def __getitem__(self, ref: str) -> Any:
@@ -173,6 +178,11 @@ class View:
     def _use(self, ref: str) -> tuple[str, Scope, Build | None]:
         question = self._question(ref)
         return question, *locate_use(self._registry._app, self._registry._bound, question)
+
+    def _note_model(self, ref: str, model: Any) -> None:
+        question, scope, _ = self._use(ref)
+        if definition := scope.last_table().answer(question).definition:
+            note_model(definition, model)
 
     def _checked(self, instance: Any, expected: Any, ref: str) -> Any:
         cls = expected if expected is None or isinstance(expected, _CLASSES) else get_origin(expected) or expected

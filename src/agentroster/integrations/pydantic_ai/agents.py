@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
 from dependency_injector import providers
-from pydantic_ai import Agent, AgentRunResult
+from pydantic_ai import Agent, AgentRunResult, RunContext
 from pydantic_ai.toolsets import FunctionToolset
 
-from agentroster.components.descriptors import ComponentDescriptor, ComponentOptions, check_options
+from agentroster import AgentModelPolicy, Component, ComponentDescriptor, Registry
+from agentroster.adapters import ModelGate, Send, native_id, parse_names
+from agentroster.components.descriptors import ComponentOptions, check_options
 from agentroster.components.frozen import freeze_strings
-from agentroster.components.policies import AgentModelPolicy
 from agentroster.errors import InvalidDefinition, TypeMismatch
-from agentroster.integrations.pydantic_ai.capability import RegistryCapability
+from agentroster.integrations.pydantic_ai.capability import InRun
+from agentroster.integrations.pydantic_ai.requests import text_of
 from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
-from agentroster.integrations.tools import native_id, parse_names
-from agentroster.providers.sources import Component
-from agentroster.registry.registry import Registry
 from agentroster.sources.manifests import AgentManifest
 
 
@@ -42,13 +41,32 @@ class AdaptedAgent:
     mcp_servers: Mapping[str, Any] | None = field(default=None, repr=False)
 
     async def ainvoke(self, input: Any = None) -> AgentRunResult[Any]:
-        if isinstance(input, Mapping):
-            raise TypeMismatch("a Pydantic AI agent takes a prompt. For the other arguments of run(), pass a Prompt")
-        given = dict(input.keywords) if isinstance(input, Prompt) else {"user_prompt": input}
+        return await self._run(_keywords(input))
+
+    async def stream_to(self, input: Any, send: Send) -> AgentRunResult[Any]:
+        """The items are Pydantic AI's events. An `event_stream_handler` of the agent's own still gets them all."""
+        given = _keywords(input)
+        own_handler = given.get("event_stream_handler") or self.agent.event_stream_handler
+
+        async def relayed(events: AsyncIterable[Any]) -> AsyncGenerator[Any]:
+            async for event in events:
+                await send(event, text_of(event))
+                yield event
+
+        async def handler(ctx: RunContext[Any], events: AsyncIterable[Any]) -> None:
+            async with aclosing(relayed(events)) as relay:
+                if own_handler:
+                    await own_handler(ctx, relay)
+                async for _ in relay:
+                    pass
+
+        return await self._run({**given, "event_stream_handler": handler})
+
+    async def _run(self, given: dict[str, Any]) -> AgentRunResult[Any]:
         policy = self.policy or (None if self.agent.model else AgentModelPolicy())
-        follow = RegistryCapability(
-            self.registry, policy, override=given.pop("model", None), previous=given.pop("previous", None)
-        )
+        override = given.pop("model", None)
+        gate = ModelGate(self.registry, policy, override=override, previous=given.pop("previous", None))
+        follow = InRun(self.registry, gate, chooses=policy is not None or override is not None)
         given["capabilities"] = [*given.get("capabilities", ()), follow]
         given.setdefault("deps", self.deps)
         async with AsyncExitStack() as stack:
@@ -57,9 +75,17 @@ class AdaptedAgent:
                 from agentroster.integrations.mcp import manifest_tools  # an extra of its own
 
                 tools += await stack.enter_async_context(manifest_tools(self.registry, self.mcp_servers))
-            given["toolsets"] = [*given.get("toolsets", ()), RegistryToolset(self.registry, tools)]
-            result: AgentRunResult[Any] = await self.agent.run(**given)
+            if tools:
+                given["toolsets"] = [*given.get("toolsets", ()), RegistryToolset(self.registry, tools)]
+            with gate.as_parent():
+                result: AgentRunResult[Any] = await self.agent.run(**given)
         return result
+
+
+def _keywords(input: Any) -> dict[str, Any]:
+    if isinstance(input, Mapping):
+        raise TypeMismatch("a Pydantic AI agent takes a prompt. For the other arguments of run(), pass a Prompt")
+    return dict(input.keywords) if isinstance(input, Prompt) else {"user_prompt": input}
 
 
 def adapt(
@@ -71,7 +97,7 @@ def adapt(
     asked = freeze_strings("tools", options.get("tools", ()))
     parse_names(asked)
     policy = check_options(options).get("model_policy")
-    described: dict[str, Any] = {"models": policy.words() if policy else None, "tools": asked}
+    described: dict[str, Any] = {"models": policy.words() if policy else None, "tools": asked, "offers": asked}
     if isinstance(agent, Agent):
         own = (name for each in agent.toolsets if isinstance(each, FunctionToolset) for name in each.tools)
         described |= {"description": agent.description, "tools": (*asked, *(native_id(name).ref for name in own))}

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NoReturn
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, NoReturn, cast
 
-from pydantic_ai import RetryModelRequest, RunContext
+from pydantic_ai import ModelRetry, RetryModelRequest, RunContext
+from pydantic_ai._utils import strip_markdown_fences
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.toolsets import AbstractToolset
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.output import OutputContext
+from pydantic_ai.settings import ModelSettings, merge_model_settings
+from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
+from pydantic_core import from_json
 
-from agentroster.components.policies import AgentModelPolicy
+from agentroster import AgentModelPolicy, Registry, ResolvedModel
+from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits
 from agentroster.errors import ScopeError
-from agentroster.integrations.pydantic_ai.models import Chooser
-from agentroster.integrations.pydantic_ai.requests import Reported
-from agentroster.integrations.pydantic_ai.toolsets import CALLER, Gate
-from agentroster.models.resolver import ResolvedModel
-from agentroster.providers.arguments import check_type
-from agentroster.registry.registry import Registry
+from agentroster.integrations.pydantic_ai.models import as_model, parts_of
+from agentroster.integrations.pydantic_ai.requests import GatedModel
+from agentroster.integrations.pydantic_ai.toolsets import GatedToolset
 
 
 @dataclass
 class RegistryCapability(AbstractCapability[Any]):
-    """Chooses the model by `policy`, gates the agent's own tools, and reports. One instance serves every tenant.
+    """Chooses the model by `policy`, and gates its requests and the agent's own tools. One serves every tenant.
 
     `policy` may be an agent's name. Without one, and without an `override`, the agent keeps its own model.
     """
@@ -40,37 +44,118 @@ class RegistryCapability(AbstractCapability[Any]):
 
     def get_model(self) -> Model | None:
         # A run needs some model before `for_run`, whose result makes the real choice.
-        return None if self.policy is None and self.override is None else FunctionModel(_not_chosen)
+        return _NOT_CHOSEN if self._chooses else None
 
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
-        root, caller = self.registry.config.root_run_id, CALLER.get()
-        parent = caller.current.record if caller and caller.current and caller.root_run_id == root else None
-        return _InRun(Chooser(self.registry, self.policy, self.override, self.previous, parent, root))
+        gate = ModelGate(self.registry, self.policy, override=self.override, previous=self.previous)
+        return InRun(self.registry, gate, self._chooses)
+
+    @property
+    def _chooses(self) -> bool:
+        return self.policy is not None or self.override is not None
 
 
 @dataclass
-class _InRun(AbstractCapability[Any]):
-    chooser: Chooser
+class InRun(AbstractCapability[Any]):
+    """What one run of an agent has."""
+
+    registry: Registry
+    gate: ModelGate
+    chooses: bool
+    chosen: Model | None = field(default=None, init=False)
+    raw_output: Any = field(default=None, init=False)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")  # so that it sees the very model that serves
 
     def get_model(self) -> Any:
-        return None if self.chooser.policy is None and self.chooser.override is None else self.chooser.select
+        return self._select if self.chooses else None
 
-    def get_wrapper_model(self, model: Model) -> Model:
-        return Reported(self.chooser.registry, self.chooser.identify(model))
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        # Here, and not in the wrapper, since Pydantic AI reads the timeouts before it calls that.
+        choice = self._choice_in(request_context.model)
+        if choice is None or not choice.defaults:
+            return request_context
+        settings = merge_model_settings(cast("ModelSettings", choice.defaults), request_context.model_settings)
+        return replace(request_context, model_settings=settings)
 
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return Gate(toolset, self.chooser.registry, self.chooser)
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        parts = list(parts_of(model))
+        if any(isinstance(part, GatedModel) for part in parts):  # the agent has a second `RegistryCapability`
+            return None
+        if model is self.chosen and self.gate.chosen:
+            self.gate.check_parts(parts)
+            choice = self.gate.chosen
+            if not isinstance(model, FunctionModel | TestModel):  # no catalog knows those
+                choice = choice.or_else(model.system, model.model_name)
+            return GatedModel(model, self.gate, choice)
+        return GatedModel(model, self.gate, self.gate.identify(model, model.system, model.model_name, parts=parts))
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        inner = toolset
+        while isinstance(inner, WrapperToolset):
+            if isinstance(inner, GatedToolset):
+                return None
+            inner = inner.wrapped
+        return GatedToolset(toolset, self.registry, self.gate)
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
     ) -> NoReturn:
-        if isinstance(error, ModelAPIError) and (model := await self.chooser.after_failure(request_context.model)):
-            raise RetryModelRequest(model)
-        raise error
+        is_providers = isinstance(error, ModelAPIError | FallbackExceptionGroup)
+        if is_providers and self._choice_in(request_context.model) and (choice := await self.gate.fall_back()):
+            self.chosen = as_model(choice)
+            raise RetryModelRequest(self.chosen)
+        raise self.gate.refusal or error
+
+    async def before_output_validate(self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any) -> Any:
+        self.raw_output = output
+        return output
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: Callable[..., Awaitable[Any]],
+    ) -> Any:
+        if (name := _function_name(output_context, output, self.raw_output)) is None:
+            return await handler(output)
+        if not permits(self.registry, name):
+            raise ModelRetry(f"{name} is not available.")
+        with self.gate.as_parent():
+            if isinstance(output, dict):
+                return await invoke_native(self.registry, name, output, handler)
+            return await invoke_native(self.registry, name, {"value": output}, lambda given: handler(given["value"]))
+
+    async def _select(self, ctx: object) -> Model:
+        self.chosen = self.chosen or as_model(await self.gate.choose())
+        return self.chosen
+
+    def _choice_in(self, model: Model) -> ModelChoice | None:
+        return self.gate.chosen if any(part is self.chosen for part in parts_of(model)) else None
+
+
+def _function_name(context: OutputContext, output: Any, raw: Any) -> str | None:
+    """An output function goes by the name of its `ToolOutput`, or else by its own."""
+    if not context.has_function:
+        return None
+    if context.tool_def and not context.tool_def.name.startswith("final_result"):
+        return context.tool_def.name
+    if context.function_name:
+        return context.function_name
+    # Of several outputs without tools, only the model's own text says which one it chose.
+    if isinstance(raw, str):
+        raw = from_json(strip_markdown_fences(raw, allow_partial=True), allow_partial=True)
+    kind: str = raw["result"]["kind"]
+    return None if kind == type(output).__name__ else kind
 
 
 def _not_chosen(*_: object) -> NoReturn:
     raise ScopeError("RegistryCapability chooses a model only within an agent's run")
+
+
+_NOT_CHOSEN = FunctionModel(_not_chosen)

@@ -1,31 +1,38 @@
-"""A span for each request to a model, with its deltas, usage and cost."""
+"""Each request that a Pydantic AI model sends, through the gate."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+import copy
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
-from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
-from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestContext,
+    ModelRequestParameters,
+    StreamedResponse,
+)
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
 
-from agentroster.integrations.pydantic_ai.models import Choice
-from agentroster.registry.redaction import redaction_for
-from agentroster.registry.registry import Registry
-from agentroster.registry.spans import SpanBlock
-from agentroster.scopes.position import whereabouts
-
-_UNITS = ("cache_read_tokens", "cache_write_tokens", "input_audio_tokens", "output_audio_tokens")
+from agentroster.adapters import ModelCall, ModelChoice, ModelGate
+from agentroster.integrations.pydantic_ai.models import can_stream, parts_of
 
 
-class Reported(WrapperModel):
-    def __init__(self, registry: Registry, choice: Choice) -> None:
-        super().__init__(choice.model)
-        self._registry, self._choice = registry, choice
+class GatedModel(WrapperModel):
+    """A `FallbackModel` sends a request for each member that it tries, so there it is the members that are gated."""
+
+    def __init__(self, model: Model, gate: ModelGate, choice: ModelChoice) -> None:
+        super().__init__(model)
+        self._gate, self._choice = gate, choice
+        has_members = any(isinstance(part, FallbackModel) for part in parts_of(model))
+        self._with_gated_members = self._gate_members(model) if has_members else None
 
     async def request(
         self,
@@ -33,15 +40,19 @@ class Reported(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        request = messages, self._with_defaults(model_settings), model_request_parameters
-        async with self._span(messages) as span:
-            if self._registry._reporter.bus.heard["model.delta"] and _streams(self.wrapped):
-                async with self.wrapped.request_stream(*request) as stream:
-                    await self._report_deltas(stream)
-                response = stream.get()
-            else:
-                response = await self.wrapped.request(*request)
-            self._account(span, response)
+        request = messages, model_settings, model_request_parameters
+        if self._with_gated_members:
+            return await self._with_gated_members.request(*request)
+        async with self._call(*request) as call:
+            _report(call, response := await self.wrapped.request(*request))
+        return response
+
+    async def compact_messages(
+        self, request_context: ModelRequestContext, *, instructions: str | None = None
+    ) -> ModelResponse:
+        asked = request_context
+        async with self._call(asked.messages, asked.model_settings, asked.model_request_parameters) as call:
+            _report(call, response := await self.wrapped.compact_messages(asked, instructions=instructions))
         return response
 
     @asynccontextmanager
@@ -52,56 +63,99 @@ class Reported(WrapperModel):
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
-        request = messages, self._with_defaults(model_settings), model_request_parameters, run_context
-        async with self._span(messages) as span:
-            async with self.wrapped.request_stream(*request) as stream:
+        request = messages, model_settings, model_request_parameters
+        if self._with_gated_members:
+            async with self._with_gated_members.request_stream(*request, run_context) as stream:
                 yield stream
-            self._account(span, stream.get())
+        elif not can_stream(self.wrapped):
+            response = await self.request(*request)
+            yield CompletedStreamedResponse(
+                response, model_request_parameters=model_request_parameters, replay_events=True
+            )
+        else:
+            # Not `async with call`: Pydantic AI opens a stream inside one cancel scope, and closes it inside another.
+            call, opened, error = self._call(*request, streamed=True), None, None
+            await call.start()
+            try:
+                async with self.wrapped.request_stream(*request, run_context) as opened:
+                    # The hook that models implement. A proxy would miss what Pydantic AI sets on the stream itself.
+                    vars(opened)["_get_event_iterator"] = partial(_tapped, call, opened._get_event_iterator)
+                    yield opened
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                if opened is not None:
+                    del vars(opened)["_get_event_iterator"]
+                    _report(call, opened.get())
+                await call.end(error)
 
-    async def _report_deltas(self, stream: StreamedResponse) -> None:
-        """Text that may be the start of a credential waits for the next chunk, so that redaction sees it whole."""
-        scope, held = whereabouts(self._registry._app, self._registry._bound), ""
-        secrets = redaction_for(scope, scope.last_table()).secrets
-        async for event in stream:
-            held += _text_of(event) or ""
-            if held and not any(_ends_inside(held, secret) for secret in secrets):
-                await self._registry.aemit("model.delta", self._choice.id, {"delta": held})
-                held = ""
-        if held:
-            await self._registry.aemit("model.delta", self._choice.id, {"delta": held})
+    def _call(
+        self,
+        messages: list[ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+        *,
+        streamed: bool = False,
+    ) -> ModelCall:
+        request = ModelRequestContext(
+            model=self.wrapped, messages=messages, model_settings=settings, model_request_parameters=parameters
+        )
+        cap = (merge_model_settings(self.wrapped.settings, settings) or {}).get("max_tokens")
+        tools = parameters.function_tools, parameters.output_tools
+        return self._gate.request(
+            self._choice, request, prompt=messages, tools=tools, max_output_tokens=cap, streamed=streamed
+        )
 
-    def _with_defaults(self, settings: ModelSettings | None) -> ModelSettings | None:
-        return merge_model_settings(cast("ModelSettings | None", self._choice.defaults), settings)
-
-    def _span(self, messages: list[ModelMessage]) -> SpanBlock:
-        choice = self._choice
-        about = {"provider": choice.provider, "model_id": choice.model_id, "resolved_model": choice.record}
-        return self._registry.span(choice.id, {"input": messages, **about})
-
-    def _account(self, span: SpanBlock, response: ModelResponse) -> None:
-        choice, counted = self._choice, response.usage
-        usage: dict[str, Any] = {"input_tokens": counted.input_tokens, "output_tokens": counted.output_tokens}
-        usage |= {unit: count for unit in _UNITS if (count := getattr(counted, unit))}
-        # A server that reports no usage has not served for free.
-        cost = self._registry.catalog.cost(choice.provider, choice.model_id, **usage) if any(usage.values()) else None
-        span.payload.update(output=response.text, usage=usage, cost=cost, resolved_model=choice.record)
-
-
-def _ends_inside(text: str, secret: str) -> bool:
-    return any(text.endswith(secret[:size]) for size in range(1, min(len(secret), len(text) + 1)))
+    def _gate_members(self, model: Model) -> Model:
+        if not any(isinstance(part, FallbackModel) for part in parts_of(model)):
+            choice = self._choice
+            if model.model_name != choice.model_id:
+                choice = choice._replace(provider=model.system, model_id=model.model_name)
+            return GatedModel(model, self._gate, choice)
+        own: Any = copy.copy(model)
+        if isinstance(model, FallbackModel):
+            own.models = [self._gate_members(member) for member in model.models]
+        else:
+            own.wrapped = self._gate_members(own.wrapped)
+        return own  # type: ignore[no-any-return]
 
 
-def _streams(model: Model) -> bool:
-    if isinstance(model, WrapperModel):
-        return _streams(model.wrapped)
-    if isinstance(model, FunctionModel):
-        return model.stream_function is not None
-    return type(model).request_stream is not Model.request_stream
+async def _tapped(call: ModelCall, source: Callable[[], Any]) -> AsyncIterator[Any]:
+    events = source()
+    try:
+        while (event := await call.wait_for(anext(events, None))) is not None:
+            if text := text_of(event):
+                await call.adelta(text)
+            yield event
+    finally:
+        if hasattr(events, "aclose"):
+            await events.aclose()
 
 
-def _text_of(event: object) -> str | None:
-    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
-        return event.part.content
+def _report(call: ModelCall, response: ModelResponse) -> None:
+    counted = response.usage
+    usage = {unit: count for unit, count in vars(counted).items() if type(count) in (int, float) and count}
+    usage.pop("unmeasured_requests", None)
+    is_cut_off = response.state in ("incomplete", "interrupted")
+    if is_cut_off or not usage:
+        for part in response.parts:  # thoughts and arguments are output too
+            if not isinstance(part, TextPart):
+                call.count(str(getattr(part, "args", None) or getattr(part, "content", "")))
+    call.report(
+        {"input_tokens": 0, "output_tokens": 0, **usage},
+        response=response,
+        output=response.text,
+        model_id=response.model_name,
+        price_context=response.provider_details,
+        cost=counted.cost,
+        partial=is_cut_off,
+    )
+
+
+def text_of(event: object) -> str | None:
     if isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
         return event.delta.content_delta
+    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+        return event.part.content
     return None

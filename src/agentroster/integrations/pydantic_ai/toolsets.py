@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextvars import ContextVar
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Coroutine, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import ValidationError
-from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolDefinition
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, Tool, ToolDefinition
+from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema
 
-from agentroster.components.faults import word_faults
+from agentroster import Registry
+from agentroster.adapters import (
+    ModelGate,
+    OfferedTool,
+    call_tool,
+    check_type,
+    declare_pauses,
+    invoke_native,
+    offered_tools,
+    permits,
+)
 from agentroster.components.frozen import freeze_strings
-from agentroster.components.ids import ComponentId
+from agentroster.components.injected import mentions
 from agentroster.errors import ToolFailed
-from agentroster.integrations.pydantic_ai.models import Chooser
-from agentroster.integrations.tools import invoke_native, offered_tools, permits
-from agentroster.providers.arguments import check_type
-from agentroster.registry.registry import Registry
-from agentroster.registry.spans import PAUSES
+from agentroster.integrations.pydantic_ai.tools import CONTEXT, as_content
 
-CALLER: ContextVar[Chooser | None] = ContextVar("agentroster.pydantic_ai.caller", default=None)
-"""Inside a tool, the calling agent's choice of model, for sub-agents to inherit."""
-
-PAUSES.extend([ApprovalRequired, CallDeferred])
+declare_pauses(ApprovalRequired, CallDeferred)
 
 _REF = "agentroster_ref"
+_GRACE = 0.1
+"""The seconds that a tool which has timed out gets to clean up, before the agent goes on."""
 _AN_OBJECT = SchemaValidator(core_schema.dict_schema())  # `invoke` validates the rest
+
+
+@dataclass(kw_only=True)
+class _Offered(ToolsetTool[Any]):
+    offered: OfferedTool
 
 
 class RegistryToolset(AbstractToolset[Any]):
@@ -44,45 +53,76 @@ class RegistryToolset(AbstractToolset[Any]):
         return None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        return {
-            name: ToolsetTool(
-                toolset=self,
-                tool_def=ToolDefinition(
-                    name=name,
-                    description=tool.description,
-                    parameters_json_schema=tool.schema,
-                    metadata={_REF: tool.ref},
-                ),
-                max_retries=ctx.max_retries,
-                args_validator=_AN_OBJECT,
+        tools: dict[str, ToolsetTool[Any]] = {}
+        for name, tool in (await offered_tools(self._registry, self._names)).items():
+            shown = ToolDefinition(
+                name=name, description=tool.description, parameters_json_schema=tool.schema, metadata={_REF: tool.ref}
             )
-            for name, tool in (await offered_tools(self._registry, self._names)).items()
-        }
+            retries = ctx.max_retries
+            if isinstance(own := tool.original, Tool):
+                retries = retries if own.max_retries is None else own.max_retries
+                if (prepared := await own.prepare_tool_def(replace(ctx, tool_name=name))) is None:
+                    continue
+                shown = _as_registered(prepared, own, shown)
+            tools[name] = _Offered(
+                toolset=self, tool_def=shown, max_retries=retries, args_validator=_AN_OBJECT, offered=tool
+            )
+        return tools
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        id = ComponentId(_ref_of(tool) or name, "tool")
+        assert isinstance(tool, _Offered)
+        wanted = [each for each, annotation in tool.offered.injected.items() if mentions(annotation, "RunContext")]
+        injected = dict.fromkeys([CONTEXT, *wanted], ctx)
+        seconds = tool.tool_def.timeout or _tool_timeout(ctx)
+        calling = call_tool(self._registry, tool.offered.ref, tool_args, injected=injected)
         try:
-            return await self._registry.tools.invoke(id, tool_args)
+            return as_content(await (calling if seconds is None else _within(seconds, calling)))
         except ToolFailed as error:
             raise ModelRetry(str(error)) from None
-        except ValidationError as error:
-            if id.label not in error.title:  # the tool's own, which may quote data that is not for the model
-                raise RuntimeError(f"{id.label} raised a ValidationError for {error.title}") from error
-            raise ModelRetry(f"Invalid arguments. {word_faults(error.errors())}") from None
+
+
+async def _within(seconds: float, calling: Coroutine[Any, Any, Any]) -> Any:
+    """A sync tool's thread cannot be stopped. So, as Pydantic AI does, the agent goes on without waiting for it."""
+    task = asyncio.create_task(calling)
+    try:
+        await asyncio.wait([task], timeout=seconds)
+    except asyncio.CancelledError:
+        task.cancel()
+        await asyncio.wait([task])
+        raise
+    if task.done():
+        return task.result()
+    task.cancel()
+    await asyncio.wait([task], timeout=_GRACE)
+    raise ModelRetry(f"Timed out after {seconds} seconds.")
+
+
+def _as_registered(prepared: ToolDefinition, tool: Tool[Any], registered: ToolDefinition) -> ToolDefinition:
+    """A `Tool` keeps its own settings and what its `prepare` changed, under the registry's name."""
+    if prepared.description == tool.description:
+        prepared = replace(prepared, description=registered.description)
+    metadata = {**(prepared.metadata or {}), **(registered.metadata or {})}
+    return replace(prepared, name=registered.name, metadata=metadata)
+
+
+def _tool_timeout(ctx: RunContext[Any]) -> float | None:
+    """`Agent(tool_timeout=...)`, which is kept by its first toolset: that of its own functions."""
+    own = ctx.agent.toolsets[0] if ctx.agent else None
+    return own.timeout if isinstance(own, FunctionToolset) else None
 
 
 @dataclass
-class Gate(WrapperToolset[Any]):
+class GatedToolset(WrapperToolset[Any]):
     """Puts an agent's own tools under the scope's filters, fakes, middleware and events."""
 
     registry: Registry
-    chooser: Chooser
+    gate: ModelGate
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
-        return {name: tool for name, tool in tools.items() if _ref_of(tool) or permits(self.registry, name)}
+        return {name: tool for name, tool in tools.items() if _is_registered(tool) or permits(self.registry, name)}
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -90,12 +130,14 @@ class Gate(WrapperToolset[Any]):
         async def call(arguments: dict[str, Any]) -> Any:
             return await self.wrapped.call_tool(name, arguments, ctx, tool)
 
-        token = CALLER.set(self.chooser)
-        try:
-            return await (call(tool_args) if _ref_of(tool) else invoke_native(self.registry, name, tool_args, call))
-        finally:
-            CALLER.reset(token)
+        with self.gate.as_parent():
+            if _is_registered(tool):
+                return await call(tool_args)
+            try:
+                return await invoke_native(self.registry, name, tool_args, call)
+            except ToolFailed as error:
+                raise ModelRetry(str(error)) from None
 
 
-def _ref_of(tool: ToolsetTool[Any]) -> str | None:
-    return (tool.tool_def.metadata or {}).get(_REF)
+def _is_registered(tool: ToolsetTool[Any]) -> bool:
+    return _REF in (tool.tool_def.metadata or {})
