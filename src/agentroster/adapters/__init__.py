@@ -28,6 +28,7 @@ from agentroster.components.content import as_tool_result
 from agentroster.components.foreign import ForeignTool
 from agentroster.providers.arguments import check_type
 from agentroster.registry.batches import Batches
+from agentroster.registry.companions import Companion, accompany
 from agentroster.registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
 from agentroster.registry.model_calls import ModelCall, ModelChoice
 from agentroster.registry.spans import SpanBlock
@@ -36,6 +37,7 @@ from agentroster.registry.streams import Send, Streams
 __all__ = [
     "AnswerScrubber",
     "Batches",
+    "Companion",
     "ForeignTool",
     "LayerHandle",
     "ModelCall",
@@ -48,6 +50,7 @@ __all__ = [
     "Streams",
     "Unnamed",
     "access_digest",
+    "accompany",
     "as_tool_result",
     "at_run_end",
     "call_tool",

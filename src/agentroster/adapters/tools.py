@@ -98,7 +98,12 @@ async def _offer(registry: Registry, tool: ComponentDescriptor) -> OfferedTool:
 
 
 async def call_tool(
-    registry: Registry, ref: str, arguments: Mapping[str, Any], *, injected: Mapping[str, Any] = EMPTY
+    registry: Registry,
+    ref: str,
+    arguments: Mapping[str, Any],
+    *,
+    injected: Mapping[str, Any] = EMPTY,
+    call_id: str | None = None,
 ) -> Any:
     """Invoke a registered tool for a model. `ToolFailed` is the one error whose message should go back to it.
 
@@ -107,7 +112,7 @@ async def call_tool(
     """
     id = ComponentId(ref, "tool")
     try:
-        return await Invocation(id, arguments, injected=injected, collect=True).run(registry)
+        return await Invocation(id, arguments, injected=injected, collect=True, call_id=call_id).run(registry)
     except ValidationError as error:
         if id.label not in error.title:  # the tool's own, which may quote data that is not for the model
             raise RuntimeError(f"{id.label} raised a ValidationError for {error.title}") from error
@@ -128,10 +133,15 @@ def permits(registry: Registry, name: str) -> bool:
 
 
 async def invoke_native(
-    registry: Registry, name: str, arguments: dict[str, Any], call: Callable[[dict[str, Any]], Awaitable[Any]]
+    registry: Registry,
+    name: str,
+    arguments: dict[str, Any],
+    call: Callable[[dict[str, Any]], Awaitable[Any]],
+    *,
+    call_id: str | None = None,
 ) -> Any:
     """Call a framework's own tool as `invoke` would a registered one: with filters, fakes, middleware and events."""
-    return await Invocation(native_id(name), arguments, native=Native(call)).run(registry)
+    return await Invocation(native_id(name), arguments, native=Native(call), call_id=call_id).run(registry)
 
 
 def declare_pauses(*exceptions: type[BaseException]) -> None:

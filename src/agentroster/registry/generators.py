@@ -101,6 +101,8 @@ class _Around:
             await self._block.__aexit__(kind, error, traceback)
         else:
             self._handover.blocks.append(self._block)
+            if self._block._pair:
+                self._block._pair.leave()
             CURRENT.set(self._frame)
             SPAN.set(self._span)
 

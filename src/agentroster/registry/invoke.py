@@ -45,11 +45,13 @@ class Invocation:
         native: Native | None = None,
         injected: Mapping[str, Any] = EMPTY,
         collect: bool = False,
+        call_id: str | None = None,
         send: Send | None = None,
         options: Mapping[str, Any] = EMPTY,
     ) -> None:
         self._ref, self._input, self._native, self._injected = ref, input, native, injected
         self._collect, self._send, self._options = collect, send, options
+        self._started = {"input": input} if call_id is None else {"input": input, "call_id": call_id}
         self._handover = Handover()
 
     async def run(self, registry: Registry) -> Any:
@@ -98,7 +100,7 @@ class Invocation:
 
     async def _in_span(self, registry: Registry, scope: Scope) -> Any:
         id = self._declared.id
-        span = SpanBlock(registry._reporter, scope, id, {"input": self._input}, f"{id.kind}.", 1)
+        span = SpanBlock(registry._reporter, scope, id, self._started, f"{id.kind}.", 1)
         async with self._handover.around(span):
             span.payload["output"] = output = await self._through_middleware(scope)
         return output
@@ -106,7 +108,7 @@ class Invocation:
     async def _in_child_run(self, registry: Registry, scope: Scope) -> Any:
         id = self._declared.id
         block = RunBlock(registry._main, NOTHING, NOTHING, EMPTY, None)
-        block.agent = id, {"input": self._input}
+        block.agent = id, self._started
         caller = scope.run.agent if scope.run and id.kind == "agent" else None
         with bracket(scope, "agent.child", caller, {"child": id}) if caller else nullcontext():
             async with self._handover.around(block):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
@@ -96,7 +97,12 @@ class ModelCall:
             _prompt=(prompt, tools),
             _usage=lambda: self.usage,
         )
-        about = {"provider": choice.provider, "model_id": choice.model_id, "resolved_model": choice.record}
+        about: dict[str, Any] = {
+            "provider": choice.provider,
+            "model_id": choice.model_id,
+            "resolved_model": choice.record,
+        }
+        about |= {"streamed": streamed, "max_output_tokens": max_output_tokens}
         self._span = SpanBlock(self._reporter, scope, choice.id, {"input": prompt, **about}, "model.", calls)
         self._meter = Meter()
         self._admission: Admission | None = None
@@ -126,6 +132,8 @@ class ModelCall:
         cost: Decimal | None = None,
         partial: bool = False,
         cached: bool = False,
+        finish_reason: str | None = None,
+        response_id: str | None = None,
     ) -> None:
         """Say what the provider has answered so far. What is left out stays as it was last reported.
 
@@ -146,6 +154,9 @@ class ModelCall:
             meter.output = output
         if response is not None:
             self._response = response
+        for name, value in (("response", response), ("finish_reason", finish_reason), ("response_id", response_id)):
+            if value is not None:
+                self._span.payload[name] = value
 
     def count(self, text: str) -> None:
         """Note streamed output that is no answer, such as thoughts or a tool's arguments, for an estimate."""
@@ -162,12 +173,17 @@ class ModelCall:
         if blocked:
             await wait_for_room(blocked)
 
+    def current(self) -> AbstractContextManager[None]:
+        """Between `start` and `end`: make the span current for a block, so that an HTTP client's trace is inside it."""
+        return self._span.current()
+
     async def wait_for(self, step: Awaitable[T]) -> T:
-        """Between `start` and `end`: await a step, such as the next chunk, unless middleware gives up."""
-        if self._admission is None:
-            return await step
-        with self._watch_scope():
-            return await step
+        """Between `start` and `end`: await a step, such as a chunk, in the span. Middleware may give up on it."""
+        with self._span.current():
+            if self._admission is None:
+                return await step
+            with self._watch_scope():
+                return await step
         raise self._given_up()
 
     async def start(self) -> None:

@@ -10,6 +10,7 @@ from agentroster.components.ids import ComponentId
 from agentroster.errors import ListenerFailed
 from agentroster.events.bus import Blocked, wait_for_room
 from agentroster.events.payloads import failure
+from agentroster.registry.companions import OPENING, Companion
 from agentroster.registry.reporter import Reporter
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.spans import SPAN, Span, current_span
@@ -40,9 +41,22 @@ class Pair:
     ) -> None:
         self._reporter, self._scope, self._component, self._span = reporter, scope, component, span
         self._prefix = prefix
+        self._companions: list[Companion] = []
 
     def start(self, payload: Any, blocked: Blocked | None = None) -> None:
-        self.emit(self._prefix + "started", payload, blocked, opens=True)
+        token = OPENING.set(self._companions)
+        try:
+            self.emit(self._prefix + "started", payload, blocked, opens=True)
+        finally:
+            OPENING.reset(token)
+
+    def enter(self) -> None:
+        for companion in self._companions:
+            companion.enter()
+
+    def leave(self) -> None:
+        for companion in reversed(self._companions):
+            companion.leave()
 
     def end(
         self,
@@ -52,6 +66,16 @@ class Pair:
         also: dict[str, Any] | None = None,
     ) -> None:
         """`payload` is that of a `completed` event, and `also` is added to that of a `failed` one."""
+        try:
+            self._report_end(error, payload, blocked, also)
+        finally:
+            self.leave()
+            while self._companions:
+                self._companions.pop().end()
+
+    def _report_end(
+        self, error: BaseException | None, payload: Any, blocked: Blocked | None, also: dict[str, Any] | None
+    ) -> None:
         if error is None:
             self.emit(self._prefix + "completed", payload, blocked)
         elif isinstance(error, tuple(PAUSES)):
@@ -121,12 +145,24 @@ class SpanBlock:
             if blocked:
                 await wait_for_room(blocked)
 
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Step into the open span for a block, from any context."""
+        token = SPAN.set(self._span)
+        self._pair.enter()
+        try:
+            yield
+        finally:
+            self._pair.leave()
+            SPAN.reset(token)
+
     def _begin(self, blocked: Blocked | None) -> None:
         self._outer = SPAN.get()
         SPAN.set(self._span)
         self._pair.start(self._started, blocked)
 
     def _step_out(self) -> None:
+        self._pair.leave()
         if SPAN.get() is self._span:
             SPAN.set(self._outer)  # not `reset`, which raises if the block ends in another context
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,9 @@ class GatedModel(WrapperModel):
             call, opened, error = self._call(*request, streamed=True), None, None
             await call.start()
             try:
-                async with self.wrapped.request_stream(*request, run_context) as opened:
+                async with AsyncExitStack() as stack:
+                    with call.current():
+                        opened = await stack.enter_async_context(self.wrapped.request_stream(*request, run_context))
                     # The hook that models implement. A proxy would miss what Pydantic AI sets on the stream itself.
                     vars(opened)["_get_event_iterator"] = partial(_tapped, call, opened._get_event_iterator)
                     yield opened
@@ -150,6 +152,8 @@ def _report(call: ModelCall, response: ModelResponse) -> None:
         price_context=response.provider_details,
         cost=counted.cost,
         partial=is_cut_off,
+        finish_reason=response.finish_reason,
+        response_id=response.provider_response_id,
     )
 
 

@@ -76,7 +76,7 @@ class RegistryToolset(AbstractToolset[Any]):
         wanted = [each for each, annotation in tool.offered.injected.items() if mentions(annotation, "RunContext")]
         injected = dict.fromkeys([CONTEXT, *wanted], ctx)
         seconds = tool.tool_def.timeout or _tool_timeout(ctx)
-        calling = call_tool(self._registry, tool.offered.ref, tool_args, injected=injected)
+        calling = call_tool(self._registry, tool.offered.ref, tool_args, injected=injected, call_id=ctx.tool_call_id)
         try:
             return as_content(await (calling if seconds is None else _within(seconds, calling)))
         except ToolFailed as error:
@@ -134,7 +134,7 @@ class GatedToolset(WrapperToolset[Any]):
             if _is_registered(tool):
                 return await call(tool_args)
             try:
-                return await invoke_native(self.registry, name, tool_args, call)
+                return await invoke_native(self.registry, name, tool_args, call, call_id=ctx.tool_call_id)
             except ToolFailed as error:
                 raise ModelRetry(str(error)) from None
 
