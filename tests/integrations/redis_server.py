@@ -30,6 +30,7 @@ class Server:
 
     def start(self):
         options = {"bind": "127.0.0.1", "port": self.port, "save": "", "dir": self._folder, "requirepass": PASSWORD}
+        options |= {"masterauth": PASSWORD, "repl-diskless-sync-delay": 0}
         arguments = [part for key, value in options.items() for part in (f"--{key}", str(value))]
         self.process = subprocess.Popen(["redis-server", *arguments], stdout=subprocess.DEVNULL)
         until(self._answers)
@@ -84,10 +85,10 @@ def ids(page):
     return [entry.event.id for entry in page.entries]
 
 
-async def fill(log, *numbers):
+async def fill(log, *numbers, **fields):
     """Append, and wait until the last can be read."""
     for number in numbers:
-        log.append(event(number))
+        log.append(event(number, **fields))
     with anyio.fail_after(PATIENCE):
         while True:
             try:

@@ -1,5 +1,7 @@
 """What every event log does."""
 
+import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -9,6 +11,7 @@ import pytest
 from agentroster.errors import InvalidDefinition
 from agentroster.events.log import MemoryLog
 from agentroster.integrations.redis import RedisLog
+from agentroster.web.mirror import Mirror
 from tests.integrations.redis_server import PATIENCE, event, fill, ids, running
 
 pytestmark = pytest.mark.anyio
@@ -66,6 +69,67 @@ async def test_there_is_a_gap_exactly_when_an_unread_event_was_trimmed(new_log):
     assert [page.gap for page in pages] == [False, True, True, False]
     assert not (await log.read(pages[1].cursor)).gap
     assert log.dropped == 0
+
+
+async def test_a_busy_tenant_pushes_out_only_its_own_events(new_log):
+    log = new_log(max_events=20)
+    await fill(log, "q1", "q2", tenant="quiet")
+    await fill(log, "app")
+    await fill(log, *range(500), tenant='no"isy')
+    page = await log.read()
+    assert (ids(page), page.gap) == (["q1", "q2", "app", *map(str, range(483, 500))], False)
+
+
+async def test_reading_goes_on_across_a_hole_and_the_log_knows_whose_it_is(new_log):
+    log = new_log(max_events=5)
+    await fill(log, "q1", tenant="quiet")
+    cursor = await log.head()
+    await fill(log, 1, 2, tenant="noisy")
+    await fill(log, "q2", tenant="quiet")
+    await fill(log, 3, 4, 5, tenant="noisy")
+    page, trimmed = await log.read(cursor, limit=2), await log.trimmed()
+    assert (ids(page), page.gap) == (["q2", "3"], True)
+    assert [trimmed.concerns(tenant, cursor, page) for tenant in ("quiet", "new", "noisy")] == [False, False, True]
+    rest = await log.read(page.cursor)
+    assert (ids(rest), rest.gap) == (["4", "5"], False)
+    assert trimmed.concerns("quiet", "nonsense", await log.read("nonsense"))
+
+
+async def test_with_more_tenants_than_room_the_oldest_events_go(new_log):
+    log = new_log(max_events=10)
+    for number in range(100):
+        log.append(event(number, tenant=f"t{number}"))
+    await fill(log, "last", tenant="t99")
+    assert ids(await log.read()) == [*map(str, range(91, 100)), "last"]
+    assert (await log.trimmed()).by_tenant == {}
+
+
+async def test_the_newest_events_stay_even_if_every_tenants_share_is_small(new_log):
+    log = new_log(max_events=100)
+    for number in range(100):
+        log.append(event(f"old{number}", tenant=f"t{number}"))
+    await fill(log, *range(10), tenant="new")
+    assert ids(await log.read())[-10:] == [str(number) for number in range(10)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_under_any_traffic_shares_are_fair_and_a_mirror_holds_what_the_log_does(new_log, seed, monkeypatch):
+    monkeypatch.setattr("agentroster.web.mirror._BATCH", 7)
+    log, choose, sent = new_log(max_events=30), random.Random(seed), {}
+    mirror, count = Mirror(log), 0
+    for _ in range(40):
+        tenant, numbers = choose.choice("aaabbcd"), range(count, count := count + choose.choice([1, 1, 3, 40]))
+        run = {"run_id": tenant, "root_run_id": tenant, "span_id": tenant}
+        await fill(log, *numbers, tenant=tenant, run=run)
+        sent.setdefault(tenant, []).extend(map(str, numbers))
+        entries = (await log.read()).entries
+        assert len(entries) == min(count, 30)
+        for tenant, held in Counter(entry.event.tenant for entry in entries).items():
+            assert [entry.event.id for entry in entries if entry.event.tenant == tenant] == sent[tenant][-held:]
+            assert held >= min(len(sent[tenant]), 27 // len(sent))
+        assert {cursor: each for events in (await mirror.runs()).values() for cursor, each in events.items()} == dict(
+            entries
+        )
 
 
 async def test_a_cursor_that_is_not_this_logs_is_a_gap(new_log):

@@ -1,4 +1,5 @@
 import gc
+import json
 import logging
 import os
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import threading
 import traceback
 import weakref
+from pathlib import Path
 
 import anyio
 import pytest
@@ -223,6 +225,81 @@ def test_killing_redis_under_load_fails_no_run_and_every_event_is_delivered_or_c
     assert len(delivered) + log.dropped == len(emitted)
     once = set(delivered)
     assert delivered == [id for id in emitted if id in once]
+
+
+def restore(server, version):
+    """Put a sample log into Redis."""
+    sample = json.loads((Path(__file__).parents[1] / f"samples/redis_log_v{version}.json").read_bytes())
+    for key, typed in sample["keys"].items():
+        for id, fields in typed.get("stream", {}).items():
+            server.client.xadd(key, fields, id)
+        for kind, store in {"string": server.client.set, "zset": server.client.zadd}.items():
+            if kind in typed:
+                store(key, typed[kind])
+        if "hash" in typed:
+            server.client.hset(key, mapping=typed["hash"])
+    return sample
+
+
+@pytest.mark.parametrize("version", [1, 2])
+async def test_a_stored_log_opens_whole_keeps_its_cursors_and_is_then_trimmed_fairly(server, version):
+    sample = restore(server, version)
+    written = [json.loads(fields["event"]) for fields in sample["keys"]["agentroster:events"]["stream"].values()]
+    with RedisLog(server.url, max_events=8, max_age=1e9) as log:
+        entries = (await log.read()).entries
+        assert [entry.event.model_dump(mode="json") for entry in entries] == written
+        assert [entry.cursor for entry in entries] == sample["cursors"]
+        assert await log.read(sample["cursors"][-3]) == (entries[-2:], sample["cursors"][-1], False)
+        await fill(log, *range(20), tenant="acme")
+        others = [entry for entry in entries if entry.event.tenant != "acme"]
+        assert (await log.read()).entries[: len(others)] == others
+        assert {entry.event.tenant for entry in others} == {"zoë", None}
+    assert (len(stored(server)), server.client.hget("agentroster:events:state", "version")) == (8, b"2")
+
+
+async def test_a_worker_of_the_first_version_can_write_to_the_same_log(server):
+    with RedisLog(server.url, max_events=6) as log:
+        await fill(log, 1, 2, 3, tenant="gone")
+        for number in range(4, 10):  # as that version writes, trimming the oldest
+            previous = (await log.head()).partition("-")[2]
+            fields = {"previous": previous, "event": event(number, tenant="old").model_dump_json()}
+            server.client.xadd("agentroster:events", fields, maxlen=6, approximate=False)
+        await fill(log, *range(10, 20), tenant="new")
+        assert [entry.event.tenant for entry in (await log.read()).entries] == ["old"] * 3 + ["new"] * 3
+    assert server.client.zrange("agentroster:events:shares", 0, -1, withscores=True) == [(b'"new"', 3), (b'"old"', 3)]
+
+
+async def test_a_log_of_a_later_version_is_left_alone(server):
+    server.client.hset("agentroster:events:state", "version", 3)
+    with RedisLog(server.url, close_timeout=0.1) as log:
+        log.append(event(1))
+        with pytest.raises(LogUnavailable):
+            await log.read()
+    assert (server.client.keys(), log.dropped) == ([b"agentroster:events:state"], 1)
+
+
+async def test_tenants_that_have_left_the_log_leave_nothing_in_redis(server):
+    with RedisLog(server.url, max_events=10) as log:
+        for number in range(600):
+            log.append(event(number, tenant=f"t{number // 6}"))
+        await fill(log, "last")
+    for part in ("index", "shares", "oldest"):
+        assert 0 < server.client.zcard(f"agentroster:events:{part}") <= 10
+        assert server.client.ttl(f"agentroster:events:{part}") > 0
+    assert server.client.hlen("agentroster:events:trimmed") <= 10
+
+
+def test_while_redis_is_down_a_busy_tenant_drops_its_own_events_and_that_is_logged(server, caplog):
+    server.kill()
+    with RedisLog(server.url, buffer=10) as log:
+        log.append(event("in hand"))
+        until(lambda: "will be retried" in caplog.text)
+        log.append(event("quiet", tenant="quiet"))
+        for number in range(100):
+            log.append(event(number, tenant="noisy"))
+        server.start()
+    assert stored(server) == ["in hand", "quiet", *map(str, range(91, 100))]
+    assert caplog.text.count("dropped an event, as its buffer of 10 is full") == 2
 
 
 async def test_a_password_is_never_shown(server, caplog):

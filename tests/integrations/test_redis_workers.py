@@ -102,7 +102,11 @@ def test_a_client_that_retention_has_passed_is_told_of_the_gap(workers):
     later = [invoke(one) for _ in range(9)]
     with stream(two, last_id) as live:
         assert next(live)["event"] == "gap"
-        assert take(live, 50)[0] == of(*later)[-50:]
+        left = []
+        while of(later[-1])[-1] not in left:
+            left += take(live, 1)[0]
+    assert 25 <= len(left) <= 50  # the other tenant keeps its share
+    assert left == of(*later)[-len(left) :]
 
 
 def test_a_run_continued_on_another_worker_is_in_the_same_tree(workers):

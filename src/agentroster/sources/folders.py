@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from agentroster.components.ids import ComponentId
 from agentroster.components.settings import did_you_mean
+from agentroster.forks import repair_after_fork
 from agentroster.registry.batches import Batches
 from agentroster.registry.registry import Registry
 from agentroster.sources.agents import Builder, agent_source, known_tool_source
@@ -57,7 +58,8 @@ class AgentFolder:
         self._known = {ComponentId(name, "tool"): location for name, location in (known_tools or {}).items()}
         self._scanned: dict[Path, Scanned] = {}
         self._live: dict[str, _Live] = {}
-        self._lock = threading.RLock()
+        self._renew_lock()
+        repair_after_fork(self, AgentFolder._renew_lock)
 
     def refresh(self) -> FolderReport:
         """Read the directory, and apply all that has changed at once. It runs no folder's code."""
@@ -85,6 +87,9 @@ class AgentFolder:
         if self._is_default:
             self.path.mkdir(parents=True, exist_ok=True)
         return Watcher(self.path, self.refresh, on_refresh)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def _choose(self) -> tuple[dict[str, _Live], list[Problem]]:
         """For each folder its current version or, if that has a problem, its last good one."""

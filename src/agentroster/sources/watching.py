@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Self
 
 import watchfiles
 
-from agentroster.events.failures import log_failure, logger
+from agentroster.events.failures import ThrottledLog, log_failure, logger
+from agentroster.forks import repair_after_fork
 from agentroster.sources.problems import BadFile
 
 if TYPE_CHECKING:
@@ -24,13 +25,14 @@ class Watcher:
         if not path.is_dir():
             raise BadFile.at(path, None, "there is no such directory to watch")
         self._path, self._refresh, self._on_refresh = path, refresh, on_refresh
-        self._stop, self._ready = threading.Event(), threading.Event()
+        self._log = ThrottledLog()
         self._failure: Exception | None = None
-        self._thread = threading.Thread(target=self._watch, name="agentroster-watch", daemon=True)
-        self._thread.start()
+        self._has_refreshed = False
+        self._start()
         self._ready.wait()
         if self._failure:
             raise self._failure
+        repair_after_fork(self, Watcher._after_fork)
 
     def __enter__(self) -> Self:
         return self
@@ -42,6 +44,17 @@ class Watcher:
         self._stop.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
+        self._log.flush()
+
+    def _start(self) -> None:
+        self._stop, self._ready = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="agentroster-watch", daemon=True)
+        self._thread.start()
+
+    def _after_fork(self) -> None:
+        """The child gets a thread of its own, whose first refresh finds what has changed in between."""
+        if not self._stop.is_set():
+            self._start()
 
     def _watch(self) -> None:
         changes = watchfiles.watch(
@@ -51,6 +64,7 @@ class Watcher:
             for changed in changes:
                 if changed or not self._ready.is_set():
                     self._refresh_once()
+                    self._has_refreshed = True
                     self._ready.set()
         except Exception as error:
             self._failure = error
@@ -66,6 +80,6 @@ class Watcher:
             if self._on_refresh:
                 self._on_refresh(report)
         except Exception as error:
-            if not self._ready.is_set():
+            if not self._has_refreshed:
                 raise
-            log_failure(f"refreshing {self._path}", error)
+            self._log.failure(f"refreshing {self._path}", error)

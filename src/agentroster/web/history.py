@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, dropwhile, islice
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
@@ -16,10 +16,12 @@ from agentroster.events.kinds import is_bookkeeping
 from agentroster.events.tree import RunTree
 from agentroster.events.views import Usage
 from agentroster.web.access import Access, Caller, Served
-from agentroster.web.mirror import Mirror
+from agentroster.web.mirror import Runs
 from agentroster.web.paging import Limit, Paged, first
 
 routes = APIRouter()
+
+_Root = tuple[str, list[RegistryEvent]]
 
 
 class Run(BaseModel):
@@ -41,13 +43,13 @@ class Run(BaseModel):
 @routes.get("/runs")
 async def runs(service: Served, caller: Caller, before: str | None = None, limit: Limit = 50) -> Paged[Run]:
     """The newest first."""
-    return _page(await _by_root(service.mirror, caller, lambda run: True), before, limit)
+    return _page(_by_root(await service.mirror.runs(), caller, lambda run: True), before, limit)
 
 
 @routes.get("/threads/{id:path}/runs")
 async def thread(service: Served, caller: Caller, id: str, before: str | None = None, limit: Limit = 50) -> Paged[Run]:
     """The newest first."""
-    return _page(await _by_root(service.mirror, caller, lambda run: run.thread_id == id), before, limit)
+    return _page(_by_root(await service.mirror.runs(), caller, lambda run: run.thread_id == id), before, limit)
 
 
 @routes.get("/runs/{id}/events")
@@ -55,7 +57,8 @@ async def events(
     service: Served, caller: Caller, id: str, after: str | None = None, limit: Limit = 500
 ) -> Paged[RegistryEvent]:
     """Those of a run and of the runs inside it, the oldest first."""
-    roots = await _by_root(service.mirror, caller, lambda run: id in (run.run_id, run.root_run_id))
+    held = await service.mirror.runs()
+    roots = dict(_by_root(held, caller, lambda run: id in (run.run_id, run.root_run_id)))
     found = list(EventFilter(run_id=id, min_level="trace").select(chain(*roots.values())))
     if not found:
         raise HTTPException(404, "no such run")
@@ -64,20 +67,19 @@ async def events(
     return first(found[start:], limit, lambda event: event.id)
 
 
-async def _by_root(mirror: Mirror, caller: Access, wanted: Callable[[RunInfo], bool]) -> dict[str, list[RegistryEvent]]:
-    """The caller's events, for each root run that has a wanted one."""
-    roots: dict[str, list[RegistryEvent]] = {}
-    for event in await mirror.events():
-        if event.run and caller.sees(event):
-            roots.setdefault(event.run.root_run_id, []).append(event)
-    return {id: events for id, events in roots.items() if any(e.run and wanted(e.run) for e in events)}
+def _by_root(held: Runs, caller: Access, wanted: Callable[[RunInfo], bool]) -> Iterator[_Root]:
+    """The caller's events, for each root run that has a wanted one, the newest first."""
+    for id, events in reversed(held.items()):
+        seen = [event for event in events.values() if caller.sees(event)]
+        if any(event.run and wanted(event.run) for event in seen):
+            yield id, seen
 
 
-def _page(roots: dict[str, list[RegistryEvent]], before: str | None, limit: int) -> Paged[Run]:
-    ids = [id for id, events in reversed(roots.items()) if not all(is_bookkeeping(e.kind) for e in events)]
+def _page(roots: Iterator[_Root], before: str | None, limit: int) -> Paged[Run]:
+    listed: Iterator[_Root] = (root for root in roots if not all(is_bookkeeping(event.kind) for event in root[1]))
     if before is not None:
-        ids = ids[ids.index(before) + 1 :] if before in ids else []
-    return first([_summary(id, roots[id]) for id in ids[: limit + 1]], limit, lambda run: run.run_id)
+        listed = islice(dropwhile(lambda root: root[0] != before, listed), 1, None)
+    return first([_summary(*root) for root in islice(listed, limit + 1)], limit, lambda run: run.run_id)
 
 
 def _summary(id: str, events: list[RegistryEvent]) -> Run:

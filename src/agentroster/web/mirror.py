@@ -1,35 +1,82 @@
-"""A copy of the log in this process, so that a request for history reads only what is new."""
+"""A copy of the log in this process, by root run, so that a request for history reads only what is new."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 from agentroster.events.envelope import RegistryEvent
-from agentroster.events.log import EventLog
+from agentroster.events.log import EventLog, FairLog, Trimmed
 
 _BATCH = 1000
 
+Runs = dict[str, dict[str, RegistryEvent]]
+"""By root run, the oldest first: its events, by cursor."""
+
 
 class Mirror:
+    """Requests share it without a lock. Each checks, after an `await`, whether another has done its work."""
+
     def __init__(self, log: EventLog) -> None:
         self._log = log
         self._events: OrderedDict[str, RegistryEvent] = OrderedDict()
+        self._tenants: dict[str | None, deque[str]] = {}
+        self._runs: Runs = {}
         self._cursor: str | None = None
+        self._is_complete = False  # whether it has reached the end of the log since it last started from the oldest
+        self._trims = 0
 
-    async def events(self) -> list[RegistryEvent]:
-        """All that the log holds now, the oldest first."""
+    async def runs(self) -> Runs:
+        """All that the log holds now. Read it before the next `await`."""
+        await self._add_new()
+        await self._drop_trimmed()
+        return self._runs
+
+    async def _add_new(self) -> None:
         while True:
             page = await self._log.read(asked := self._cursor, limit=_BATCH)
-            if asked != self._cursor:  # another request has got there first
+            if asked != self._cursor:
                 continue
-            if page.gap:
-                self._events.clear()
-            self._events.update(page.entries)
+            if page.gap and self._is_complete:  # the log may have lost what this holds
+                self._events, self._tenants, self._runs = OrderedDict(), {}, {}
+                self._cursor, self._is_complete = None, False
+                continue
+            for cursor, event in page.entries:
+                self._add(cursor, event)
             self._cursor = page.cursor
             if len(page.entries) < _BATCH:
-                break
-        known = next(reversed(self._events), None)  # what is added during the next read is not too old
-        oldest = (await self._log.read(limit=1)).entries
-        while known in self._events and not (oldest and next(iter(self._events)) == oldest[0].cursor):
-            self._events.popitem(last=False)
-        return list(self._events.values())
+                self._is_complete = True
+                return
+
+    async def _drop_trimmed(self) -> None:
+        trims, newest = self._trims, next(reversed(self._events), None)  # what is added meanwhile is not too old
+        oldest = [entry.cursor for entry in (await self._log.read(limit=1)).entries]
+        trimmed = await self._log.trimmed() if isinstance(self._log, FairLog) else None
+        if trims != self._trims:
+            return
+        self._trims += 1
+        while newest in self._events and (cursor := next(iter(self._events))) not in oldest:
+            self._drop_oldest_of(self._events[cursor].tenant)
+        if trimmed:
+            self._drop_by_tenant(trimmed)
+
+    def _drop_by_tenant(self, trimmed: Trimmed) -> None:
+        for tenant in trimmed.by_tenant:
+            while tenant in self._tenants and trimmed.includes(tenant, self._tenants[tenant][0]):
+                self._drop_oldest_of(tenant)
+
+    def _add(self, cursor: str, event: RegistryEvent) -> None:
+        if cursor in self._events:
+            return
+        self._events[cursor] = event
+        self._tenants.setdefault(event.tenant, deque()).append(cursor)
+        if event.run:
+            self._runs.setdefault(event.run.root_run_id, {})[cursor] = event
+
+    def _drop_oldest_of(self, tenant: str | None) -> None:
+        cursor = self._tenants[tenant].popleft()
+        if not self._tenants[tenant]:
+            del self._tenants[tenant]
+        if run := self._events.pop(cursor).run:
+            del self._runs[run.root_run_id][cursor]
+            if not self._runs[run.root_run_id]:
+                del self._runs[run.root_run_id]

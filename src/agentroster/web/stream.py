@@ -12,7 +12,8 @@ from sse_starlette import EventSourceResponse
 
 from agentroster.errors import LogUnavailable
 from agentroster.events.filters import EventFilter
-from agentroster.web.access import Caller, Served, identify
+from agentroster.events.log import EventLog, FairLog, Page
+from agentroster.web.access import Access, Caller, Served, identify
 
 routes = APIRouter()
 
@@ -48,6 +49,7 @@ async def stream(
         while True:
             try:
                 page = await service.log.read(cursor, wait=wait)
+                has_gap = await _has_gap(service.log, caller, cursor, page)
             except LogUnavailable:
                 await anyio.sleep(1)
                 continue
@@ -55,15 +57,23 @@ async def stream(
                 if not await still_allowed():
                     return
                 checked = anyio.current_time()
-            if page.gap:
+            if has_gap:
                 yield {"event": "gap", "data": "{}"}
             for id, event in page.entries:
                 if caller.sees(event) and wanted(event):
                     yield {"id": id, "data": event.model_dump_json()}
                     await anyio.sleep(0)  # so that it learns when the client has gone
-            if is_due or page.gap or not wait:  # not at each page, which would tell of other tenants' traffic
+            if is_due or has_gap or not wait:  # not at each page, which would tell of other tenants' traffic
                 yield {"event": "position", "id": page.cursor, "data": "{}"}
             cursor, wait = page.cursor, RECHECK
             await anyio.sleep(0)
 
     return EventSourceResponse(messages(), send_timeout=30)
+
+
+async def _has_gap(log: EventLog, caller: Access, after: str | None, page: Page) -> bool:
+    """What another tenant has lost is no gap for the caller."""
+    sees_every_tenant = caller.is_operator and caller.tenant is None
+    if not page.gap or after is None or sees_every_tenant or not isinstance(log, FairLog):
+        return page.gap
+    return (await log.trimmed()).concerns(caller.tenant, after, page)

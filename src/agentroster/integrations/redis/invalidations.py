@@ -10,12 +10,12 @@ from contextlib import ExitStack, contextmanager
 from threading import Condition, Thread
 
 from pydantic import BaseModel
-from redis import Redis
 
-from agentroster.integrations.redis.client import RETRY_AFTER, TIMEOUT, Outage, channel, connect, logger
+from agentroster import Registry
+from agentroster.adapters import check_type, on_invalidate
+from agentroster.forks import repair_after_fork
+from agentroster.integrations.redis.client import RETRY_AFTER, TIMEOUT, Client, Outage, logger
 from agentroster.integrations.redis.subscriber import Subscriber
-from agentroster.providers.arguments import check_type
-from agentroster.registry.registry import Registry
 
 _MAX_UNSENT = 1000
 
@@ -32,26 +32,48 @@ def share_invalidations(
 ) -> Iterator[None]:
     """Within the block, `registry.tenants.invalidate` reaches every worker that shares `url` and `name`.
 
-    Enter it in each worker, after any fork. Redis need not be up.
+    Redis need not be up. A process that is forked within the block is a worker too.
     """
     check_type("registry", registry, Registry)
-    client, tenants, sender = connect(url), registry._app.tenants, secrets.token_hex(8)
-    topic = channel(client, f"{name}:invalidations")
-
-    def heard(data: bytes | None) -> None:
-        for id in _stale(data, sender):
-            tenants.invalidate(id)
-
+    worker = _Worker(registry, Client(url), name)
     with ExitStack() as stack:
-        stack.callback(client.connection_pool.disconnect)
-        subscriber = Subscriber(client, topic, heard)
-        stack.callback(subscriber.close, TIMEOUT)
-        outbox = _Outbox(client, topic, sender)
-        stack.callback(outbox.close, close_timeout)
-        tenants.on_invalidate.append(outbox.add)
-        stack.callback(tenants.on_invalidate.remove, outbox.add)
-        subscriber.tried.wait(TIMEOUT)  # or subscribing would discard what the first requests load
+        stack.callback(worker.close, close_timeout)
+        stack.enter_context(on_invalidate(registry, worker.send))
+        worker.wait_for_subscription()  # or subscribing would discard what the first requests load
         yield
+
+
+class _Worker:
+    """This process's two threads: one that listens, and one that publishes."""
+
+    def __init__(self, registry: Registry, client: Client, name: str) -> None:
+        self._tenants, self._client = registry.tenants, client
+        self._channel = client.channel(f"{name}:invalidations")
+        self._closed = False
+        self._start()
+        repair_after_fork(self, _Worker._start)
+
+    def wait_for_subscription(self) -> None:
+        self._subscriber.tried.wait(TIMEOUT)
+
+    def send(self, id: str | None) -> None:
+        self._outbox.add(id)
+
+    def close(self, timeout: float) -> None:
+        self._closed = True
+        self._outbox.close(timeout)
+        self._subscriber.close(TIMEOUT)
+        self._client.close()
+
+    def _start(self) -> None:
+        if not self._closed:
+            self._sender = secrets.token_hex(8)
+            self._outbox = _Outbox(self._client, self._channel, self._sender)
+            self._subscriber = Subscriber(self._client, self._channel, self._heard)
+
+    def _heard(self, data: bytes | None) -> None:
+        for id in _stale(data, self._sender):
+            self._tenants.invalidate_here(id)
 
 
 def _stale(data: bytes | None, own: str) -> list[str | None]:
@@ -68,7 +90,7 @@ def _stale(data: bytes | None, own: str) -> list[str | None]:
 class _Outbox:
     """A thread that publishes invalidations, and keeps them until Redis has taken them."""
 
-    def __init__(self, client: Redis, channel: str, sender: str) -> None:
+    def __init__(self, client: Client, channel: str, sender: str) -> None:
         self._client, self._channel, self._sender = client, channel, sender
         self._changed = Condition()
         self._unsent: set[str | None] = set()

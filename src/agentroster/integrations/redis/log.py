@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +13,9 @@ from anyio.lowlevel import RunVar
 
 from agentroster.errors import InvalidDefinition, LogUnavailable
 from agentroster.events.envelope import RegistryEvent
-from agentroster.events.log import Entry, Page
-from agentroster.integrations.redis.client import TIMEOUT, connect, logger
+from agentroster.events.log import Entry, Page, Trimmed
+from agentroster.forks import repair_after_fork
+from agentroster.integrations.redis.client import TIMEOUT, Client, logger
 from agentroster.integrations.redis.stream import Stream
 from agentroster.integrations.redis.subscriber import Subscriber
 from agentroster.integrations.redis.writer import Writer
@@ -46,15 +46,13 @@ class RedisLog:
         for option, seconds in (("max_age", max_age), ("close_timeout", close_timeout)):
             if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
                 raise InvalidDefinition(f"{option} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
-        self._client = connect(url)
+        self._client = Client(url)
         self._stream = Stream(self._client, name, max_events, max_age)
         self._new_writer = partial(Writer, self._stream, buffer, close_timeout)
-        # By process id: threads do not survive a fork, and what the parent had buffered is the parent's to write.
-        self._writers: dict[int, Writer] = {}
-        self._subscribers: dict[int, Subscriber] = {}
-        self._lock = threading.Lock()
-        self._news = Latch()
+        self._subscriber: Subscriber | None
         self._closed = self._told_of_unreadable = False
+        self._begin_process()
+        repair_after_fork(self, RedisLog._begin_process)
 
     def __repr__(self) -> str:
         return f"<RedisLog {self._stream.key}>"
@@ -71,7 +69,7 @@ class RedisLog:
         return self._writer.dropped
 
     def append(self, event: RegistryEvent) -> None:
-        """From any thread. It neither waits nor raises. When the buffer is full, its oldest event is dropped."""
+        """From any thread. It neither waits nor raises. A full buffer drops from the tenant that has the most."""
         self._writer.add(event)
 
     async def read(self, after: str | None = None, *, limit: int = 1000, wait: float = 0) -> Page:
@@ -89,28 +87,36 @@ class RedisLog:
 
     async def head(self) -> str:
         """The cursor after the newest event that Redis has."""
-        return await self._ask(lambda: self._stream.read(None, 0).head)
+        return await self._ask(self._stream.head)
+
+    async def trimmed(self) -> Trimmed:
+        """How far each tenant's events have left the log."""
+        return await self._ask(self._stream.trimmed)
 
     def close(self) -> None:
         """Write what is buffered, for up to `close_timeout`, and count the rest as dropped. It is final."""
         self._writer.close()
         with self._lock:
             self._closed = True
-        if subscriber := self._subscribers.get(os.getpid()):
-            subscriber.close(TIMEOUT)
+        if self._subscriber:
+            self._subscriber.close(TIMEOUT)
         self._wake()
-        self._client.connection_pool.disconnect()
+        self._client.close()
 
-    @property
-    def _writer(self) -> Writer:
-        pid = os.getpid()
-        return self._writers.get(pid) or self._writers.setdefault(pid, self._new_writer())
+    def _begin_process(self) -> None:
+        """Threads do not survive a fork, and what the parent had buffered is the parent's to write."""
+        self._writer = self._new_writer()
+        self._subscriber = None
+        self._lock = threading.Lock()
+        self._news = Latch()
+        if self._closed:
+            self._writer.close()
 
     def _subscribe(self) -> None:
         """One subscription wakes all of a process's readers, so a waiting one holds no thread or connection."""
         with self._lock:
-            if not self._closed and os.getpid() not in self._subscribers:
-                self._subscribers[os.getpid()] = Subscriber(self._client, self._stream.channel, self._wake, self._wake)
+            if not self._closed and self._subscriber is None:
+                self._subscriber = Subscriber(self._client, self._stream.channel, self._wake, self._wake)
 
     def _wake(self, _: object = None) -> None:
         news, self._news = self._news, Latch()
@@ -129,16 +135,17 @@ class RedisLog:
 
     def _page(self, after: str | None, limit: int) -> Page:
         entries: list[Entry] = []
-        gap = False
+        gap, cursor = False, after
         while True:  # a short page means the end of the log, so make up for entries that are skipped
-            wanted = max(limit - len(entries), 0)
-            found = self._stream.read(after, wanted)
-            if after is not None and not found.follows:
-                entries, gap = [], True
+            wanted = limit - len(entries)
+            found = self._stream.read(cursor, wanted)
+            if found.restarted:
+                entries = []
+            gap = gap or (found.gap and after is not None)
             entries += filter(None, (self._entry(*stored) for stored in found.entries))
-            after = found.entries[-1][0] if found.entries else after if after and found.follows else found.head
+            cursor = found.cursor
             if len(found.entries) < wanted or len(entries) >= limit:
-                return Page(entries, after, gap)
+                return Page(entries, cursor, gap)
 
     def _entry(self, cursor: str, data: bytes) -> Entry | None:
         try:

@@ -6,11 +6,12 @@ import atexit
 import os
 import secrets
 import time
-from collections import deque
 from itertools import count
 from threading import Condition, Thread
 
 from agentroster.events.envelope import RegistryEvent
+from agentroster.events.failures import ThrottledLog
+from agentroster.events.shares import Shares
 from agentroster.integrations.redis.client import RETRY_AFTER, Outage, logger
 from agentroster.integrations.redis.stream import Stream
 
@@ -25,7 +26,8 @@ class Writer:
         self.dropped = 0
         self._stream, self._buffer, self._close_timeout = stream, buffer, close_timeout
         self._changed = Condition()
-        self._waiting: deque[RegistryEvent] = deque()
+        self._waiting: Shares[RegistryEvent] = Shares()
+        self._log = ThrottledLog(logger)
         self._taken = 0  # for the batch in hand, which stays as it is until Redis confirms it
         self._closed = self._abandoned = False
         self._thread: Thread | None = None
@@ -36,13 +38,15 @@ class Writer:
             if self._closed:
                 self.dropped += 1
                 return
-            self._waiting.append(event)
-            if len(self._waiting) > self._buffer:
-                self._waiting.popleft()
+            self._waiting.append(event.tenant, event)
+            if is_full := len(self._waiting) > self._buffer:
+                self._waiting.pop_fairly()
                 self.dropped += 1
             self._changed.notify()
             if self._thread is None:
                 self._start()
+        if is_full:
+            self._log.warning(f"{self._stream.key} dropped an event, as its buffer of {self._buffer:,} is full")
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked process inherits its parent's exit handlers
@@ -55,8 +59,9 @@ class Writer:
             self._thread.join(self._close_timeout)
         with self._changed:
             left, self._taken, self._abandoned = len(self._waiting) + self._taken, 0, True
-            self._waiting.clear()
+            self._waiting = Shares()
             self.dropped += left
+        self._log.flush()
         if left:
             logger.warning("%s was closed with %d events unwritten", self._stream.key, left)
 
@@ -96,13 +101,13 @@ class Writer:
             with self._changed:
                 if not self._waiting:
                     break
-                event = self._waiting.popleft()
+                event = self._waiting.pop_oldest()
                 self._taken += 1
             try:
                 batch.append(event.model_dump_json().encode())
                 size += len(batch[-1])
             except Exception as error:
-                logger.warning("an event was dropped, as writing its JSON raised %s", type(error).__name__)
+                self._log.warning(f"an event was dropped, as writing its JSON raised {type(error).__name__}")
                 with self._changed:
                     if not self._abandoned:
                         self._taken -= 1
