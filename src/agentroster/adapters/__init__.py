@@ -3,14 +3,12 @@
 from agentroster.adapters.models import ModelGate, calling_registry, current_model_call
 from agentroster.adapters.runs import (
     access_digest,
-    at_run_end,
     current_config,
     known_tenants,
     on_invalidate,
     quiet_run,
     request_run,
     require_run,
-    watch_span,
 )
 from agentroster.adapters.text import AnswerScrubber, scrub
 from agentroster.adapters.tools import (
@@ -52,7 +50,6 @@ __all__ = [
     "access_digest",
     "accompany",
     "as_tool_result",
-    "at_run_end",
     "call_tool",
     "calling_registry",
     "check_type",
@@ -73,6 +70,5 @@ __all__ = [
     "require_run",
     "scrub",
     "unbound",
-    "watch_span",
     "wire_name",
 ]

@@ -13,11 +13,8 @@ from agentroster.errors import UnknownTenant
 from agentroster.registry.blocks import RunBlock
 from agentroster.registry.layers import has_tenants
 from agentroster.registry.registry import Registry
-from agentroster.scopes.context import CURRENT
 from agentroster.scopes.definition import NOTHING
 from agentroster.scopes.position import locate_use, whereabouts
-from agentroster.scopes.scope import Scope
-from agentroster.scopes.spans import SPAN
 
 
 def known_tenants(registry: Registry) -> list[str]:
@@ -100,20 +97,3 @@ def on_invalidate(registry: Registry, tell: Callable[[str | None], None]) -> Ite
         yield
     finally:
         hearers.remove(tell)
-
-
-def at_run_end(callback: Callable[[], None]) -> bool:
-    """In a sync listener: have `callback` called when the event's run has ended. Returns whether that run is open."""
-    scope = CURRENT.get()
-    if not isinstance(scope, Scope) or scope.run is None:
-        return False
-    with scope.owner.lock:
-        if not scope.run.closed:
-            scope.run.at_end += (callback,)
-        return not scope.run.closed
-
-
-def watch_span() -> Callable[[], bool]:
-    """In a sync listener of a span's `started` event: a function that says whether that span has ended by now."""
-    span = SPAN.get()
-    return lambda: span is None or span.ended
