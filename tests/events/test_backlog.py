@@ -1,5 +1,6 @@
 """An async listener under its default settings: what it never loses, and whom it never holds up."""
 
+import asyncio
 import gc
 import threading
 import weakref
@@ -84,6 +85,22 @@ async def test_an_emitter_that_is_cancelled_while_it_waits_loses_nothing(registr
             group.cancel_scope.cancel()
         ear.gate.set()
     assert (ear.of(None), registry.events.dropped) == ([0, 1, 2, 3], 0)  # one in hand, two queued, one waiting
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_listener_that_awaits_something_cancelled_fails_on_that_event_alone(registry):
+    heard = []
+
+    async def listener(event):
+        if event.payload["n"] == 1:
+            (future := asyncio.Future()).cancel()
+            await future
+        heard.append(event.payload["n"])
+
+    registry.listeners.register(listener, filter=MINE)
+    async with registry:
+        emit(registry, 4)
+    assert (heard, registry.events.failures, registry.events.dropped) == ([0, 2, 3], 1, 0)
 
 
 @pytest.mark.parametrize("whose", ["app", "run"])

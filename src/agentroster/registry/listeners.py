@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -161,9 +162,11 @@ class Listener(Receiver):
             await fn(event)
         except Exception as error:
             self._reporter.receiver_failed(self._definition.scope, self.name, error, event.kind)
-        except anyio.get_cancelled_exc_class():
-            self._count_drops(1, "it was cancelled")
-            raise
+        except anyio.get_cancelled_exc_class() as error:
+            if _is_being_cancelled(error):
+                self._count_drops(1, "it was cancelled")
+                raise
+            self._reporter.receiver_failed(self._definition.scope, self.name, error, event.kind)
         else:
             self.progress.finished += 1
             self.progress.renew()
@@ -188,6 +191,14 @@ class Listener(Receiver):
                 closes = any(isinstance(condition, Closer) for condition in build.conditions)
                 if closes and not any(isinstance(closer, _Drain) for closer in build.closers):
                     build.close_first(_Drain(self, definition, loop, self._reporter.drain_timeout))
+
+
+def _is_being_cancelled(error: BaseException) -> bool:
+    """On asyncio, a task that nobody has cancelled gets `CancelledError` too, from awaiting a future that was."""
+    if not isinstance(error, asyncio.CancelledError):
+        return True
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0
 
 
 async def drain(listeners: Sequence[Listener], timeout: float) -> None:

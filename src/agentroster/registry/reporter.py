@@ -70,7 +70,7 @@ class Reporter:
                 scope.root.failure = fatal
             raise fatal
 
-    def receiver_failed(self, scope: Scope, name: str, error: Exception, kind: str) -> None:
+    def receiver_failed(self, scope: Scope, name: str, error: BaseException, kind: str) -> None:
         self.bus.count_failure()
         self.bus.log.failure(name, error, f"on {kind}, ")
         if kind != "listener.failed":
