@@ -1,11 +1,12 @@
 """Offline stand-ins for language models. They follow a script, call no provider, and have made-up prices."""
 
 import re
+from collections.abc import AsyncIterator
 from decimal import Decimal
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart, UserPromptPart
-from pydantic_ai.models.function import AgentInfo, FunctionModel
+from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
 
 from agentroster import CatalogEntry, Prices
 
@@ -30,7 +31,7 @@ _DECLINES = re.compile(r"\b(?:no|not|never|without|don.?t)\b[^.,;!?]{0,30}(?:ref
 
 def scripted(name: str) -> FunctionModel:
     """A model that follows a script. Pydantic AI estimates its tokens from the words."""
-    return FunctionModel(_respond, model_name=name)
+    return FunctionModel(_respond, stream_function=_stream, model_name=name)
 
 
 async def _respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
@@ -39,6 +40,14 @@ async def _respond(messages: list[ModelMessage], info: AgentInfo) -> ModelRespon
     results = {part.tool_name: part.content for part in parts if isinstance(part, ToolReturnPart)}
     step = _next_step(ticket, results, {tool.name for tool in info.function_tools})
     return ModelResponse([TextPart(step) if isinstance(step, str) else step])
+
+
+async def _stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[str | DeltaToolCalls]:
+    response = await _respond(messages, info)
+    for index, call in enumerate(response.tool_calls):
+        yield {index: DeltaToolCall(call.tool_name, call.args_as_json_str())}
+    for word in re.findall(r"\S+\s*", response.text or ""):
+        yield word
 
 
 def _next_step(ticket: str, results: dict[str, Any], tools: set[str]) -> str | ToolCallPart:

@@ -88,6 +88,15 @@ def test_a_customer_reaches_only_their_own_orders_and_is_refunded_once(ask):
     assert ask("acme", "Refund order 1002", "c2") == "Order 1002 (Acme anvil) was refunded earlier."
 
 
+def test_the_answer_streams_over_http(registry, recorder):
+    with TestClient(create_app(registry), headers={"authorization": f"Bearer {TOKENS['acme']}"}) as client:
+        reply = client.post("/tickets/stream?customer=c1", json={"text": "Where is order 1001?"})
+
+    assert reply.text.startswith("Order 1001") and reply.text.endswith("is shipped.")
+    assert len([event for event in recorder.events if event.kind == "model.delta"]) == len(reply.text.split())
+    assert recorder.saw("agent.completed", "support").event.run.root_run_id == reply.headers["run-id"]
+
+
 def test_the_container_is_valid_and_a_stranger_is_refused(registry):
     assert registry.validate() == []
     assert TestClient(create_app(registry)).post("/tickets", json={"text": "hello"}).status_code == 403

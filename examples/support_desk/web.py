@@ -1,6 +1,9 @@
 """The desk as a FastAPI app."""
 
+from collections.abc import AsyncIterator
+
 from fastapi import FastAPI, Request
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from agentroster import Registry
@@ -37,5 +40,14 @@ def create_app(registry: Registry) -> FastAPI:
     async def answer(question: Question) -> Reply:
         result = await registry.agents.invoke("support", question.text)
         return Reply(text=result.output, run_id=registry.config.run_id)
+
+    @app.post("/tickets/stream")
+    async def answer_as_it_comes(question: Question) -> StreamingResponse:
+        async def words() -> AsyncIterator[str]:
+            async with registry.agents.stream("support", question.text) as stream:
+                async for text in stream.text():
+                    yield text
+
+        return StreamingResponse(words(), media_type="text/plain", headers={"run-id": registry.config.run_id})
 
     return app

@@ -159,7 +159,7 @@ def test_a_run_that_has_partly_left_the_log_has_no_complete_cost(registry):
 
 def test_every_route_refuses_a_stranger_and_another_origin(call):
     paths = call("operator", "/openapi.json").json()["paths"]
-    assert len(paths) == 9
+    assert len(paths) == 11
     for path, methods in {**paths, "/openapi.json": {}}.items():
         request = re.sub("{.*?}", "echo", path), {"input": 1} if "post" in methods else None
         assert [call(who, *request).status_code for who in ("stranger", "nobody")] == [403, 403]
@@ -324,3 +324,48 @@ def test_importing_without_the_extra_says_what_to_install(needed, module, extra)
     code = f"import sys; sys.modules[{needed!r}] = None; import agentroster.{module}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert f"agentroster[{extra}]" in result.stderr
+
+
+def streamed(response):
+    return [(message["event"], json.loads(message["data"])) for message in messages(response)]
+
+
+def test_an_answer_streams_without_the_runs_credentials(registry, call):
+    async def spells(input):
+        for piece in ("it is acme-", "key-123, ", "said a"):
+            yield piece
+
+    registry.root.agents.register(spells)
+    (_, start), *texts, last = streamed(call("acme", "/agents/spells/stream", {"input": None}))
+    assert texts == [("text", {"text": "it is [redacted], "}), ("text", {"text": "said a"})]
+    assert last == ("result", {**start, "output": None})
+    _, (kind, result) = streamed(call("acme", "/graphs/flow/stream", {"input": 1}))
+    assert (kind, result["output"]) == ("result", {"said": 1, "with": "[redacted]"})
+
+
+def test_a_stream_refuses_as_invoke_does_and_ends_with_the_type_of_its_error(call):
+    for who, name, status in (("reader", "echo", 403), ("acme", "globex/own", 404), ("operator", "echo", 422)):
+        assert call(who, f"/agents/{name}/stream", {"input": 1}).status_code == status
+    (_, start), last = streamed(call("acme", "/agents/echo/stream", {"input": "fail"}))
+    assert last == ("error", {**start, "detail": "the run failed with ValueError"})
+
+
+def test_a_client_that_hangs_up_cancels_its_run(registry):
+    async def endless(input):
+        while True:
+            yield "word "
+
+    ended = threading.Event()
+    registry.agents.register(endless)
+    registry.listeners.register("end", lambda event: ended.set(), filter=EventFilter(kinds=["run.failed"]))
+    with serving(create_app(registry, authorize)) as client:
+        with client.stream("POST", "/agents/endless/stream", json={"input": 1}, headers={"x-who": "acme"}) as response:
+            assert any(message["event"] == "text" for message in messages(response))
+        assert ended.wait(10)
+
+
+def test_the_schema_of_a_mounted_api_says_where_it_is(registry):
+    app = FastAPI()
+    app.mount("/roster", create_app(registry, authorize))
+    schema = TestClient(app).get("/roster/openapi.json", headers={"x-who": "acme"}).json()
+    assert schema["servers"] == [{"url": "/roster"}]

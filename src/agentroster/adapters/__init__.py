@@ -1,5 +1,14 @@
 """The operations that an adapter needs, for an agent framework, a server or a tool of your own."""
 
+from agentroster.adapters.agents import Turn, agent_source
+from agentroster.adapters.inspection import (
+    follow_aliases,
+    pin_tenant,
+    registry_in,
+    tap_events,
+    unlock,
+    use_ids_and_clock,
+)
 from agentroster.adapters.models import ModelGate, calling_registry, current_model_call
 from agentroster.adapters.runs import (
     access_digest,
@@ -29,6 +38,7 @@ from agentroster.registry.batches import Batches
 from agentroster.registry.companions import Companion, accompany
 from agentroster.registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
 from agentroster.registry.model_calls import ModelCall, ModelChoice
+from agentroster.registry.snapshot import ComponentRecord
 from agentroster.registry.spans import SpanBlock
 from agentroster.registry.streams import Send, Streams
 
@@ -36,6 +46,7 @@ __all__ = [
     "AnswerScrubber",
     "Batches",
     "Companion",
+    "ComponentRecord",
     "ForeignTool",
     "LayerHandle",
     "ModelCall",
@@ -46,9 +57,11 @@ __all__ = [
     "Send",
     "SpanBlock",
     "Streams",
+    "Turn",
     "Unnamed",
     "access_digest",
     "accompany",
+    "agent_source",
     "as_tool_result",
     "call_tool",
     "calling_registry",
@@ -57,6 +70,7 @@ __all__ = [
     "current_model_call",
     "current_run",
     "declare_pauses",
+    "follow_aliases",
     "has_tenants",
     "invoke_native",
     "known_tenants",
@@ -65,10 +79,15 @@ __all__ = [
     "on_invalidate",
     "parse_names",
     "permits",
+    "pin_tenant",
     "quiet_run",
+    "registry_in",
     "request_run",
     "require_run",
     "scrub",
+    "tap_events",
     "unbound",
+    "unlock",
+    "use_ids_and_clock",
     "wire_name",
 ]

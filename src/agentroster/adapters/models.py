@@ -38,8 +38,10 @@ class ModelGate:
         self._failed: list[str] = []
         self._requests = Requests()
         self.chosen: ModelChoice | None = None
-        caller = _CALLER.get()
-        self._parent = caller.chosen.record if caller and caller.chosen and caller._root is self._root else None
+        self._parent: ResolvedModel | None = None
+        if (caller := _CALLER.get()) and caller._root is self._root:
+            # One that has chosen nothing, such as a graph's, hands on what it was handed.
+            self._parent = caller.chosen.record if caller.chosen else caller._parent
 
     @property
     def refusal(self) -> Exception | None:

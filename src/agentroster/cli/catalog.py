@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from agentroster import Registry
 from agentroster.cli.loading import App, TenantId, load
 from agentroster.cli.output import FOUND, AsJson, print_diff, print_json, say
 from agentroster.errors import InvalidDefinition
 from agentroster.models.litellm import import_litellm
 from agentroster.models.snapshots import CatalogSnapshot
-from agentroster.registry.registry import Registry
 
 commands = typer.Typer(help="Import, compare and use the offline catalog of models.", no_args_is_help=True)
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ValidationError
 
+from agentroster import Registry, Snapshot
 from agentroster.cli.loading import Agents, App, Plugins, TenantId, load, load_and_warn
 from agentroster.cli.output import FOUND, AsJson, print_diff, print_json, print_table, say
 from agentroster.components.faults import word_faults
@@ -17,8 +18,6 @@ from agentroster.components.settings import did_you_mean
 from agentroster.errors import ComponentNotFound, InvalidDefinition
 from agentroster.files import write_whole
 from agentroster.models.snapshots import read_json
-from agentroster.registry.registry import Registry
-from agentroster.registry.snapshot import Snapshot
 from agentroster.sources import Problem
 
 commands = typer.Typer()

@@ -13,11 +13,10 @@ import anyio
 import typer
 from dependency_injector import containers
 
+from agentroster import Registry
+from agentroster.adapters import pin_tenant, registry_in, unlock
 from agentroster.cli.output import say
-from agentroster.container.provider import RegistryProvider
-from agentroster.container.watch import nested
 from agentroster.errors import InvalidDefinition, RegistryError
-from agentroster.registry.registry import Registry
 from agentroster.sources import AgentFolder, Plugin, Problem
 from agentroster.sources.problems import BadFile
 
@@ -42,7 +41,7 @@ def load(app: str | None, agents: list[Path] | None, plugins: list[Path] | None,
         raise InvalidDefinition("say what to look at, with --app, --agents or --plugin")
     # Without an app, a plugin's credentials are left to the tenants of whichever app will install it.
     registry, problems = import_registry(app) if app else Registry(tenants={}), []
-    registry._app.locked = False  # this copy serves no request
+    unlock(registry)  # this copy serves no request
     for path in (*(plugins or ()), *(agents or ())):
         path.expanduser().stat()  # a mistyped path is a fault of the command line, and not a finding
     for file in plugins or ():
@@ -56,8 +55,7 @@ def load(app: str | None, agents: list[Path] | None, plugins: list[Path] | None,
         problems += AgentFolder(registry, directory, trusted=True).discover().problems
     if tenant is None:
         return Loaded(registry.root, problems)
-    anyio.run(registry._app.tenants.pin, tenant)
-    return Loaded(registry._bound_to(registry._app.tenants.peek(tenant)), problems)
+    return Loaded(anyio.run(pin_tenant, registry, tenant), problems)
 
 
 def load_and_warn(
@@ -80,8 +78,7 @@ def import_registry(location: str) -> Registry:
         raise InvalidDefinition(f"cannot import {location}: {error}") from None
     found = found() if callable(found) else found
     if isinstance(found, containers.DynamicContainer):
-        inside = [c.registry for _, c in nested(found) if isinstance(c.providers.get("registry"), RegistryProvider)]
-        found = inside[0]() if inside and (len(inside) == 1 or "registry" in found.providers) else found
+        found = registry_in(found)
     if not isinstance(found, Registry):
         raise InvalidDefinition(f"{location} is not a Registry, or a container that has exactly one")
     return found

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from agentroster.registry.registry import Registry
+from agentroster import Registry
+from agentroster.adapters import use_ids_and_clock
 
 
 @contextmanager
@@ -15,11 +16,7 @@ def deterministic(
     registry: Registry, start: datetime = datetime(2000, 1, 1, tzinfo=UTC), step: timedelta = timedelta(milliseconds=1)
 ) -> Iterator[None]:
     """Inside the block, ids count up from `id-1`, and each event is one `step` later than the one before."""
-    app, bus = registry._app, registry._reporter.bus
-    before, ids, ticks = (app.new_id, bus.now), itertools.count(1), itertools.count()
+    ids, ticks = itertools.count(1), itertools.count()
     first = start if start.tzinfo else start.replace(tzinfo=UTC)
-    app.new_id, bus.now = lambda: f"id-{next(ids)}", lambda: first + step * next(ticks)
-    try:
+    with use_ids_and_clock(registry, lambda: f"id-{next(ids)}", lambda: first + step * next(ticks)):
         yield
-    finally:
-        app.new_id, bus.now = before

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Unpack
 
+from agentroster import Registry
 from agentroster.components.settings import OverrideOptions
-from agentroster.registry.registry import Registry
 
 
 class Overrides(ExitStack):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
+from agentroster import Registry
+from agentroster.adapters import follow_aliases, tap_events
 from agentroster.components.ids import ComponentId
-from agentroster.events.bus import Tap
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.kinds import LEVELS
 from agentroster.events.tree import RunTree
-from agentroster.registry.registry import Registry
 
 
 class Seen:
@@ -52,9 +53,7 @@ class Seen:
         def is_it(id: ComponentId | None) -> bool:
             if component is None or id is None:
                 return component is None
-            asked = self._registry._app.last_table().follow(
-                ComponentId(component, None if ":" in component else id.kind)
-            )
+            asked = follow_aliases(self._registry, ComponentId(component, None if ":" in component else id.kind))
             return any(each in (id, id.key, f"{id.kind}:{id.name}") for each in asked)
 
         return [n for n, event in enumerate(self.events) if fnmatchcase(event.kind, kind) and is_it(event.component)]
@@ -73,10 +72,8 @@ class EventRecorder(Seen):
 
     def __init__(self, registry: Registry, filter: EventFilter | None = None, *, content: bool = False) -> None:
         super().__init__(registry, [])
-        self._bus = registry._reporter.bus
-        self._tap = Tap("the recorder", self.events.append, filter, content=content)
-        self._recording = True
-        self._bus.attach(self._tap)
+        self._recording = ExitStack()
+        self._recording.callback(tap_events(registry, self.events.append, filter, content=content))
 
     def __enter__(self) -> Self:
         return self
@@ -85,9 +82,7 @@ class EventRecorder(Seen):
         self.close()
 
     def close(self) -> None:
-        if self._recording:
-            self._recording = False
-            self._bus.detach(self._tap)
+        self._recording.close()
 
     @property
     def tree(self) -> RunTree:

@@ -7,16 +7,17 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import Depends, HTTPException, Request
 
+from agentroster import Registry
+from agentroster.adapters import has_tenants
 from agentroster.components.ids import ADDITIVE
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import EventLog
-from agentroster.registry.registry import Registry
 from agentroster.web.mirror import Mirror
 
 
@@ -46,11 +47,6 @@ class Access:
         if event.kind == "listener.failed" or (event.component and event.component.kind in ADDITIVE):
             return False  # the operator's business, since these serve every tenant
         return event.run is not None and (event.tenant, event.user) == (self.tenant, self.user)
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        """The keywords that open a run as this caller."""
-        return {key: value for key, value in (("tenant", self.tenant), ("user", self.user)) if value is not None}
 
 
 Authorize = Callable[[Request], Access | Awaitable[Access | None] | None]
@@ -89,7 +85,7 @@ async def identify(request: Request, service: Served, tenant: str | None = None,
         return replace(access, tenant=tenant, user=user)
     if tenant not in (None, access.tenant) or user not in (None, access.user):
         raise HTTPException(403, "not authorised")
-    if access.tenant is None and service.registry._app.tenants.declared:  # most likely a lookup that found none
+    if access.tenant is None and has_tenants(service.registry):  # most likely a lookup that found none
         raise HTTPException(403, "not authorised")
     return access
 

@@ -14,11 +14,11 @@ from fastapi.staticfiles import StaticFiles
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from agentroster import Registry
+from agentroster.adapters import check_type, unbound
 from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition, InvalidName, LogUnavailable, UnknownTenant
 from agentroster.events.log import EventLog, MemoryLog
-from agentroster.providers.arguments import check_type
-from agentroster.registry.registry import Registry
 from agentroster.web import components, history, invoking, stream
 from agentroster.web.access import Authorize, Caller, Service
 from agentroster.web.mirror import Mirror
@@ -53,7 +53,7 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with registry._main:
+        async with unbound(registry):
             yield
 
     app = FastAPI(title="agentroster", lifespan=lifespan, openapi_url=None)
@@ -64,8 +64,9 @@ def create_app(
         app.include_router(module.routes)
 
     @app.get("/openapi.json", include_in_schema=False)
-    async def openapi(caller: Caller) -> dict[str, Any]:
-        return app.openapi()
+    async def openapi(request: Request, caller: Caller) -> dict[str, Any]:
+        mounted_at = request.scope.get("root_path", "").rstrip("/")
+        return {**app.openapi(), "servers": [{"url": mounted_at}]} if mounted_at else app.openapi()
 
     @app.get("/", include_in_schema=False)
     async def inspector() -> FileResponse:

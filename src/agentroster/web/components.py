@@ -5,12 +5,11 @@ from __future__ import annotations
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
+from agentroster import Registry
+from agentroster.adapters import ComponentRecord, known_tenants, quiet_run
 from agentroster.components.ids import ADDITIVE, KINDS, ComponentId
 from agentroster.errors import ComponentNotFound, InvalidName
-from agentroster.registry.registry import Registry
-from agentroster.registry.snapshot import ComponentRecord
 from agentroster.web.access import Access, Caller, Served, fingerprint
-from agentroster.web.look import Look
 from agentroster.web.paging import Limit, Paged, first
 
 routes = APIRouter()
@@ -34,7 +33,7 @@ class Standing(BaseModel):
 @routes.get("/access")
 async def standing(service: Served, caller: Caller) -> Standing:
     """Who the caller is, and which tenants it may pick."""
-    tenants = service.registry._app.tenants.known() if caller.is_operator else [caller.tenant] if caller.tenant else []
+    tenants = known_tenants(service.registry) if caller.is_operator else [caller.tenant] if caller.tenant else []
     return Standing(
         operator=caller.is_operator,
         tenant=caller.tenant,
@@ -48,7 +47,7 @@ async def standing(service: Served, caller: Caller) -> Standing:
 @routes.get("/registry/components")
 async def components(service: Served, caller: Caller, after: str = "", limit: Limit = 200) -> Paged[ComponentRecord]:
     """By id, without the hidden ones."""
-    async with Look(service.registry, caller) as view:
+    async with quiet_run(service.registry, caller.tenant, caller.user) as view:
         records = [r for r in _records(view, caller) if r.id > after and not r.metadata.get("hidden")]
     return first(sorted(records, key=lambda record: str(record.id)), limit, lambda record: record.id)
 
@@ -56,7 +55,7 @@ async def components(service: Served, caller: Caller, after: str = "", limit: Li
 @routes.get("/registry/components/{kind}/{name:path}")
 async def component(service: Served, caller: Caller, kind: str, name: str) -> Explained:
     """With the layers that it shadows, and who shares its instance."""
-    async with Look(service.registry, caller) as view:
+    async with quiet_run(service.registry, caller.tenant, caller.user) as view:
         try:
             found = view.explain(ComponentId(name, KINDS.get(kind, kind)))
         except (ComponentNotFound, InvalidName):

@@ -1,25 +1,26 @@
-"""Invoking an agent or a graph, as the caller."""
+"""Invoking or streaming an agent or a graph, as the caller."""
 
 from __future__ import annotations
 
+import json
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
 from typing import Any
 
+import anyio
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_jsonable_python
+from sse_starlette import EventSourceResponse
 
+from agentroster import Registry, View
+from agentroster.adapters import AnswerScrubber, has_tenants, quiet_run, request_run
 from agentroster.components.ids import KINDS, ComponentId
-from agentroster.events.secrets import REDACTED
-from agentroster.registry.redaction import redaction_for
-from agentroster.registry.registry import Registry
 from agentroster.web.access import Access, Caller, Served, Service
-from agentroster.web.look import Look
 
 routes = APIRouter()
-
-_SHORTEST_SECRET = 8
 
 
 class Invocation(BaseModel):
@@ -38,36 +39,102 @@ class Outcome(BaseModel):
 _BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": Invocation.model_json_schema()}}}}
 
 
+@dataclass(frozen=True)
+class _Asked:
+    """A request that the caller may make."""
+
+    service: Service
+    caller: Access
+    id: ComponentId
+    body: Invocation
+
+    def run(self) -> AbstractAsyncContextManager[Registry]:
+        thread: dict[str, Any] = {"thread_id": self.body.thread_id} if self.body.thread_id else {}
+        return request_run(self.service.registry, self.caller.tenant, self.caller.user, **thread)
+
+    def view(self, run: Registry) -> View:
+        return run.agents if self.id.kind == "agent" else run.graphs
+
+
 @routes.post("/agents/{name:path}/invoke", response_model=Outcome, openapi_extra=_BODY)
 async def invoke_agent(request: Request, service: Served, caller: Caller, name: str) -> Any:
-    return await _invoke(request, service, caller, "agents", name)
+    return await _invoke(await _check(request, service, caller, "agents", name))
 
 
 @routes.post("/graphs/{name:path}/invoke", response_model=Outcome, openapi_extra=_BODY)
 async def invoke_graph(request: Request, service: Served, caller: Caller, name: str) -> Any:
-    return await _invoke(request, service, caller, "graphs", name)
+    return await _invoke(await _check(request, service, caller, "graphs", name))
 
 
-async def _invoke(request: Request, service: Service, caller: Access, view: str, name: str) -> Any:
+@routes.post("/agents/{name:path}/stream", response_class=EventSourceResponse, openapi_extra=_BODY)
+async def stream_agent(request: Request, service: Served, caller: Caller, name: str) -> EventSourceResponse:
+    """The messages are `start`, any number of `text`, and then `result` or `error`."""
+    return _stream(await _check(request, service, caller, "agents", name))
+
+
+@routes.post("/graphs/{name:path}/stream", response_class=EventSourceResponse, openapi_extra=_BODY)
+async def stream_graph(request: Request, service: Served, caller: Caller, name: str) -> EventSourceResponse:
+    """The messages are `start`, any number of `text`, and then `result` or `error`."""
+    return _stream(await _check(request, service, caller, "graphs", name))
+
+
+async def _check(request: Request, service: Service, caller: Access, view: str, name: str) -> _Asked:
     if not caller.can_invoke:
         raise HTTPException(403, "this caller may not invoke")
-    if caller.tenant is None and service.registry._app.tenants.declared:
+    if caller.tenant is None and has_tenants(service.registry):
         raise HTTPException(422, "pick a tenant to invoke as, with ?tenant=")
-    body, run_id = await _read(request, service.max_body), None
-    async with Look(service.registry, caller) as look:
+    body = await _read(request, service.max_body)
+    async with quiet_run(service.registry, caller.tenant, caller.user) as look:
         if name not in getattr(look, view):
             raise HTTPException(404, f"no such {KINDS[view]}")
-    thread: dict[str, Any] = {"thread_id": body.thread_id} if body.thread_id else {}
+    return _Asked(service, caller, ComponentId(name, KINDS[view]), body)
+
+
+async def _invoke(asked: _Asked) -> Any:
+    run_id = None
     try:
-        async with service.registry.run(parent=None, **caller.identity, **thread) as run:
+        async with asked.run() as run:
             run_id = run.config.run_id
-            result = await getattr(run, view).invoke(ComponentId(name, KINDS[view]), body.input)
+            result = await asked.view(run).invoke(asked.id, asked.body.input)
             return Outcome(run_id=run_id, output=_as_json(result, run))
     except Exception as error:
         if run_id is None:
             raise
-        # Only the type, since a message may quote anything.
-        return JSONResponse({"detail": f"the run failed with {type(error).__name__}", "run_id": run_id}, 500)
+        return JSONResponse(_failure(error, run_id), 500)
+
+
+def _stream(asked: _Asked) -> EventSourceResponse:
+    """Only text is sent. A framework's own items hold tools' results, which `invoke` keeps back too."""
+    sender, messages = anyio.create_memory_object_stream[dict[str, str]]()
+
+    async def send(event: str, data: dict[str, Any]) -> None:
+        await sender.send({"event": event, "data": json.dumps(data)})
+
+    async def produce() -> None:
+        run_id = None
+        with sender:
+            try:
+                async with asked.run() as run:
+                    await send("start", {"run_id": (run_id := run.config.run_id)})
+                    scrubber = AnswerScrubber(run)
+                    async with asked.view(run).stream(asked.id, asked.body.input) as stream:
+                        async for text in stream.text():
+                            if ready := scrubber.piece(text):
+                                await send("text", {"text": ready})
+                    if rest := scrubber.rest():
+                        await send("text", {"text": rest})
+                    last = "result", {"run_id": run_id, "output": _as_json(stream.result, run)}
+            except Exception as error:
+                last = "error", _failure(error, run_id)
+            with suppress(anyio.BrokenResourceError):  # the client has gone
+                await send(*last)  # after the run has ended, since its teardown may still fail
+
+    return EventSourceResponse(messages, data_sender_callable=produce, send_timeout=30)
+
+
+def _failure(error: Exception, run_id: str | None) -> dict[str, Any]:
+    """Only the type, since a message may quote anything."""
+    return {"detail": f"the run failed with {type(error).__name__}", "run_id": run_id}
 
 
 async def _read(request: Request, limit: int) -> Invocation:
@@ -85,19 +152,7 @@ async def _read(request: Request, limit: int) -> Invocation:
 
 
 def _as_json(result: Any, run: Registry) -> Any:
-    """The whole answer, less the run's credentials. Events' redaction guesses, and would change what was said."""
-    assert run._bound is not None
-    known = redaction_for(run._bound, run._bound.current_table(), wide=True).secrets
-    secrets = sorted((secret for secret in known if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
-
-    def cleared(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {cleared(key): cleared(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [cleared(item) for item in value]
-        for secret in secrets if isinstance(value, str) else ():
-            value = value.replace(secret, REDACTED)
-        return value
-
+    """The whole answer, less the run's credentials."""
     is_transcript = hasattr(result, "all_messages")  # Pydantic AI's result, which holds the instructions too
-    return cleared(to_jsonable_python(result.output if is_transcript else result, inf_nan_mode="strings"))
+    answer = to_jsonable_python(result.output if is_transcript else result, inf_nan_mode="strings")
+    return AnswerScrubber(run).whole(answer)

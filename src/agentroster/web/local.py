@@ -9,8 +9,8 @@ from contextlib import suppress
 import uvicorn
 from fastapi import Request
 
+from agentroster import Registry
 from agentroster.events.log import EventLog
-from agentroster.registry.registry import Registry
 from agentroster.web.access import Access
 from agentroster.web.app import create_app
 
