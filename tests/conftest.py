@@ -1,4 +1,7 @@
+import threading
+
 import anyio.lowlevel
+import anyio.to_thread
 import pytest
 
 from agentroster import Registry, Tenant
@@ -34,6 +37,16 @@ class Ledger:
 
     def __init__(self):
         self.opened, self.closed, self.errors = [], [], []
+
+    def settle(self):
+        """Waits for the teardowns that are going on in the background, and returns all that is closed."""
+        for thread in threading.enumerate():
+            if thread.name == "agentroster-teardown":
+                thread.join(10)
+        return self.closed
+
+    async def asettle(self):
+        return await anyio.to_thread.run_sync(self.settle)
 
     def sync(self, name, fail=None):
         def factory(**parts):

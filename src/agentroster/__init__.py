@@ -23,6 +23,7 @@ from agentroster.registry.snapshot import Snapshot
 from agentroster.registry.stores import ObservedStore
 from agentroster.registry.streams import Stream
 from agentroster.registry.view import View
+from agentroster.scopes.own_context import own_context
 
 __all__ = [
     "AgentModelPolicy",
@@ -57,4 +58,5 @@ __all__ = [
     "Tenant",
     "ToolResult",
     "View",
+    "own_context",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -70,8 +71,9 @@ class Latch:
 
     def block(self, timeout: float | None = None) -> None:
         event = threading.Event()
-        if self._enlist(event.set):
-            event.wait(timeout)
+        if self._enlist(event.set) and not event.wait(timeout):
+            with self._lock:
+                self._wakers.pop(event.set, None)
 
     async def wait(self) -> None:
         if self.is_set:
@@ -88,14 +90,16 @@ class Latch:
             with self._lock:
                 self._wakers.pop(wake, None)
 
-    async def outwait(self) -> BaseException | None:
+    async def outwait(self, timeout: float = math.inf) -> BaseException | None:
         """Wait even if cancelled. Returns a `Task.cancel()` that got through, for the caller to raise."""
         cancelled = None
-        with anyio.CancelScope(shield=True):
+        with anyio.move_on_after(timeout, shield=True) as limit:
             while not self.is_set:
                 try:
                     await self.wait()
                 except asyncio.CancelledError as error:
+                    if limit.cancel_called:
+                        raise
                     cancelled = error
         return cancelled
 

@@ -63,6 +63,20 @@ class Slots:
         turn.set()
 
 
+def in_own_thread(name: str, fn: Callable[[], object], *, daemon: bool = True) -> Latch:
+    """Start `fn`, which must not raise, in a thread that nobody has to wait for. The latch is set when it ends."""
+    done = Latch()
+
+    def work() -> None:
+        try:
+            fn()
+        finally:
+            done.set()
+
+    threading.Thread(target=work, name=f"agentroster-{name}", daemon=daemon).start()
+    return done
+
+
 async def in_worker(fn: Callable[[], T], slots: Slots) -> T:
     """Call `fn` in a thread that counts against `slots`, and not against the pool that the whole app shares.
 

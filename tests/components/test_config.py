@@ -56,7 +56,7 @@ def test_limits_can_only_be_lowered():
         with registry.run(max_concurrency=2, recursion_limit=50) as child, registry.run(max_concurrency=5) as last:
             limits = [(run.config.max_concurrency, run.config.recursion_limit) for run in (root, child, last)]
     assert limits == [(8, 40), (2, 40), (2, 40)]
-    assert (registry.config.max_concurrency, registry.config.recursion_limit) == (None, 25)
+    assert (registry.root.config.max_concurrency, registry.root.config.recursion_limit) == (None, 25)
 
 
 def test_the_tenants_configurable_beats_the_runs(shared):

@@ -8,7 +8,7 @@ from dependency_injector import containers, providers
 from dependency_injector.wiring import Provide, inject
 
 from agentroster import Component, Components, Ref, RegistryContainer, Tenant
-from agentroster.errors import CaptiveDependency
+from agentroster.errors import CaptiveDependency, ScopeError
 
 HOLDERS = [
     providers.Singleton,
@@ -230,8 +230,8 @@ def test_a_singleton_may_look_up_through_root():
 
 def test_a_task_that_a_singleton_starts_does_not_keep_the_request():
     app = with_providers(desk=providers.Singleton(contextvars.copy_context))()
-    with app.registry().run(tenant="acme"):
-        assert app.desk().run(app.run_config).tenant is None
+    with app.registry().run(tenant="acme"), pytest.raises(ScopeError, match="outside any run"):
+        app.desk().run(app.run_config)
 
 
 def test_guarded_singletons_and_resources_work_as_before(ledger):

@@ -69,7 +69,7 @@ def test_each_instance_owns_one_registry_for_life(top, app):
     assert app.tools() is registry.tools
     assert App().registry() is not registry is not Outer().ai.registry()
     registry.tools.register("only_here", print)
-    assert "only_here" not in App().tools()
+    assert "only_here" not in App().registry().root.tools
 
 
 def test_plain_objects_are_held_by_reference_and_providers_are_copied():
@@ -132,7 +132,7 @@ def test_a_subclass_merges_by_name_and_inherited_tools_get_its_store():
     with sub.registry().run(tenant="acme") as run:
         assert sub.handler().content.content == run.tools["added"].content.content == "the subclass's"
         assert [d.id for d in run.stores.list()] == ["store:crm", "store:extra"]
-    assert "extra" not in App().stores()
+    assert "extra" not in App().registry().root.stores
 
 
 def test_several_bases_are_merged_in_the_order_of_the_mro():
@@ -218,7 +218,7 @@ def test_a_kind_or_a_whole_container_can_be_overridden():
         assert (run.tools["report"].content, run.stores["crm"].content) == ("fake db", "a")
         assert run.stores.describe("crm").layer == "override"
     app.reset_override()
-    assert app.stores().describe("crm").layer == "app"
+    assert app.registry().root.stores.describe("crm").layer == "app"
 
 
 def test_overrides_given_where_a_container_is_nested_apply():
@@ -257,7 +257,7 @@ def test_an_instance_built_on_an_undone_di_override_is_closed(ledger):
     app = Closing()
     with app.db.override("fake"):
         app.stores["x"]()
-    assert (app.stores["x"]()["db"], ledger.closed) == ("real", ["x"])
+    assert (app.stores["x"]()["db"], ledger.settle()) == ("real", ["x"])
 
 
 def test_overriding_tenants_counts_at_the_next_run(app):
@@ -305,7 +305,7 @@ def test_dis_reset_and_shutdown_drop_and_close_cached_components(closing, ledger
     top, registry = closing(ledger.sync("x"))
     first = registry.stores["x"]
     getattr(top, method)()
-    assert ledger.closed == closed
+    assert ledger.settle() == closed
     assert registry.stores["x"] is not first
 
 
@@ -364,7 +364,7 @@ def test_what_was_built_on_an_overridden_option_closes_after_the_block(ledger):
     with app.config.url.override("fake"):
         assert app.stores["db"]()["url"] == "fake"
     assert app.stores["db"]()["url"] == "real"
-    assert ledger.closed == ["db"]
+    assert ledger.settle() == ["db"]
 
 
 def test_a_resource_may_be_overridden_with_a_factory_on_a_component(tenants):

@@ -328,7 +328,9 @@ async def test_an_async_listener_gets_events_in_order_outside_any_run_and_is_dra
 
     async def slow(event):
         await anyio.sleep(0.001)
-        heard.append((event.payload["n"], shared.config.tenant))
+        with pytest.raises(ScopeError, match="outside any run"):
+            shared.tools.list()
+        heard.append(event.payload["n"])
 
     shared.listeners.register("slow", slow, filter=MINE)
     emit(shared, 0)
@@ -339,7 +341,7 @@ async def test_an_async_listener_gets_events_in_order_outside_any_run_and_is_dra
         async with shared.events.subscribe(MINE) as events:
             await shared.aclose()
             assert [event async for event in events] == []
-    assert heard == [(0, None), (1, None), (2, None)]
+    assert heard == [0, 1, 2]
 
 
 def test_an_async_listener_that_never_ran_is_reported(registry, caplog):

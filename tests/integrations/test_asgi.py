@@ -5,11 +5,13 @@ import anyio
 import httpx2
 import pytest
 from dependency_injector import providers
-from fastapi import BackgroundTasks, FastAPI, HTTPException, WebSocket, WebSocketDisconnect
+from fastapi import BackgroundTasks, FastAPI, HTTPException, WebSocket, WebSocketDisconnect, WebSocketException
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
-from agentroster import Ref
+from agentroster import Ref, Registry
+from agentroster.errors import InvalidDefinition, ScopeError
 from agentroster.integrations.asgi import RegistryMiddleware
 
 
@@ -98,7 +100,7 @@ def test_the_run_and_an_evicted_tenant_last_through_streaming_and_background_tas
 
     with TestClient(app, backend=backend) as client:
         assert client.get("/stream", headers={"x-tenant": "acme"}).text == "a"
-        assert (seen, ledger.closed) == ([("acme-key-123", [])] * 3, ["crm"])
+        assert (seen, ledger.settle()) == ([("acme-key-123", [])] * 3, ["crm"])
     assert ledger.closed == ["crm", "pool"]
 
 
@@ -133,3 +135,87 @@ def test_without_its_extra_it_says_what_to_install():
     program = "import sys; sys.modules['starlette'] = None; import agentroster, agentroster.integrations.asgi"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "agentroster[asgi]" in result.stderr
+
+
+@pytest.mark.parametrize("root_path", ["", "/api"])
+def test_excluded_paths_get_no_run_and_so_no_key(shared, root_path):
+    shared.credentials.register("key", "the app's")
+    app = make_app(shared, exclude=["/health", "/docs/"])
+
+    @app.get("/{rest:path}")
+    def anything():
+        with pytest.raises(ScopeError, match="outside any run"):
+            shared.credentials.get("key")
+
+    client = TestClient(app, root_path=root_path)
+    statuses = {"/health": 200, "/health/db": 200, "/docs": 200, "/healthy": 403, "/health/%2e%2e/who": 403, "/": 403}
+    with shared.run(tenant="acme"):
+        assert {path: client.get(root_path + path).status_code for path in statuses} == statuses
+
+
+def test_exclude_takes_paths(shared):
+    with pytest.raises(InvalidDefinition, match='start with "/"'):
+        RegistryMiddleware(None, registry=shared, exclude=["health"])
+
+
+def test_a_cors_preflight_gets_through_and_another_options_request_does_not(shared):
+    app = RegistryMiddleware(CORSMiddleware(FastAPI(), allow_origins=["*"]), registry=shared, tenant=from_header)
+    client, origin = TestClient(app), {"origin": "http://localhost"}
+    assert client.options("/who", headers={**origin, "access-control-request-method": "GET"}).status_code == 200
+    assert client.options("/who", headers=origin).status_code == 403
+
+
+def test_a_websocket_exception_from_the_tenant_function_refuses_the_socket(shared):
+    def refuse(connection):
+        raise WebSocketException(4001, "sign in")
+
+    with pytest.raises(WebSocketDisconnect) as refused:
+        with TestClient(make_app(shared, tenant=refuse)).websocket_connect("/socket"):
+            pass
+    assert (refused.value.code, refused.value.reason) == (4001, "sign in")
+
+
+def test_a_tenant_that_does_not_load_in_time_is_a_503():
+    async def load(id):
+        await anyio.sleep_forever()
+
+    client = TestClient(make_app(Registry(load, load_timeout=0.01)))
+    assert client.get("/who", headers={"x-tenant": "acme"}).status_code == 503
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("teardown_fails", [False, True])
+@pytest.mark.parametrize("framework_reports_it", [False, True])
+async def test_a_failed_start_up_is_reported_as_one(registry, ledger, teardown_fails, framework_reports_it):
+    registry.stores.register_factory("db", ledger.sync("db", teardown_fails and OSError()), lifetime="app")
+
+    async def app(scope, receive, send):
+        await receive()
+        registry.stores.get("db")
+        if framework_reports_it:
+            await send({"type": "lifespan.startup.failed", "message": "cannot migrate"})
+        raise ConnectionError("cannot migrate")
+
+    async def receive():
+        return {"type": "lifespan.startup"}
+
+    async def send(message):
+        sent.append((message["type"], "cannot migrate" in message["message"], list(ledger.closed)))
+
+    sent = []
+    with pytest.raises((ConnectionError, ExceptionGroup)):
+        await RegistryMiddleware(app, registry=registry)({"type": "lifespan"}, receive, send)
+    assert sent == [("lifespan.startup.failed", True, ["db"])]
+
+
+def test_middleware_outside_still_finds_the_route(shared):
+    app, routes = make_app(shared), []
+
+    @app.middleware("http")
+    async def metrics(request, call_next):
+        response = await call_next(request)
+        routes.append(request.scope["route"].path)
+        return response
+
+    TestClient(app).get("/who", headers={"x-tenant": "acme"})
+    assert routes == ["/who"]

@@ -168,5 +168,5 @@ async def test_an_argument_of_the_wrong_type_is_named(desk, call, message):
 
 async def test_two_tools_under_one_name_are_refused(desk):
     desk.tools.register("shout", lambda: "registered")
-    with pytest.raises(DuplicateComponent, match="shout"):
+    with desk.run(), pytest.raises(DuplicateComponent, match="shout"):
         await scoped_tools(desk, native=[shout])

@@ -132,7 +132,7 @@ def test_describing_builds_nothing(registry):
 def test_resolve_describes_as_another_config_would_see_it():
     registry = Registry(tenants={"acme": Tenant(tools={"x": Component(print, description="acme's")})})
     registry.tools.register("x", print, description="the app's")
-    assert registry.resolve("tool:x").metadata.description == "the app's"
+    assert registry.root.resolve("tool:x").metadata.description == "the app's"
     assert registry.resolve("tool:x", RunConfig(tenant="acme")).layer == "tenant"
     with pytest.raises(ComponentNotFound):
         registry.resolve("tool:x", RunConfig(tenant="acme", deny={"tools": ["x"]}))

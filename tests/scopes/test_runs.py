@@ -5,7 +5,7 @@ import anyio
 import pytest
 from dependency_injector import providers
 
-from agentroster import Ref, Registry, RunConfig, Tenant
+from agentroster import Ref, Registry, RunConfig, Tenant, own_context
 from agentroster.errors import ComponentNotFound, ScopeClosed, ScopeError, UnknownTenant
 
 
@@ -149,6 +149,7 @@ def test_a_run_entered_in_one_context_and_left_in_another_closes(shared, ledger)
 
 
 def test_a_generator_that_ends_its_run_late_does_not_disturb_the_current_one(shared):
+    @own_context
     def stream():
         with shared.run(tenant="acme"):
             yield
@@ -166,6 +167,7 @@ def test_a_generator_that_ends_its_run_late_does_not_disturb_the_current_one(sha
 async def test_an_async_generator_can_end_its_run_in_another_task(shared, ledger):
     shared.stores.register_factory("session", ledger.later("session"), lifetime="run")
 
+    @own_context
     async def stream():
         async with shared.run(tenant="acme") as run:
             yield await run.stores.aget("session")
@@ -225,6 +227,7 @@ def test_a_pinned_version_does_not_get_past_a_tenants_own(shared):
 
 
 def test_generators_that_take_turns_stay_apart_through_their_runs(shared):
+    @own_context
     def stream(tenant):
         with shared.run(tenant=tenant, parent=None) as run:
             for _ in range(2):

@@ -5,12 +5,13 @@ scopes that tree is tied to. Equal trees with equal ties must be one object, and
 """
 
 import itertools
+import threading
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
 from dependency_injector import providers
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -215,6 +216,7 @@ class Scopes(RuleBasedStateMachine):
         for number in range(SIGHTINGS + 3):
             plain = number < SIGHTINGS  # the first also builds what is shared
             with mock.patch("agentroster.registry.view.recall", lambda *_: NOTHING) if plain else nullcontext():
+                self.settle()
                 self.history = []
                 self.open_run(tenant, [], [])
                 if in_a_child:
@@ -267,6 +269,11 @@ class Scopes(RuleBasedStateMachine):
                 ties = {tie for tie in key[1] if isinstance(tie, Layer)}
                 assert ties <= self.keys.setdefault(instance, ties), "an instance crossed into another scope"
 
+    def settle(self):
+        for thread in threading.enumerate():
+            if thread.name == "agentroster-teardown":
+                thread.join()
+
     def teardown(self):
         while len(self.stack) > 1:
             self.close()
@@ -276,4 +283,6 @@ class Scopes(RuleBasedStateMachine):
 
 
 TestScopes = Scopes.TestCase
-TestScopes.settings = settings(max_examples=150, stateful_step_count=30, derandomize=True, deadline=None, database=None)
+TestScopes.settings = settings(
+    max_examples=150, stateful_step_count=30, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)

@@ -67,7 +67,7 @@ async def test_an_instance_closes_with_the_shortest_scope_that_it_is_tied_to(sha
                     await shared.stores.aget(name)
             assert ledger.closed == ["tied"]
             shared.tenants.invalidate("acme")
-        assert ledger.closed == ["tied", "keyed"]
+        assert await ledger.asettle() == ["tied", "keyed"]
     assert ledger.closed == ["tied", "keyed", "free"]
 
 
@@ -238,16 +238,16 @@ async def test_an_async_generator_needs_something_that_can_close_it(shared, ledg
     assert ledger.opened == []
 
 
-@pytest.mark.parametrize(("lifetime", "tenant", "key"), [("app", None, ScopeError), ("tenant", "acme", "acme-key-123")])
-async def test_a_shared_clients_task_and_teardown_see_nothing_of_the_first_request(shared, lifetime, tenant, key):
+@pytest.mark.parametrize(("lifetime", "sees"), [("app", ScopeError), ("tenant", ("acme", None, "acme-key-123", False))])
+async def test_a_shared_clients_task_and_teardown_see_nothing_of_the_first_request(shared, lifetime, sees):
     seen, look, request_id = [], anyio.Event(), contextvars.ContextVar("request_id", default=None)
 
     def note():
         try:
-            found = shared.credentials.get("key")
-        except ScopeError as error:
-            found = type(error)
-        seen.append((shared.config.tenant, shared.config.user, found, "mine" in shared.tools, request_id.get()))
+            found = shared.config.tenant, shared.config.user, shared.credentials.get("key"), "mine" in shared.tools
+        except ScopeError:
+            found = ScopeError
+        seen.append((found, request_id.get()))
 
     async def background():
         await look.wait()
@@ -265,7 +265,7 @@ async def test_a_shared_clients_task_and_teardown_see_nothing_of_the_first_reque
         await shared.stores.aget("client")
         look.set()
         await anyio.wait_all_tasks_blocked()
-    assert seen == [(tenant, None, key, False, None)] * 2
+    assert seen == [(sees, None)] * 2
 
 
 async def test_a_task_that_is_still_building_keeps_its_client_from_being_shared(shared):
@@ -308,8 +308,8 @@ async def test_old_instances_close_when_the_runs_then_open_have_ended(registry, 
                 registry.root.stores.register("db", "new", replace=True)
                 assert (await registry.stores.aget("repo"))["db"] == "new"
             contextvars.Context().run(later.__enter__)
-            assert ledger.closed == []
-        assert ledger.closed == ["repo", "old"]
+            assert await ledger.asettle() == []
+        assert await ledger.asettle() == ["repo", "old"]
         later.__exit__(None, None, None)
 
 
@@ -317,7 +317,7 @@ def test_with_no_run_open_a_replaced_instance_closes_at_once(registry, ledger):
     registry.stores.register_factory("db", ledger.sync("db"), lifetime="app")
     registry.stores.get("db")
     registry.stores.register("db", "new", replace=True)
-    assert ledger.closed == ["db"]
+    assert ledger.settle() == ["db"]
 
 
 async def test_a_child_that_outlives_its_parent_is_closed_first_and_told_why(registry, ledger):

@@ -56,7 +56,7 @@ def test_a_tenant_reloads_after_max_age_and_keeps_its_instances_if_unchanged(dir
     clock.now = 300
     assert (crm(registry, "acme") is first, directory.loads) == (True, ["acme"] * 2)
     directory.keys["acme"], clock.now = "rotated", 600
-    assert (crm(registry, "acme")["key"], ledger.closed) == ("rotated", ["crm"])
+    assert (crm(registry, "acme")["key"], ledger.settle()) == ("rotated", ["crm"])
 
 
 def test_invalidate_loads_afresh_while_runs_in_flight_keep_what_they_have(directory, ledger):
@@ -69,8 +69,8 @@ def test_invalidate_loads_afresh_while_runs_in_flight_keep_what_they_have(direct
             assert new.stores["crm"]["key"] == "rotated"
         with registry.run() as child:
             assert child.stores["crm"] is first
-        assert ledger.closed == []
-    assert ledger.closed == ["crm"]
+        assert ledger.settle() == []
+    assert ledger.settle() == ["crm"]
 
 
 def test_a_deleted_tenant_is_unknown_and_never_the_app(directory, ledger, clock):
@@ -81,7 +81,7 @@ def test_a_deleted_tenant_is_unknown_and_never_the_app(directory, ledger, clock)
     clock.now = 300
     with pytest.raises(UnknownTenant):
         crm(registry, "acme")
-    assert (registry.tenants.loaded(), ledger.closed) == ([], ["crm"])
+    assert (registry.tenants.loaded(), ledger.settle()) == ([], ["crm"])
 
 
 def test_a_change_to_a_dict_of_tenants_counts_at_the_next_run(shared, tenants):
@@ -100,7 +100,7 @@ def test_the_least_recently_used_tenant_is_evicted_beyond_max_tenants(directory,
     registry = Registry(tenants=directory, max_tenants=2)
     for tenant in ("acme", "globex", "acme", "initech"):
         crm(registry, tenant)
-    assert (registry.tenants.loaded(), ledger.closed) == (["acme", "initech"], ["crm"])
+    assert (registry.tenants.loaded(), ledger.settle()) == (["acme", "initech"], ["crm"])
 
 
 def test_an_idle_tenant_is_evicted_and_a_busy_one_is_not(directory, ledger, clock):
@@ -109,7 +109,7 @@ def test_an_idle_tenant_is_evicted_and_a_busy_one_is_not(directory, ledger, cloc
     with registry.run(tenant="globex"):
         clock.now = 61
         crm(registry, "initech")
-    assert (registry.tenants.loaded(), ledger.closed) == (["globex", "initech"], ["crm"])
+    assert (registry.tenants.loaded(), ledger.settle()) == (["globex", "initech"], ["crm"])
 
 
 def test_an_evicted_tenant_leaves_nothing_behind():
@@ -134,6 +134,7 @@ def test_an_evicted_tenants_failing_teardown_does_not_fail_anothers_run(ledger, 
     registry.stores.register_factory("crm", ledger.sync("crm", OSError()), lifetime="tenant")
     crm(registry, "acme")
     with registry.run(tenant="globex"):
+        ledger.settle()
         assert "OSError" in caplog.text
 
 
@@ -194,20 +195,25 @@ async def test_an_async_loader_needs_async_with_whether_or_not_the_tenant_is_loa
                 assert child.config.tenant == "acme"
 
 
-def test_a_loader_that_fails_is_tried_again():
+def test_a_loader_that_fails_is_tried_again(clock):
     answers = [Tenant(), {"credentials": {}}]
     registry = Registry(tenants=lambda id: answers.pop())
     with pytest.raises(InvalidDefinition, match="not a Tenant"), registry.run(tenant="acme"):
         pass
+    clock.now = 1
     with registry.run(tenant="acme"):
         assert registry.tenants.loaded() == ["acme"]
 
 
 def test_a_loader_does_not_run_inside_the_callers_tenant():
-    seen = []
-    registry = Registry(tenants=lambda id: seen.append(registry.config.tenant) or Tenant())
+    def load(id):
+        with pytest.raises(ScopeError, match="outside any run"):
+            registry.config.tenant  # noqa: B018
+        return Tenant()
+
+    registry = Registry(tenants=load)
     with registry.run(tenant="acme"), registry.run(tenant="globex"):
-        assert seen == [None, None]
+        assert registry.tenants.loaded() == ["acme", "globex"]
 
 
 def test_invalidate_here_tells_no_other_worker(shared):
@@ -226,6 +232,6 @@ def test_an_evicted_tenant_closes_only_after_the_last_of_its_runs(shared, ledger
         client = slow.stores["client"]
         with shared.run(tenant="acme", parent=None):
             shared.tenants.invalidate("acme")
-        assert ledger.closed == []
+        assert ledger.settle() == []
         assert slow.stores["client"] is client
-    assert ledger.closed == ["client"]
+    assert ledger.settle() == ["client"]

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from agentroster import Registry, RegistryContainer, Tenant
-from agentroster.errors import InvalidDefinition, NoModelAvailable, RegistryLocked
+from agentroster.errors import InvalidDefinition, NoModelAvailable, RegistryLocked, ScopeError
 from agentroster.sources import AgentFolder, AgentManifest, plain_yaml
 from agentroster.testing import EventRecorder
 
@@ -404,8 +404,8 @@ def test_a_module_imported_late_sees_no_tenant_either(shared, tmp_path, write, m
     write("a/client.py", "WHO = the_registry.config.tenant")
     write("a/agent.py", "def factory():\n    from . import client\n    return [client.WHO]")
     AgentFolder(shared, tmp_path, trusted=True).refresh()
-    with shared.run(tenant="acme"):
-        assert shared.agents.get("a") == [None]
+    with shared.run(tenant="acme"), pytest.raises(ScopeError, match="outside any run"):
+        shared.agents.get("a")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -278,7 +278,7 @@ def test_a_plugin_can_be_installed_for_one_run(shared):
     with shared.run(tenant="acme") as run:
         Plugin.load(SAMPLE).install(run)
         assert SEND in shared.tools
-    assert SEND not in shared.tools
+    assert SEND not in shared.root.tools
 
 
 def test_an_installed_package_offers_a_plugin_that_is_imported_when_asked_for(tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -86,6 +88,7 @@ class RunConfig:
             values = dict(_Stored.model_validate_json(text))
         except ValidationError as error:
             raise InvalidDefinition(f"not a RunConfig of version 1. {word_faults(error.errors(), 'text')}") from None
+        json.loads(text, object_pairs_hook=_refuse_repeats)
         del values["version"]
         if policies := tuple(values.pop("model_policies")):
             values |= {"_policies": policies, "model_policy": policies[-1]}
@@ -130,6 +133,13 @@ class _Stored(BaseModel):
             return stored
         policy = stored.pop("model_policy")
         return {**stored, "model_policies": [] if policy is None else [policy]}
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    """Of two equal keys the last would win, and could lift a restriction."""
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise InvalidDefinition(f"not a RunConfig of version 1. The key {key[:128]!r} is given twice")
 
 
 def brought(config: RunConfig) -> list[ComponentId]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,9 +14,10 @@ from agentroster.registry.spans import Pair
 from agentroster.scopes.generators import Closer
 from agentroster.scopes.lookup import not_found
 from agentroster.scopes.overrides import OverrideScope
+from agentroster.scopes.placement import ENTERING, GENERATOR, check_placement
 from agentroster.scopes.position import ambient, locate
 from agentroster.scopes.runs import RunScope
-from agentroster.scopes.teardown import report
+from agentroster.scopes.teardown import log, report
 
 if TYPE_CHECKING:
     from agentroster.registry.registry import Registry
@@ -25,6 +27,8 @@ class RunBlock:
     """What `registry.run(...)` returns. Entering it gives the run's own registry."""
 
     __slots__ = (
+        "_is_concluded",
+        "_outcome",
         "_pair",
         "_parent",
         "_registry",
@@ -48,6 +52,8 @@ class RunBlock:
         self._settings, self._sources = settings, sources
         self.scope: Any = None
         self._pair: Pair | None = None
+        self._is_concluded = False
+        self._outcome: BaseException | None = None
         self.agent: tuple[ComponentId, Any] | None = None
         """The agent or graph that the run is for, with the payload of its `started` event."""
         self.result: Any = None
@@ -106,6 +112,8 @@ class RunBlock:
         scope, failed = self.scope, []
         blocked: Blocked = []
         try:
+            if scope.earlier:
+                log(await scope.take_earlier().arun())
             if scope.to_close or scope.children or scope.closing_elsewhere:
                 try:
                     failed = await scope.wind_down(error or scope.failure).arun()
@@ -122,13 +130,31 @@ class RunBlock:
                 scope.leave()
                 reaper = scope.owner.reaper
                 if reaper.retired or reaper.evicted or blocked or scope.at_end:
-                    await self._settle(blocked)
+                    await self._after_end(blocked)
         if failed or scope.failure:
             self._raise(error, failed)
 
-    async def _settle(self, blocked: Blocked) -> None:
+    def conclude(self, error: BaseException | None) -> None:
+        """Say how the run's own work has ended, although the block goes on, as for a request's background tasks.
+
+        The instances so far will close with that outcome, and later lookups build new ones. Only the first call counts.
+        """
+        if not self._is_concluded:
+            self._is_concluded, self._outcome = True, error
+            self.scope.set_aside(error or self.scope.failure)
+
+    async def settle(self, error: BaseException | None) -> None:
+        """Conclude, and close those instances now. Unless the work had failed already, their failures are raised."""
+        self.conclude(error)
+        failed = await self.scope.take_earlier().arun() if self.scope.earlier else []
+        if failed or self.scope.failure:
+            error = self._outcome
+            self._outcome = error or self.scope.failure or failed[0].failure
+            self._raise(error, failed)
+
+    async def _after_end(self, blocked: Blocked) -> None:
         try:
-            await self.scope.owner.reaper.areap()
+            self.scope.owner.reaper.reap()
             await wait_for_room(blocked)
         finally:
             for close in self.scope.at_end:
@@ -142,6 +168,10 @@ class RunBlock:
         if app.before_run:
             app.before_run()
         scope = RunScope(app, registry._bound, self._tenant, self._parent, self._settings, self._sources, is_async)
+        caller = sys._getframe(2)
+        if caller.f_code.co_flags & GENERATOR or caller.f_code.co_name in ENTERING:
+            if scope.up is None or scope.settings or scope.layer:  # a plain child shows its consumer nothing new
+                check_placement("a run", caller)
         self.scope = scope
         return scope
 
@@ -159,7 +189,7 @@ class RunBlock:
 
     def _finish(self, error: BaseException | None, failed: list[Closer], blocked: Blocked | None) -> None:
         """A run whose teardown failed, as when its commit did, has failed."""
-        error = error or self.scope.failure or (failed[0].failure if failed else None)
+        error = self._outcome or error or self.scope.failure or (failed[0].failure if failed else None)
         self._events().end(error, self.result, blocked)
 
     def _raise(self, error: BaseException | None, failed: list[Closer]) -> None:
@@ -181,6 +211,8 @@ class OverrideBlock:
     def __enter__(self) -> None:
         if self._scope is not None:
             raise ScopeError("what override() returns is entered once. Call override() again")
+        if not self._everywhere:
+            check_placement("an override", sys._getframe())
         app, bound = self._registry._app, self._registry._bound
         scope, build = locate(app, bound, "registry.override()")
         if scope.run:  # a closed registry may be entered again, with the fakes in place

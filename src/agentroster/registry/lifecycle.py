@@ -24,7 +24,7 @@ def leave(app: AppScope, *, is_async: bool) -> bool:
     """Returns whether that was the last entry."""
     with app.lock:
         app.entered -= 1
-        app.entered_async -= is_async
+        app.entered_async = max(app.entered_async - is_async, 0)  # a fork has reset the count
         return not app.entered
 
 

@@ -11,7 +11,7 @@ from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import KINDS, ComponentId
 from agentroster.components.policies import ModelResolverPolicy
 from agentroster.components.settings import OverrideOptions, RunOptions, check_policy, split_options
-from agentroster.errors import RegistryError, ScopeError
+from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, ScopeError
 from agentroster.events.bus import Blocked, Hook, wait_for_room
 from agentroster.events.kinds import Level
 from agentroster.models.entries import CatalogEntry, index
@@ -34,7 +34,7 @@ from agentroster.scopes.app import AppScope
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.lookup import ask, not_found
-from agentroster.scopes.position import locate, whereabouts
+from agentroster.scopes.position import locate, locate_use, whereabouts
 from agentroster.scopes.runs import as_seen_by
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.tenants import TenantCache, TenantSource
@@ -63,6 +63,10 @@ class _Kind(Generic[V]):
         return view if registry._bound else vars(registry).setdefault(self._name, view)
 
 
+class ConfigOutsideRun(ScopeError, AttributeError):
+    """Introspection must get past `registry.config`: LangGraph reads what a node's code names, to find subgraphs."""
+
+
 class Registry:
     """Named components, as the current scope sees them.
 
@@ -84,15 +88,24 @@ class Registry:
         tenants: TenantSource | None = None,
         *,
         max_age: float = 300,
+        max_stale: float = 0,
         max_idle: float = 1800,
         max_tenants: int = 1000,
+        max_threads: int = 40,
+        load_timeout: float = 30,
+        teardown_timeout: float = 30,
         model_policy: ModelResolverPolicy | None = None,
         catalog: Iterable[CatalogEntry] = (),
         redact: Hook | None = None,
         drain_timeout: float = 5,
     ) -> None:
         """`tenants` is a mapping, or a sync or async function, from an id to a `Tenant`. Times are in seconds."""
-        self._app = app = AppScope(self._define)
+        for name, seconds in (("load_timeout", load_timeout), ("teardown_timeout", teardown_timeout)):
+            if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
+                raise InvalidDefinition(f"{name} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
+        if type(max_threads) is not int or max_threads < 1:
+            raise InvalidDefinition(f"max_threads is a whole number of at least 1, not {max_threads!r}")
+        self._app = app = AppScope(self._define, teardown_timeout=teardown_timeout, max_threads=max_threads)
         self._reporter = Reporter(app, drain_timeout)
         self._bound: Scope | None = None
         self._main = app.registry = self
@@ -104,7 +117,15 @@ class Registry:
         }
         app.layer = Layer(policies=[check_policy("model_policy", model_policy)])
         app.layer.catalog = index(catalog)
-        app.tenants = TenantCache(app, unchanged, max_age=max_age, max_idle=max_idle, max_tenants=max_tenants)
+        app.tenants = TenantCache(
+            app,
+            unchanged,
+            max_age=max_age,
+            max_stale=max_stale,
+            max_idle=max_idle,
+            max_tenants=max_tenants,
+            load_timeout=load_timeout,
+        )
         if tenants is not None:
             app.tenants.use(lambda: tenants)
         if redact:
@@ -120,8 +141,13 @@ class Registry:
 
     @property
     def config(self) -> RunConfig:
-        """The current run's. Outside a run, a fresh one without a tenant."""
-        scope, build = locate(self._app, self._bound, "the run's config")
+        """The current run's. Outside a run it is a fresh one or, in a registry with tenants, a `ScopeError`."""
+        try:
+            scope, build = locate_use(self._app, self._bound, "the run's config")
+        except ScopeClosed:
+            raise
+        except ScopeError as error:
+            raise ConfigOutsideRun(*error.args) from None
         if build and build.scope is scope:
             if self._bound is None:
                 return build.config
@@ -160,7 +186,7 @@ class Registry:
     def resolve(self, ref: str, config: RunConfig | None = None) -> ComponentDescriptor:
         """Describe `"kind:name"` as the current scope sees it, or as a run with `config` would."""
         id = ComponentId(ref)
-        scope, build = locate(self._app, self._bound, id)
+        scope, build = (locate if config else locate_use)(self._app, self._bound, id)
         with traced(scope, "resolve", id):
             if config is not None and not (scope.run and config is scope.run.config):
                 scope, build = as_seen_by(self._app, config), None

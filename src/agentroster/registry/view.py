@@ -26,7 +26,7 @@ from agentroster.scopes.build import Build
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, ask, find, provide
 from agentroster.scopes.plans import afetch, fetch, recall
-from agentroster.scopes.position import is_for_all, locate, locate_use
+from agentroster.scopes.position import is_for_all, locate_use
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import LIST, listed
 
@@ -115,14 +115,14 @@ class View:
             id = ComponentId(ref, self.kind)
         except InvalidName:
             return False
-        return ask(id, *locate(self._registry._app, self._registry._bound, id)).definition is not None
+        return ask(id, *locate_use(self._registry._app, self._registry._bound, id)).definition is not None
 
     def describe(self, ref: str) -> ComponentDescriptor:
         return self._registry.resolve(ComponentId(ref, self.kind))
 
     def list(self, *, include_hidden: bool = False) -> builtins.list[ComponentDescriptor]:
         """The visible components, sorted by id. Builds nothing."""
-        position = locate(self._registry._app, self._registry._bound, f"the list of {VIEWS[self.kind]}")
+        position = locate_use(self._registry._app, self._registry._bound, f"the list of {VIEWS[self.kind]}")
         found = [describe(x.declared, x.definition) for x in listed(ask(LIST + self.kind, *position)) if x.declared]
         return [descriptor for descriptor in found if include_hidden or not descriptor.metadata.hidden]
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from agentroster.components.config import new_id
 from agentroster.components.ids import ComponentId
+from agentroster.forks import lock_held_across_forks, repair_after_fork
 from agentroster.loops import Latch
 from agentroster.scopes.definition import Definition
 from agentroster.scopes.layer import Layer
@@ -29,9 +29,11 @@ class AppScope(Scope):
     registry: Any
     """The `Registry` that follows the context, for providers that have found this scope."""
 
-    def __init__(self, define: Callable[[ComponentId, Any, Scope], Definition]) -> None:
+    def __init__(
+        self, define: Callable[[ComponentId, Any, Scope], Definition], *, teardown_timeout: float, max_threads: int
+    ) -> None:
         # Guards bookkeeping only. No factory, teardown, loader or receiver runs while it is held.
-        self.lock = threading.RLock()
+        self.lock = lock_held_across_forks()
         super().__init__(self, Layer())
         self.define = define
         """Turns a source into a definition. `NOTHING` stands for `Required()`."""
@@ -52,8 +54,10 @@ class AppScope(Scope):
         """For each waiting lookup: the builds that it holds up, the build that it waits for, and its latch."""
         self.loaded_catalog: Any = None
         self.catalog_edition = 0
-        self.max_threads = 40
+        self.teardown_timeout = teardown_timeout
+        self.max_threads = max_threads
         self.thread_slots: Slots | None = None
         self.locked = False
         self.entered = 0
         self.entered_async = 0
+        repair_after_fork(self.reaper, Reaper.leave_to_the_parent)

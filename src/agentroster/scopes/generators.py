@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Any
 
 import anyio
 
 from agentroster.components.ids import ComponentId
-from agentroster.errors import InvalidDefinition
+from agentroster.errors import InvalidDefinition, TeardownTimeout
 from agentroster.loops import Latch, Loop
 from agentroster.scopes.context import CURRENT, Frame
+from agentroster.threads import in_own_thread
 
 
 class Closer:
@@ -37,6 +40,10 @@ class Closer:
         """Run the code after `yield`, showing it `error`. If there is a latch, wait for it."""
         raise NotImplementedError
 
+    def give_up(self, seconds: float) -> None:
+        """Stop waiting for a teardown that has taken too long."""
+        self.failure = TeardownTimeout(f"the teardown of {self.id.label} did not finish within {seconds:g} s")
+
     def _ended(self, raised: BaseException, shown: BaseException | None) -> None:
         """Keep what the generator raised, unless it merely let `shown` through."""
         if isinstance(raised, StopIteration | StopAsyncIteration):
@@ -58,15 +65,27 @@ def _leaves(error: BaseException) -> list[int]:
 
 
 class SyncCloser(Closer):
+    """Closes in the caller's thread if that opened it, since a connection may belong to its thread.
+
+    Otherwise it closes in a thread of its own, which blocks no event loop and can be left behind.
+    """
+
     def open(self, generator: Generator[Any, None, None]) -> Any:
         self._generator = generator
+        self._thread = threading.current_thread()
         try:
             return next(generator)
         except StopIteration:
             raise self._wrong_yields("nothing") from None
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None) -> Latch | None:
         self.over = True
+        if self._thread is not threading.current_thread():
+            return in_own_thread("closer", partial(copy_context().run, self._resume, error))
+        self._resume(error)
+        return None
+
+    def _resume(self, error: BaseException | None) -> None:
         token = CURRENT.set(self.frame)
         try:
             self._generator.throw(error) if error else next(self._generator)
@@ -89,7 +108,7 @@ class AsyncCloser(Closer):
         self._generator = generator
         self._crashed = crashed
         self._opened, self._stop, self._done = Latch(), Latch(), Latch()
-        self._starting = anyio.CancelScope()
+        self._starting, self._holding = anyio.CancelScope(), anyio.CancelScope()
         self._shown: BaseException | None = None
         context = Context() if shared else copy_context()  # a shared one keeps nothing of this request
         context.run(CURRENT.set, self.frame)
@@ -111,11 +130,16 @@ class AsyncCloser(Closer):
         self._stop.set()
         return self._done
 
+    def give_up(self, seconds: float) -> None:
+        super().give_up(seconds)
+        if loop := self.loop:
+            loop.call(self._holding.cancel)
+
     async def _own(self) -> None:
         try:
-            with self._starting, anyio.CancelScope() as holding:
+            with self._starting, self._holding:
                 self._value = await anext(self._generator)
-                holding.shield = True
+                self._holding.shield = True
                 self._opened.set()
                 await self._hold()
         except BaseException as raised:

@@ -192,7 +192,8 @@ def open_generator(build: Build, generator: Any) -> Any:
     if type(generator) is not GeneratorType:
         getattr(generator, "close", bool)()  # or Python warns that it was never awaited
         raise needs_aget(build.definition)
-    _keeper(build)
+    if (root := _keeper(build).root) and root.earlier:  # they may hold a lock that the new one will wait for
+        log(root.take_earlier().run())
     closer = SyncCloser(build.definition.id, build)
     return _opened(build, closer, closer.open(generator))
 
@@ -209,6 +210,8 @@ async def _aopen(build: Build, generator: Any) -> Any:
             f"{label} is an async generator that outlives the run, so something must close it. "
             f"Run the app inside `async with registry`{needed_by()}"
         )
+    if keeper.root and keeper.root.earlier:
+        log(await keeper.root.take_earlier().arun())
     closer = AsyncCloser(build.definition.id, build)
     crashed = partial(_evict, closer, keeper)
     return _opened(build, closer, await closer.open(generator, shared=not keeper.run, crashed=crashed))

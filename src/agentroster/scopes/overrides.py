@@ -11,7 +11,7 @@ from agentroster.components.settings import Sources
 from agentroster.scopes.layer import Layer
 from agentroster.scopes.model_rules import refuse_label_clash
 from agentroster.scopes.scope import Scope
-from agentroster.scopes.teardown import Teardown
+from agentroster.scopes.teardown import Teardown, unfinished
 
 if TYPE_CHECKING:
     from agentroster.scopes.build import Build
@@ -54,6 +54,8 @@ class OverrideScope(Scope):
                 if self in app.everywhere:
                     app.everywhere.remove(self)
                 self.seal()
+                if any(build.closers and not build.home.run for build in self.tied):
+                    batch.after = unfinished(app.reaper.closing)
                 for build in list(self.tied):
                     build.uncache()
                     batch.add(build, error if build.home.run else None)

@@ -45,7 +45,7 @@ def locate(app: AppScope, bound: Scope | None, asked: str) -> tuple[Scope, Build
 
 
 def locate_use(app: AppScope, bound: Scope | None, asked: str) -> tuple[Scope, Build | None]:
-    """Like `locate`, for getting or invoking. A lost context must not pass for the app."""
+    """Like `locate`, for a question whose answer depends on the tenant. A lost context must not pass for the app."""
     frame: Any = CURRENT.get()
     if frame is not None and frame.role == "run" and frame.owner is app and not frame.closed and bound in (None, frame):
         return frame, None

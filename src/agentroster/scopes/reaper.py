@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 from agentroster.errors import ScopeClosed
-from agentroster.loops import Loop
+from agentroster.scopes.generators import Closer
+from agentroster.scopes.position import ambient
 from agentroster.scopes.table import Table
-from agentroster.scopes.teardown import Closing, Teardown, log, unfinished
+from agentroster.scopes.teardown import Closing, Teardown, unfinished
 
 if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
@@ -33,6 +35,7 @@ class Reaper:
         self.retired: list[tuple[set[RunScope], list[Build]]] = []  # with the runs still to wait for
         self.evicted: list[TenantScope] = []  # whose last run has ended
         self.closing: tuple[Closing, ...] = ()
+        self._of_the_parent: list[object] = []  # kept, since collecting a generator would run its `finally`
 
     def sweep(self, doomed: Callable[[Build], bool] = outdated) -> None:
         """Retire the app's and the tenants' instances that are `doomed`. A run's own end with the run."""
@@ -49,32 +52,33 @@ class Reaper:
         self.open_runs.discard(run)
         for runs, _ in self.retired:
             runs.discard(run)
-        if (tenant := run.tenant) is not None:
-            tenant.runs -= 1
-            if tenant.evicted and not tenant.runs:
-                self.evicted.append(tenant)
+        if run.tenant is not None:
+            self.release(run.tenant)
+
+    def release(self, tenant: TenantScope) -> None:
+        """Count one run out of the tenant. Call under the lock, and then reap."""
+        tenant.runs -= 1
+        if tenant.evicted and not tenant.runs:
+            self.evicted.append(tenant)
 
     def reap(self) -> None:
-        if batch := self._due():
-            log(batch.run(may_queue=True))
-
-    async def areap(self) -> None:
-        if batch := self._due():
-            done = batch.begin(Loop())
-            try:
-                log(await batch.arun())
-            finally:
-                done.set()
+        """Start closing what is due. Each tenant has its own batch, so that one's trouble delays no other's."""
+        with self._app.lock:  # or closing the registry could overtake a batch that is taken but not yet started
+            while batch := self._next_due():
+                batch.start_in_background()
 
     def holds_instances(self) -> bool:
         with self._app.lock:
-            return bool(self._shared()) or any(scope.to_close for scope in (self._app, *self._app.tenant_scopes))
+            if self._shared() or unfinished(self.closing):
+                return True
+            return any(scope.to_close for scope in (self._app, *self._app.tenant_scopes))
 
     def needs_loop(self) -> bool:
         with self._app.lock:
             runs = (run for root in self.open_runs for run in root.family())
             builds = (b for scope in (self._app, *self._app.tenant_scopes, *runs) for b in scope.to_close)
-            return any(closer.loop for build in builds for closer in build.closers)
+            in_background = any(batch.needs_loop for batch in unfinished(self.closing))
+            return in_background or any(closer.loop for build in builds for closer in build.closers)
 
     def everything(self, *, for_good: bool) -> Teardown:
         """All shared instances, at once. With `for_good`, the open runs, the tenants and the app too."""
@@ -96,21 +100,41 @@ class Reaper:
                 app.tenants.forget()
         return batch
 
+    def leave_to_the_parent(self) -> None:
+        """In a forked child, disown the work of threads and event loops that did not come along."""
+        app = self._app
+        own_run = ambient(app, None)[0].root
+        foreign_runs = [run for run in self.open_runs if run is not own_run]
+        self._of_the_parent += [*foreign_runs, *self.closing]
+        for run in foreign_runs:
+            self.run_ended(run)
+        self.closing = ()
+        app.waits.clear()
+        app.entered_async = 0  # so that the child's own `async with` starts the listeners on its loop
+        shared: list[AppScope | TenantScope] = [app, *app.tenant_scopes]
+        for scope in shared:
+            scope.closing_elsewhere, scope.thread_slots = (), None
+            for build in [build for found in scope.instances.values() for build in found]:
+                in_another_thread = build.owner is not None and build.thread != get_ident()
+                if in_another_thread or any(isinstance(each, Closer) and each.loop for each in build.conditions):
+                    self._of_the_parent.append(build)
+                    scope.to_close.pop(build, None)
+                    build.uncache()
+
     def _shared(self) -> list[Build]:
         scopes = (self._app, *self._app.tenant_scopes)
         return [b for scope in scopes for found in scope.instances.values() for b in found if not b.owner]
 
-    def _due(self) -> Teardown | None:
-        with self._app.lock:
-            builds = [build for runs, builds in self.retired if not runs for build in builds]
-            if not builds and not self.evicted:
-                return None
-            batch = Teardown(self._app)
-            self.retired = [entry for entry in self.retired if entry[0]]
-            for build in builds:
-                batch.add(build)
-            if builds:
-                batch.after = unfinished(self.closing)
-            while self.evicted:
-                batch.add_scope(self.evicted.pop())
+    def _next_due(self) -> Teardown | None:
+        batch = Teardown(self._app)
+        if self.evicted:  # first, since a tenant's instances may depend on those that are retired
+            batch.add_scope(self.evicted.pop())
             return batch
+        builds = [build for runs, builds in self.retired if not runs for build in builds]
+        if not builds:
+            return None
+        self.retired = [entry for entry in self.retired if entry[0]]
+        for build in builds:
+            batch.add(build)
+        batch.after = unfinished(self.closing)
+        return batch

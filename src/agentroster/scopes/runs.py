@@ -39,10 +39,13 @@ class RunScope(Scope):
         "calls",
         "children",
         "continues",
+        "earlier",
         "enclosing",
         "failure",
         "info",
         "is_async",
+        "opened_in",
+        "opened_inside",
         "redaction",
         "settings",
         "slots",
@@ -72,6 +75,11 @@ class RunScope(Scope):
         self.continues: RunConfig | None = None
         """The config given as `parent=`, of a run that is not open here."""
         self.children: set[RunScope] | None = None
+        self.opened_in: RunScope | None = None
+        """For a root run of another tenant or user: the root run whose block it was opened in."""
+        self.opened_inside: tuple[RunScope, ...] = ()
+        self.earlier: Teardown | None = None
+        """The instances that were set aside, until they are closed."""
         self.brought: list[ComponentId] = list(sources) if sources else []
         self.enclosing: Span | None = None
         self.calls = 0
@@ -116,7 +124,9 @@ class RunScope(Scope):
             self.up, self.user, self.agent = up, up.user, up.agent
             self.enclosing = current_span(up)
             self.calls = (self.enclosing or up).calls
-        elif up and up.user is None and up.tenant_id == self.tenant_id:
+            return
+        self.opened_in = here.root
+        if up and up.user is None and up.tenant_id == self.tenant_id:
             up.check_open()  # what was refused to the whole request stays refused once it is known whose it is
             self.settings = narrowed(self.settings, up.config)
 
@@ -157,6 +167,8 @@ class RunScope(Scope):
         self.run, self.root = self, parent.root or self
         if up is None:
             app.reaper.open_runs.add(self)
+            if self.opened_in:
+                self.opened_in.opened_inside += (self,)
         elif up.children is None:
             up.children = {self}
         else:
@@ -207,14 +219,41 @@ class RunScope(Scope):
         batch = Teardown(self.owner)
         with self.owner.lock:
             batch.after = self.closing_elsewhere
-            needed: set[Condition] = set()
-            for definition, builds in self.instances.copy().items():  # a plan adds to it without the lock
-                if definition.id.kind == "listener":
-                    needed.update(*(build.conditions for build in builds))
             self._add_children(batch, error)
-            for build in [build for build in self.to_close if needed.isdisjoint(build.closers)]:
-                batch.add(build, error)
+            self._add_instances(batch, error)
         return batch
+
+    def set_aside(self, error: BaseException | None) -> None:
+        """Start afresh, in this run and all that are open inside it. What they held will close with `error`."""
+        batch = Teardown(self.owner)
+        with self.owner.lock:
+            for run in self._with_all_inside():
+                is_cut_short = error is None and run.calls > self.calls  # an agent must not commit half its work
+                run._add_instances(batch, ScopeClosed("the request ended first") if is_cut_short else error)
+                for definition, builds in run.instances.copy().items():
+                    for build in builds if definition.id.kind != "listener" else ():
+                        if build.owner is None:
+                            build.uncache()
+            self.earlier = batch if batch.has_steps else None
+
+    def take_earlier(self) -> Teardown:
+        with self.owner.lock:
+            batch, self.earlier = self.earlier or Teardown(self.owner), None
+        return batch
+
+    def _with_all_inside(self) -> Iterator[RunScope]:
+        yield from self.family()
+        for root in self.opened_inside:
+            yield from root._with_all_inside()
+
+    def _add_instances(self, batch: Teardown, error: BaseException | None) -> None:
+        """All but what its listeners need."""
+        needed: set[Condition] = set()
+        for definition, builds in self.instances.copy().items():  # a plan adds to it without the lock
+            if definition.id.kind == "listener":
+                needed.update(*(build.conditions for build in builds))
+        for build in [build for build in self.to_close if needed.isdisjoint(build.closers)]:
+            batch.add(build, error)
 
     def end(self, error: BaseException | None) -> Teardown | None:
         """End the run. Returns its teardown, if there is anything to close."""
@@ -238,6 +277,8 @@ class RunScope(Scope):
             Scope.seal(self)
             if self.up is None:
                 self.owner.reaper.run_ended(self)
+                if outer := self.opened_in:
+                    outer.opened_inside = tuple(run for run in outer.opened_inside if run is not self)
             elif self.up.children and self.root:
                 self.up.children.discard(self)
                 # Its exception, or its result, may carry what it was given into the events of its parent.

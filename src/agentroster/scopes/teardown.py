@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING
 
-import anyio
-
 from agentroster.events.failures import log_failure
-from agentroster.loops import Latch, Loop
+from agentroster.loops import Latch
 from agentroster.scopes.generators import Closer
+from agentroster.threads import in_own_thread
 
 if TYPE_CHECKING:
     from agentroster.scopes.app import AppScope
@@ -21,13 +18,13 @@ if TYPE_CHECKING:
 
 
 class Closing(Latch):
-    """Set when a batch that is closing on `loop` is done."""
+    """Set when a batch that is closing in the background is done."""
 
-    __slots__ = ("loop",)
+    __slots__ = ("needs_loop",)
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, needs_loop: bool) -> None:
         super().__init__()
-        self.loop = loop
+        self.needs_loop = needs_loop
 
 
 def unfinished(batches: Iterable[Closing]) -> tuple[Closing, ...]:
@@ -35,7 +32,10 @@ def unfinished(batches: Iterable[Closing]) -> tuple[Closing, ...]:
 
 
 class Teardown:
-    """One batch of instances and scopes to close. Fill it under the lock, and run it without."""
+    """One batch of instances and scopes to close. Fill it under the lock, and run it without.
+
+    Each wait for a teardown ends after `teardown_timeout`, so a wait for another batch ends too.
+    """
 
     def __init__(self, app: AppScope) -> None:
         self._app = app
@@ -44,6 +44,10 @@ class Teardown:
         self._homes: set[Scope] = set()
         self.after: tuple[Closing, ...] = ()
         """Batches that may hold dependents of this one's instances."""
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._steps)
 
     def add(self, build: Build, error: BaseException | None = None) -> None:
         build.home.to_close.pop(build, None)
@@ -62,59 +66,66 @@ class Teardown:
 
     @property
     def needs_loop(self) -> bool:
-        return any(closer.loop for _, closer, _ in self._steps)
+        waits_for_one = any(batch.needs_loop for batch in unfinished(self.after))
+        return waits_for_one or any(closer.loop for _, closer, _ in self._steps)
 
-    def run(self, *, may_queue: bool = False) -> list[Closer]:
-        """Close everything now, and return the closers that failed.
+    def run(self) -> list[Closer]:
+        """Close everything, and return the closers that failed.
 
-        If an event loop is needed, the whole batch is left to a task there, which logs its failures.
-        With `may_queue`, so is a batch that has others to wait for.
+        The caller may be on the very loop that an async teardown needs, so such a batch goes to the background.
         """
-        loops = [closer.loop for _, closer, _ in self._steps if closer.loop]
-        if may_queue and self._steps:
-            loops += [batch.loop for batch in unfinished(self.after)]
-        if loops:
-            loops[0].spawn(partial(self._in_background, self.begin(loops[0])), Context())
+        if self.needs_loop:
+            self.start_in_background()
             return []
-        for closer, error in self._in_order():
-            closer.close(error)
-        return self._finish()
-
-    def begin(self, loop: Loop) -> Closing:
-        """Have what its instances may depend on wait for this batch. Set the result when it is done."""
-        done, reaper = Closing(loop), self._app.reaper
-        with self._app.lock:
-            reaper.closing = (*unfinished(reaper.closing), done)
-            for scope in {scope for home in self._homes for scope in home.chain()[1:]}:
-                scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
-        return done
+        return self._run_blocking()
 
     async def arun(self) -> list[Closer]:
-        """Like `run`, but waits. A cancellation takes effect only when everything is closed."""
+        """Like `run`, but always waits. A cancellation takes effect only when everything is closed."""
         cancelled = None
         for latch in self.after:
             cancelled = await latch.outwait() or cancelled
-        for closer, error in self._in_order():
-            if closing := closer.close(error):
-                cancelled = await closing.outwait() or cancelled
+        for closing in self._close_each():
+            cancelled = await closing.outwait(self._app.teardown_timeout) or cancelled
         failed = self._finish()
         if cancelled:
             log(failed)
             raise cancelled
         return failed
 
-    async def _in_background(self, done: Latch) -> None:
+    def start_in_background(self) -> None:
+        """Close everything from a thread, and log the failures. What the instances may depend on waits for that."""
+        if not self._steps and not unfinished(self.after):
+            self._finish()
+            return
+        done, reaper = Closing(self.needs_loop), self._app.reaper
+        with self._app.lock:
+            reaper.closing = (*unfinished(reaper.closing), done)
+            for scope in {scope for home in self._homes for scope in home.chain()[1:]}:
+                scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
+        in_own_thread("teardown", partial(self._run_and_log, done), daemon=False)  # an exit must not cut it short
+
+    def _run_and_log(self, done: Closing) -> None:
         try:
-            with suppress(anyio.get_cancelled_exc_class()):
-                log(await self.arun())
+            log(self._run_blocking())
         finally:
             done.set()
 
-    def _in_order(self) -> Iterator[tuple[Closer, BaseException | None]]:
+    def _run_blocking(self) -> list[Closer]:
+        for latch in self.after:
+            latch.block()
+        for closing in self._close_each():
+            closing.block(self._app.teardown_timeout)
+        return self._finish()
+
+    def _close_each(self) -> Iterator[Latch]:
+        """Start each teardown in turn. Where one goes on elsewhere, yield its latch for the caller to wait on."""
         # A dependency finishes building before its dependent does.
         for _, closer, error in reversed(sorted(self._steps, key=lambda step: step[0])):  # noqa: C413
             origin = error.__traceback__ if error else None
-            yield closer, error
+            if closing := closer.close(error):
+                yield closing
+                if not closing.is_set:
+                    closer.give_up(self._app.teardown_timeout)
             if error:
                 error.__traceback__ = origin  # without the frames of the generator it was thrown into
 

@@ -1,0 +1,56 @@
+"""Seeing the exceptions that Starlette turns into responses, which never reach a middleware."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.routing import Route
+
+HANDLERS = "starlette.exception_handlers"
+
+
+class WatchedScope(dict[str, Any]):
+    """A copy of an ASGI scope that notes the first exception that an endpoint raises.
+
+    Starlette puts its handlers in the scope, and looks there for one while it is handling the exception. So this
+    works across the tasks of a `BaseHTTPMiddleware`, and for mounted apps. A middleware that hands on a plain copy
+    of the scope ends it, which `sees_exceptions` tells.
+    """
+
+    __slots__ = ("raised",)
+
+    def __init__(self, scope: Mapping[str, Any]) -> None:
+        super().__init__(scope)
+        self.raised: list[BaseException] = []
+        if HANDLERS in scope:
+            self[HANDLERS] = scope[HANDLERS]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == HANDLERS:
+            value = tuple(_Handlers(handlers, self.raised) for handlers in value)
+        super().__setitem__(key, value)
+
+    @property
+    def sees_exceptions(self) -> bool:
+        """Whether the request reached one of Starlette's endpoints, and not an app of another kind."""
+        return HANDLERS in self and isinstance(self.get("route"), Route)
+
+
+class _Handlers:
+    __slots__ = ("_handlers", "_raised")
+
+    def __init__(self, handlers: Mapping[Any, Any], raised: list[BaseException]) -> None:
+        self._handlers, self._raised = handlers, raised
+
+    def __contains__(self, key: Any) -> bool:
+        return self.get(key) is not None
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._handlers[key]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        if not self._raised and (error := sys.exception()) is not None:
+            self._raised.append(error)
+        return self._handlers.get(key, default)

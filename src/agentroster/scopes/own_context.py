@@ -1,0 +1,65 @@
+"""`own_context`: a generator that keeps its context to itself."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextvars import Context, copy_context
+from typing import Any, TypeVar, cast
+
+from agentroster.errors import TypeMismatch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def own_context(function: F) -> F:
+    """Decorate a sync or async generator function, so that it may yield inside a run.
+
+    The generator works in a copy of the context that its first step was taken in. A run that it opens is current
+    in all of its steps, whichever thread or task takes them, and never for its consumer.
+    """
+    if inspect.isgeneratorfunction(function):
+
+        def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from _step_in(copy_context(), function(*args, **kwargs)))
+
+        return cast(F, functools.wraps(function)(generate))
+
+    if not inspect.isasyncgenfunction(function):
+        raise TypeMismatch("own_context decorates a generator function, sync or async")
+
+    async def agenerate(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        context, generator = copy_context(), function(*args, **kwargs)
+        step = generator.asend(None)
+        while True:
+            try:
+                item = await _await_in(context, step)
+            except StopAsyncIteration:
+                return
+            try:
+                step = generator.asend((yield item))
+            except BaseException as error:
+                step = generator.athrow(error)
+
+    return cast(F, functools.wraps(function)(agenerate))
+
+
+def _step_in(context: Context, generator: Any) -> Generator[Any, Any, Any]:
+    """Like `yield from`, with each step taken in `context`."""
+    resume, value = generator.send, None
+    while True:
+        try:
+            item = context.run(resume, value)
+        except StopIteration as end:
+            return end.value
+        try:
+            resume, value = generator.send, (yield item)
+        except BaseException as error:
+            resume, value = generator.throw, error
+
+
+@types.coroutine
+def _await_in(context: Context, step: Awaitable[Any]) -> Generator[Any, Any, Any]:
+    return (yield from _step_in(context, step.__await__()))
