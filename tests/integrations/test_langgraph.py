@@ -338,7 +338,7 @@ async def test_no_credential_or_run_setting_is_in_the_database(shared, saver, tm
     assert [word for word in (b"acme-key-123", b"configured-value", b"noted-value", b"tagged") if word in stored] == []
 
 
-@pytest.mark.parametrize("own", [None, {"callbacks": []}])
+@pytest.mark.parametrize("own", [None, {"callbacks": []}, {"metadata": {"a": 1}}, {"callbacks": [], "metadata": {}}])
 async def test_configurable_reaches_the_nodes_and_no_tracer(shared, own):
     hidden = {"dsn": "hidden-1", "model": "hidden-2", "assistant_id": "hidden-3", "pin": 8675309123}
 

@@ -14,7 +14,7 @@ from agentroster.errors import TypeMismatch
 # By name, so that such a tool can be registered without importing its adapter first.
 _CONVERTERS = {
     ("pydantic_ai", "Tool"): "agentroster.integrations.pydantic_ai.tools:convert",
-    ("langchain_core", "BaseTool"): "agentroster.integrations.langchain.tools:convert",
+    ("langchain_core", "BaseTool"): "agentroster.integrations.langgraph.foreign:convert",
 }
 
 

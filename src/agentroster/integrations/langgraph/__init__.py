@@ -5,8 +5,20 @@ try:
 except ImportError as error:
     raise ImportError('the LangGraph adapter needs LangGraph: install "agentroster[langgraph]"') from error
 
+from agentroster.integrations.langgraph.choosing import ScopedModel
 from agentroster.integrations.langgraph.config import from_runnable_config, to_runnable_config
 from agentroster.integrations.langgraph.graph import ScopedGraph, adapt
+from agentroster.integrations.langgraph.hooks import install
 from agentroster.integrations.langgraph.tools import ScopedToolNode, scoped_tools
 
-__all__ = ["ScopedGraph", "ScopedToolNode", "adapt", "from_runnable_config", "scoped_tools", "to_runnable_config"]
+install()
+
+__all__ = [
+    "ScopedGraph",
+    "ScopedModel",
+    "ScopedToolNode",
+    "adapt",
+    "from_runnable_config",
+    "scoped_tools",
+    "to_runnable_config",
+]

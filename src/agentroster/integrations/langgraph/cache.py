@@ -7,6 +7,7 @@ from typing import Any
 
 from langgraph.cache.base import BaseCache, FullKey, Namespace
 
+from agentroster.adapters import access_digest
 from agentroster.errors import ScopeError
 from agentroster.integrations.langgraph.keys import Whose
 
@@ -38,7 +39,11 @@ class ScopedCache(BaseCache[Any]):
         await self.inner.aclear(self._own(namespaces))
 
     def _keyed(self, key: FullKey) -> FullKey:
-        return ((owner.cache_label(), *key[0]), key[1]) if (owner := self._whose()) else key
+        """A result serves only scopes that may use the same components, since any of them may have gone into it."""
+        if (owner := self._whose()) is None:
+            return key
+        namespace, name = key
+        return (owner.cache_label(), *namespace), f"{access_digest(owner.registry)}-{name}"
 
     def _own(self, namespaces: Sequence[Namespace] | None) -> Sequence[Namespace] | None:
         if (owner := self._whose()) is None:

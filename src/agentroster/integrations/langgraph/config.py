@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from agentroster.components.config import RunConfig
+from agentroster import RunConfig
+from agentroster.adapters import check_type
 from agentroster.errors import ScopeError
-from agentroster.providers.arguments import check_type
 
 _RUN = "__agentroster_run"
 _RESERVED = ("__", "checkpoint_", "langgraph_")
+_MASK = "[redacted]"
+
+HIDDEN: ContextVar[Mapping[str, Any] | None] = ContextVar("agentroster.langgraph.hidden", default=None)
+"""The run's `configurable`, while an adapted graph is in use."""
 
 
 def to_runnable_config(config: RunConfig) -> RunnableConfig:
@@ -58,9 +63,20 @@ def with_configurable(config: RunnableConfig, values: Mapping[str, Any], labels:
     LangChain copies each string and number of `configurable` into a trace's metadata, unless that has the key already.
     So each key is put there first. `labels` are the keys that the graph's own metadata has.
     """
-    values = unreserved(values)
-    masks = {key: "[redacted]" for key in values if key not in labels}
-    return {**config, "configurable": values | config["configurable"], "metadata": masks | config["metadata"]}
+    masks = {key: _MASK for key in values if key not in labels}
+    return {**config, "configurable": {**values, **config["configurable"]}, "metadata": masks | config["metadata"]}
+
+
+def configure_without_secrets(configure: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a callback manager's `configure`. A node that passes metadata of its own has dropped the masks."""
+    if not (hidden := HIDDEN.get()):
+        return configure(*args, **kwargs)
+    if copied := kwargs.get("langsmith_inheritable_metadata"):
+        kwargs["langsmith_inheritable_metadata"] = {key: copied[key] for key in copied if key not in hidden}
+    manager = configure(*args, **kwargs)
+    if "model" in hidden and manager.metadata.get("model") == hidden["model"]:  # that one is copied for every handler
+        manager.add_metadata({"model": _MASK})
+    return manager
 
 
 def unreserved(values: Mapping[str, Any]) -> dict[str, Any]:

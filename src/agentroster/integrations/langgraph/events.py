@@ -13,10 +13,11 @@ from langgraph.constants import START
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.types import Command, Send
 
+from agentroster.adapters import SpanBlock
 from agentroster.errors import ScopeError
-from agentroster.integrations.langgraph.keys import ON_READ, OWNER, Owner
-from agentroster.integrations.langgraph.structure import Path
-from agentroster.registry.spans import SpanBlock
+from agentroster.integrations.langgraph.invocation import in_invocation
+from agentroster.integrations.langgraph.keys import ON_READ, Owner
+from agentroster.integrations.langgraph.structure import Path, path_of
 
 
 @dataclass(slots=True)
@@ -31,6 +32,7 @@ class GraphEvents(GraphCallbackHandler):
     # Inline, a callback runs in the node's own task. So the span that it opens is current in that node alone.
     run_inline = True
     raise_error = True
+    ignore_llm = True
 
     def __init__(self, owner: Owner, routers: Mapping[Path, Mapping[str, Any]]) -> None:
         self._owner, self._registry, self._id, self._routers = owner, owner.registry, owner.graph, routers
@@ -81,6 +83,12 @@ class GraphEvents(GraphCallbackHandler):
         else:
             node.span.__exit__(type(error), error, None)
 
+    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+        self._check_context("a model")
+
+    def on_tool_start(self, *args: Any, **kwargs: Any) -> None:
+        self._check_context("a tool")
+
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
         interrupts = [{"id": interrupt.id, "value": interrupt.value} for interrupt in event.interrupts]
         payload = {"checkpoint_id": event.checkpoint_id, "interrupts": interrupts}
@@ -95,18 +103,21 @@ class GraphEvents(GraphCallbackHandler):
         """The result of a node or a `@task` is saved and cached as the owner's, so it must run as the owner."""
         if namespace in self._tasks:  # a chain inside one has the same namespace, and saves nothing
             return
-        if OWNER.get() is None:
-            raise ScopeError(
-                f"a node of {self._id.label} calls a graph in a thread that lacks the context. "
-                "Start the thread with asyncio.to_thread or contextvars.copy_context().run"
-            )
+        self._check_context("a graph")
         self._owner.check()
         self._tasks.add(namespace)
 
+    def _check_context(self, what: str) -> None:
+        """A thread may have been given the node's config, and still lack the context by which the gate finds a run."""
+        if not in_invocation():
+            raise ScopeError(
+                f"a node of {self._id.label} calls {what} in a thread that lacks the context. "
+                "Start the thread with asyncio.to_thread or contextvars.copy_context().run"
+            )
+
     def _start_node(self, run_id: UUID, graph_run: UUID | None, metadata: Mapping[str, Any]) -> None:
         name, step = metadata["langgraph_node"], metadata["langgraph_step"]
-        outer = metadata["langgraph_checkpoint_ns"].split("|")[:-1]  # each is "node:task", or a count of calls
-        node = self._nodes[run_id] = _Node((*(part.partition(":")[0] for part in outer if ":" in part), name), None)
+        node = self._nodes[run_id] = _Node(path_of(metadata), None)
         if len(node.path) == 1 and graph_run not in self._isolated:
             # With a thread of its own, LangGraph hands a graph none of its caller's storage.
             raise ScopeError(

@@ -3,57 +3,36 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, get_args
-from weakref import WeakSet
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeVar, get_args
 
 from dependency_injector import providers
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
-from langgraph.cache.base import BaseCache
-from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.errors import GraphInterrupt
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
-from langgraph.store.base import BaseStore
 from langgraph.types import StateSnapshot
 
-from agentroster.components.descriptors import ComponentDescriptor
+from agentroster import Component, ComponentDescriptor, ComponentId, Ref, Registry
+from agentroster.adapters import Send, has_tenants, require_run
 from agentroster.components.frozen import thaw
-from agentroster.components.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.langgraph.cache import ScopedCache
 from agentroster.integrations.langgraph.checkpoints import ScopedSaver
-from agentroster.integrations.langgraph.config import to_runnable_config, with_configurable
+from agentroster.integrations.langgraph.config import HIDDEN, to_runnable_config, unreserved, with_configurable
 from agentroster.integrations.langgraph.events import GraphEvents
-from agentroster.integrations.langgraph.keys import OWNER, Owner, StoreScope, Whose
-from agentroster.integrations.langgraph.store import ScopedStore
-from agentroster.integrations.langgraph.structure import Graph, Path, describe, routers, unwrapped, walk
-from agentroster.integrations.langgraph.tools import gate
-from agentroster.providers.refs import Ref
-from agentroster.providers.sources import Component
-from agentroster.registry.registry import Registry
-from agentroster.registry.spans import PAUSES
-from agentroster.scopes.position import locate_use
+from agentroster.integrations.langgraph.invocation import Invocation, setting
+from agentroster.integrations.langgraph.keys import OWNER, Owner, StoreScope
+from agentroster.integrations.langgraph.plans import STORAGE, Plan, isolate, plan_of
+from agentroster.integrations.langgraph.private import CACHE_KEY
+from agentroster.integrations.langgraph.streams import GraphStream
+from agentroster.integrations.langgraph.structure import Graph, describe
 
-_STORAGE: dict[str, tuple[type, Any]] = {
-    "checkpointer": (BaseCheckpointSaver, ScopedSaver),
-    "store": (BaseStore, ScopedStore),
-    "cache": (BaseCache, ScopedCache),
-}
-
-_CACHE = "__pregel_cache"  # LangGraph has no public way to hand a cache down
-
-_SERVING_TENANTS: WeakSet[Graph] = WeakSet()
-"""The subgraphs of the graphs that a registry with tenants has built."""
-
-PAUSES.append(GraphInterrupt)
+G = TypeVar("G", bound="ScopedGraph")
 
 
 def adapt(
-    graph: Graph,
+    graph: Graph | providers.Provider[Any],
     *,
     checkpointer: str | None = None,
     store: str | None = None,
@@ -61,47 +40,57 @@ def adapt(
     store_scope: StoreScope = "user",
     context: Any = None,
 ) -> Component[ScopedGraph]:
-    """A source for `graphs`. `checkpointer`, `store` and `cache` are names in `stores`, and replace the graph's own.
+    """A source for `graphs`, from a compiled graph or a provider of one.
 
-    `context` is LangGraph's `context=`: a value, or a provider that is resolved in the caller's scope.
+    `checkpointer`, `store` and `cache` are names in `stores`, and replace the graph's own. `context` is LangGraph's
+    `context=`: a value, or a provider that is resolved in the caller's scope.
     """
+    storage = {"checkpointer": checkpointer, "store": store, "cache": cache}
+    source = source_of(ScopedGraph, graph, storage, store_scope, context)
     if not isinstance(graph, Pregel):
-        raise InvalidDefinition(f"adapt() takes a compiled graph, not a {type(graph).__name__}. Call compile() first")
+        return source
+    plan_of(graph)
+    return Component(source, graph=describe(graph, has_checkpointer=bool(checkpointer or graph.checkpointer)))
+
+
+def source_of(
+    cls: type[G],
+    graph: Graph | providers.Provider[Any],
+    storage: Mapping[str, str | None],
+    store_scope: StoreScope,
+    context: Any,
+) -> Component[G]:
+    if not isinstance(graph, Pregel | providers.Provider):
+        found = type(graph).__name__
+        raise InvalidDefinition(f"adapt() takes a compiled graph or a provider of one, not a {found}. Call compile()")
     if store_scope not in get_args(StoreScope):
         raise InvalidDefinition(f'store_scope is "user" or "tenant", not {store_scope!r}')
-    needs: dict[str, Any] = {"context": context if providers.is_provider(context) else providers.Object(context)}
-    for role, name in {"checkpointer": checkpointer, "store": store, "cache": cache}.items():
+    needs: dict[str, Any] = {"graph": _held(graph), "context": _held(context)}
+    for role, name in storage.items():
         if isinstance(name, str):
             needs[role] = Ref(ComponentId(name, "store"))
         elif name is not None:
             raise InvalidDefinition(f"{role}= takes a name in stores, not a {type(name).__name__}")
 
-    routes: dict[Path, Mapping[str, Any]] = {}
-    parts = list(walk(graph))
-    subgraphs = [part for path, part in parts if path]
-    spare = next((part.cache for part in subgraphs if part.cache), None)
-    for path, part in parts:
-        routes |= {(*path, node): named for node, named in routers(part).items()}
-        if path:  # in place, because a node's function may hold the subgraph
-            _isolate(part, partial(_owner_of_subgraph, part))
-        for node in part.nodes.values():
-            for runnable in unwrapped(node.bound):
-                if isinstance(runnable, ToolNode):
-                    gate(runnable)
-
-    def build(registry: Registry, descriptor: ComponentDescriptor, context: Any, **storage: Any) -> ScopedGraph:
-        if registry._app.tenants.declared:
-            _SERVING_TENANTS.update(subgraphs)
-        own = copy.copy(graph)
+    def build(registry: Registry, descriptor: ComponentDescriptor, graph: Any, context: Any, **storage: Any) -> G:
+        label = descriptor.id.label
+        if not isinstance(graph, Pregel):
+            raise TypeMismatch(f"the provider of {label} gave a {type(graph).__name__}, not a compiled graph")
+        plan, own = plan_of(graph), copy.copy(graph)
+        if has_tenants(registry):
+            plan.serve_tenants()
         for role, given in storage.items():
-            if not isinstance(given, expected := _STORAGE[role][0]):
-                found = type(given).__name__
-                raise TypeMismatch(f"the {role} of {descriptor.id.label} is a {found}, not a {expected.__name__}")
+            if not isinstance(given, expected := STORAGE[role][0]):
+                raise TypeMismatch(f"the {role} of {label} is a {type(given).__name__}, not a {expected.__name__}")
             setattr(own, role, given)
-        return ScopedGraph(own, registry, descriptor.id, store_scope, context, routes, spare)
+        return cls(own, plan, registry, descriptor, store_scope, context)
 
-    metadata = describe(graph, has_checkpointer=bool(checkpointer or graph.checkpointer))
-    return Component(providers.Factory(build, **needs), graph=metadata)
+    return Component(providers.Factory(build, **needs))
+
+
+def _held(value: Any) -> Any:
+    """`Object` holds it by reference, where DI would copy a literal into each container."""
+    return value if providers.is_provider(value) else providers.Object(value)
 
 
 class ScopedGraph:
@@ -110,83 +99,88 @@ class ScopedGraph:
     def __init__(
         self,
         graph: Graph,
+        plan: Plan,
         registry: Registry,
-        id: ComponentId,
+        descriptor: ComponentDescriptor,
         store_scope: StoreScope,
         context: Any,
-        routes: Mapping[Path, Mapping[str, Any]],
-        spare_cache: BaseCache[Any] | None,
     ) -> None:
-        self._spare_cache = spare_cache  # a subgraph's, for when the graph has none
-        self._graph, self._registry, self._id = graph, registry, id
-        self._store_scope, self._context, self._routes = store_scope, context, routes
+        self._graph, self._plan, self._registry, self._descriptor = graph, plan, registry, descriptor
+        self._store_scope, self._context = store_scope, context
 
     async def ainvoke(self, input: Any) -> Any:
-        """`registry.graphs.invoke` calls this, and adds the child run, limits and middleware."""
-        events = GraphEvents(self._owner(), self._routes)
-        with self._scoped() as (graph, config):
-            try:
-                return await graph.ainvoke(input, {**config, "callbacks": [events]}, context=self._context)
-            except BaseException as error:
-                events.abandon(error)
-                raise
+        """The registry's `invoke` calls this, and adds the child run, limits and middleware."""
+        async with self._running(streamed=False) as (graph, config):
+            return await graph.ainvoke(self._input(input), config, context=self._context)
+
+    async def stream_to(self, input: Any, send: Send, **options: Any) -> Any:
+        """The registry's `stream` calls this. The options are LangGraph's `stream_mode` and `subgraphs`."""
+        stream = GraphStream(self._plan.tool_nodes, **options)
+        async with self._running(streamed=True) as (graph, config):
+            return await stream.run(graph, self._input(input), config, self._context, send)
 
     async def aget_state(self, *, subgraphs: bool = False) -> StateSnapshot:
-        with self._scoped() as (graph, config):
+        """The latest state of the run's thread."""
+        with self._scoped(self._owner()) as (graph, config):
             return await graph.aget_state(config, subgraphs=subgraphs)
 
     async def aget_state_history(self, *, limit: int | None = None) -> list[StateSnapshot]:
-        """The newest first."""
-        with self._scoped() as (graph, config):
+        """The states of the run's thread, the newest first."""
+        with self._scoped(self._owner()) as (graph, config):
             return [state async for state in graph.aget_state_history(config, limit=limit)]
 
     async def aupdate_state(self, values: Any, as_node: str | None = None) -> None:
-        with self._scoped() as (graph, config):
+        """Write to the run's thread, as that node would. Its routers run, and so pass the gate."""
+        with self._scoped(self._owner()) as (graph, config), Invocation(self._registry).current():
             await graph.aupdate_state(config, values, as_node)
 
     async def adelete_thread(self) -> None:
-        with self._scoped() as (graph, config):
+        """Delete every checkpoint of the run's thread."""
+        with self._scoped(self._owner()) as (graph, config):
             if isinstance(graph.checkpointer, ScopedSaver):
                 await graph.checkpointer.adelete_thread(config["configurable"]["thread_id"])
 
+    def _input(self, input: Any) -> Any:
+        return input
+
+    @staticmethod
+    def _thread_name(descriptor: ComponentDescriptor) -> str:
+        """Without the version, so that a thread outlives an upgrade."""
+        return descriptor.id.path
+
     def _owner(self) -> Owner:
-        locate_use(self._registry._app, None, self._id.label)  # or every lost context would be one and the same owner
-        run = self._registry.config
-        return Owner(self._registry, self._id, run.tenant, run.user, self._store_scope)
+        id = self._descriptor.id
+        run = require_run(self._registry, id.label)  # or every lost context would be one and the same owner
+        return Owner(self._registry, id, self._thread_name(self._descriptor), run.tenant, run.user, self._store_scope)
+
+    @asynccontextmanager
+    async def _running(self, *, streamed: bool) -> AsyncIterator[tuple[Graph, RunnableConfig]]:
+        owner = self._owner()
+        events = GraphEvents(owner, self._plan.routers)
+        invocation = Invocation(self._registry, self._descriptor.metadata.model_policy, streamed=streamed)
+        with self._scoped(owner) as (graph, config), invocation.current():
+            try:
+                yield graph, {**config, "callbacks": [events]}
+            except BaseException as error:
+                try:
+                    await invocation.gate.abandon(error)
+                finally:
+                    events.abandon(error)
+                raise
+            await invocation.gate.abandon()  # a node may have left a model's stream half read
 
     @contextmanager
-    def _scoped(self) -> Iterator[tuple[Graph, RunnableConfig]]:
-        owner, run = self._owner(), self._registry.config
+    def _scoped(self, owner: Owner) -> Iterator[tuple[Graph, RunnableConfig]]:
+        run = self._registry.config
         if self._graph.checkpointer and run.thread_id is None:
-            raise ScopeError(f"{self._id.label} saves checkpoints, so it needs registry.run(thread_id=...)")
+            raise ScopeError(f"{owner.graph.label} saves checkpoints, so it needs registry.run(thread_id=...)")
         graph = copy.copy(self._graph)
-        _isolate(graph, lambda: owner)
-        labels = (graph.config or {}).get("metadata") or {}
-        config = with_configurable(to_runnable_config(run), thaw(run.configurable), labels)
+        isolate(graph, lambda: owner)
+        values = unreserved(thaw(run.configurable))
+        config = with_configurable(to_runnable_config(run), values, (graph.config or {}).get("metadata") or {})
         # Every graph that a node calls inherits this, and would otherwise use its own cache for all tenants.
-        cache = graph.cache or self._spare_cache
-        config["configurable"][_CACHE] = cache and ScopedCache(cache, lambda: owner)
+        cache = graph.cache or self._plan.spare_cache
+        config["configurable"][CACHE_KEY] = cache and ScopedCache(cache, lambda: owner)
         # Called from another graph's node, LangGraph would hand this graph that one's checkpointer and store.
-        ambient, token = var_child_runnable_config.set(None), OWNER.set(owner)
-        try:
+        with setting(var_child_runnable_config, None), setting(OWNER, owner), setting(HIDDEN, values):
             yield graph, config
-        finally:
-            OWNER.reset(token)
-            var_child_runnable_config.reset(ambient)
-
-
-def _owner_of_subgraph(subgraph: Graph) -> Owner | None:
-    """Use on its own looks just like a call from a node's thread, so where there are tenants both are refused."""
-    if (owner := OWNER.get()) is None and subgraph in _SERVING_TENANTS:
-        raise ScopeError(
-            f"the subgraph {subgraph.name!r} keeps tenants' data, and was called outside its adapted graph or in a "
-            "thread that lacks the context. Start the thread with asyncio.to_thread, or compile a second graph to "
-            "use on its own"
-        )
-    return owner
-
-
-def _isolate(graph: Graph, whose: Whose) -> None:
-    for role, (expected, scoped) in _STORAGE.items():
-        if isinstance(own := getattr(graph, role), expected):
-            setattr(graph, role, scoped(own, whose))

@@ -9,10 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
-from agentroster.components.ids import ComponentId
+from agentroster import ComponentId, Registry
+from agentroster.adapters import current_config
 from agentroster.errors import ScopeError
-from agentroster.registry.registry import Registry
-from agentroster.scopes.position import whereabouts
 
 _VERSION = 1
 
@@ -25,15 +24,14 @@ class Owner:
 
     registry: Registry
     graph: ComponentId
+    thread_name: str
     tenant: str | None
     user: str | None
     store_scope: StoreScope
 
     def thread_key(self, thread_id: object) -> str:
-        """Without the graph's version, so that a thread outlives an upgrade."""
         self.check()
-        name = self.graph.path
-        return _json("agentroster", _VERSION, self.tenant, self.user, name, str(thread_id))
+        return _json("agentroster", _VERSION, self.tenant, self.user, self.thread_name, str(thread_id))
 
     def cache_label(self) -> str:
         self.check()
@@ -45,10 +43,8 @@ class Owner:
 
     def check(self, *, any_user: bool = False) -> None:
         """A thread without the context passes: what it was handed is bound to this owner, like a run's registry."""
-        here = whereabouts(self.registry._app, None).keeper
-        if here is self.registry._app:
+        if (run := current_config(self.registry)) is None:
             return
-        run = here.config if here.closed else self.registry.config
         if run.tenant != self.tenant or not (any_user or run.user == self.user):
             raise ScopeError(
                 f"a node of {self.graph.label} uses a subgraph, a task or the store in a run of another tenant or "

@@ -42,6 +42,12 @@ def unwrapped(runnable: object) -> Iterator[object]:
         yield runnable
 
 
+def path_of(metadata: Mapping[str, Any]) -> Path:
+    """That of the node which a callback's metadata belongs to."""
+    outer = metadata["langgraph_checkpoint_ns"].split("|")[:-1]  # each is "node:task", or a count of calls
+    return *(part.partition(":")[0] for part in outer if ":" in part), metadata["langgraph_node"]
+
+
 def routers(graph: Graph) -> Mapping[str, Mapping[str, Any]]:
     """The conditional edges, by the node they leave and then by name."""
     return graph.builder.branches if isinstance(graph, CompiledStateGraph) else {}

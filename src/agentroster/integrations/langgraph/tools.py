@@ -1,26 +1,25 @@
-"""The scope's tools for LangChain models and `ToolNode`, and the gate in front of LangChain's own."""
+"""The scope's tools for LangChain models and `ToolNode`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
-from functools import cache
-from typing import Any, NoReturn
+from functools import partial
+from typing import Annotated, Any
 
-from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool
-from langchain_core.utils.pydantic import get_fields
+from langchain_core.tools import BaseTool, InjectedToolArg
 from langgraph.prebuilt import ToolNode, ToolRuntime
-from langgraph.types import Command
-from pydantic_core import to_json
+from pydantic import BaseModel, SkipValidation
 
+from agentroster import Registry
+from agentroster.adapters import OfferedTool, call_tool, check_type, offered_tools, permits
 from agentroster.components.frozen import freeze_strings, thaw
-from agentroster.errors import DuplicateComponent, InvalidDefinition, TypeMismatch
-from agentroster.integrations.langgraph.keys import OWNER
-from agentroster.integrations.tools import invoke_native, offered_tools, permits
-from agentroster.providers.arguments import check_type
-from agentroster.registry.registry import Registry
+from agentroster.errors import DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
+from agentroster.integrations.langgraph import results
+from agentroster.integrations.langgraph.injection import fill
+from agentroster.integrations.langgraph.invocation import current_invocation, invocation_of, setting
+from agentroster.integrations.langgraph.native import GatedTool, NativeTool, split_call
 
 
 async def scoped_tools(
@@ -33,8 +32,9 @@ async def scoped_tools(
             name=name,
             description=tool.description or "",
             args_schema={"properties": {}, **thaw(tool.schema)},
+            extras=tool.original.extras if isinstance(tool.original, BaseTool) else None,
             registry=registry,
-            ref=tool.ref,
+            offered=tool,
         )
         for name, tool in (await offered_tools(registry, names)).items()
     }
@@ -42,8 +42,8 @@ async def scoped_tools(
         check_type("each tool in native", own, BaseTool)
         if own.name in tools:
             raise DuplicateComponent(f"a LangChain tool and a registered one are both offered as {own.name!r}")
-        if own.ref in registry.tools if isinstance(own, _Registered) else permits(registry, own.name):
-            tools[own.name] = own if isinstance(own, _Gated) else _Native.around(own, registry)
+        if may_use(registry, own):
+            tools[own.name] = own if isinstance(own, GatedTool) else NativeTool.around(own, registry)
     return list(tools.values())
 
 
@@ -53,91 +53,62 @@ def _listed(native: Iterable[BaseTool]) -> list[BaseTool]:
     return list(native)
 
 
-class _Gated(BaseTool):
-    """It holds no instance, so each call is made in the scope that is current then."""
+def may_use(registry: Registry, tool: BaseTool) -> bool:
+    return tool.offered.ref in registry.tools if isinstance(tool, _Registered) else permits(registry, tool.name)
+
+
+class _Injected(BaseModel):
+    """What a `ToolNode` adds to the arguments of a registered tool."""
+
+    agentroster_runtime: Annotated[Any, ToolRuntime, InjectedToolArg] = None
+
+
+class _Registered(GatedTool):
+    """It holds no instance, only the name to look up."""
 
     registry: Registry
+    offered: SkipValidation[OfferedTool]
 
-    def _run(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeMismatch(f"the tool {self.name!r} passes the registry's gate, which is async: use ainvoke")
+    def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
+        return _Injected
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if not (isinstance(input, dict) and input.get("type") == "tool_call"):
-            return await self._call(input, None, config)
-        result = await self._call(input["args"], input, config)
-        parts = result if isinstance(result, list) and result else [result]
-        if all(isinstance(part, ToolMessage | Command) for part in parts):
-            return result
-        text = result if isinstance(result, str) else to_json(result, fallback=str).decode()
-        return ToolMessage(text, name=self.name, tool_call_id=input["id"])
+        arguments, call_id = split_call(input)
+        runtime = None
+        if isinstance(arguments, dict) and isinstance(arguments.get("agentroster_runtime"), ToolRuntime):
+            # As a `ToolNode` does for its own tools, drop what the model has said about an injected parameter.
+            arguments = {name: value for name, value in arguments.items() if name not in self.offered.injected}
+            runtime = arguments.pop("agentroster_runtime")
+        call = partial(self._call, arguments, runtime, call_id)
+        if isinstance(self.offered.original, BaseTool):  # it tells the callbacks itself
+            return await call()
+        traced = _Traced(name=self.name, description=self.description, args_schema={}, call=call)
+        return await traced.ainvoke({**input, "args": arguments} if call_id else arguments or {}, config, **kwargs)
 
-    async def _call(self, arguments: Any, call: dict[str, Any] | None, config: RunnableConfig | None) -> Any:
-        raise NotImplementedError
+    async def _call(self, arguments: Any, runtime: ToolRuntime[Any, Any] | None, call_id: str | None) -> Any:
+        injected = fill(self.offered.injected, runtime, call_id)
+        try:
+            result = await call_tool(self.registry, self.offered.ref, arguments, injected=injected)
+        except ToolFailed as error:
+            if call_id is None:
+                raise
+            return results.failure(error, self.name, call_id)
+        return results.answer(result, self.name, call_id)
 
 
-class _Registered(_Gated):
-    ref: str
+class _Traced(GatedTool):
+    """One call, run as a LangChain tool so that callbacks and tracers hear of it."""
 
-    async def _call(self, arguments: Any, call: dict[str, Any] | None, config: RunnableConfig | None) -> Any:
-        return await self.registry.tools.invoke(self.ref, arguments)
+    call: Callable[[], Awaitable[Any]]
 
-
-class _Native(_Gated):
-    tool: BaseTool
-    injected: frozenset[str]
-
-    @classmethod
-    def around(cls, tool: BaseTool, registry: Registry) -> _Native:
-        shown, injected = tool.tool_call_schema, set()
-        if not isinstance(shown, dict):
-            injected = set(get_fields(tool.get_input_schema())) - set(get_fields(shown))
-        same = {name: getattr(tool, name) for name in ("name", "description", "return_direct", "extras")}
-        schema = tool.args_schema or tool.get_input_schema()
-        return cls(args_schema=schema, registry=registry, tool=tool, injected=frozenset(injected), **same)
-
-    async def _call(self, arguments: Any, call: dict[str, Any] | None, config: RunnableConfig | None) -> Any:
-        # State, store and runtime come from LangGraph and not from the model: middleware and events do not see them.
-        injected = {k: v for k, v in arguments.items() if k in self.injected or isinstance(v, ToolRuntime)}
-
-        async def run(passed: dict[str, Any]) -> Any:
-            passed = {**passed, **injected}
-            return await self.tool.ainvoke({**call, "args": passed} if call else passed, config)
-
-        shown = {name: value for name, value in arguments.items() if name not in injected}
-        return await invoke_native(self.registry, self.name, shown, run)
+    async def _arun(self, /, *args: Any, **kwargs: Any) -> Any:
+        return await self.call()
 
 
 _OFFER: ContextVar[tuple[ToolNode, dict[str, BaseTool]] | None] = ContextVar("agentroster.offer", default=None)
 
 
-class _GatedNode(ToolNode):
-    """During a call it has only the scope's tools, so LangGraph answers for a denied one as for an unknown one."""
-
-    def _source(self) -> tuple[Registry, Sequence[str] | None] | None:
-        return (owner.registry, ()) if (owner := OWNER.get()) else None
-
-    @property
-    def tools_by_name(self) -> dict[str, BaseTool]:
-        offer = _OFFER.get()
-        return offer[1] if offer and offer[0] is self else super().tools_by_name
-
-    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if self._source():
-            raise TypeMismatch(f"the tools of {self.name!r} pass the registry's gate, which is async: use ainvoke")
-        return super().invoke(input, config, **kwargs)
-
-    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if (source := self._source()) is None:
-            return await super().ainvoke(input, config, **kwargs)
-        tools = await scoped_tools(*source, native=super().tools_by_name.values())
-        token = _OFFER.set((self, {tool.name: tool for tool in tools}))
-        try:
-            return await super().ainvoke(input, config, **kwargs)
-        finally:
-            _OFFER.reset(token)
-
-
-class ScopedToolNode(_GatedNode):
+class ScopedToolNode(ToolNode):
     """Runs what `scoped_tools` gives for the same arguments, at the time of each call. `options` are `ToolNode`'s."""
 
     def __init__(
@@ -145,19 +116,42 @@ class ScopedToolNode(_GatedNode):
     ) -> None:
         check_type("registry", registry, Registry)
         super().__init__(_listed(native), **options)
-        self._offered = registry, None if names is None else freeze_strings("tools", names)
+        self._registry = registry
+        self._names = None if names is None else freeze_strings("tools", names)
 
-    def _source(self) -> tuple[Registry, Sequence[str] | None]:
-        return self._offered
-
-
-def gate(node: ToolNode) -> None:
-    """Make a graph's own `ToolNode` pass the gate while an adapted graph runs it."""
-    if not isinstance(node, _GatedNode):
-        # In place, because no public API reads back the options that a replacement would need.
-        node.__class__ = _gated_class(type(node))
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        raise TypeMismatch(f"the tools of {self.name!r} pass the registry's gate, which is async: use ainvoke")
 
 
-@cache
-def _gated_class(original: type) -> type:
-    return type(original.__name__, (_GatedNode, original), {})
+# The three functions below stand in for members of `ToolNode`. During a call inside an adapted graph, a node has only
+# the scope's tools, so LangGraph answers for a denied one as for an unknown one.
+
+
+def offered_by_name(own: Callable[[ToolNode], dict[str, BaseTool]], node: ToolNode) -> dict[str, BaseTool]:
+    offer = _OFFER.get()
+    return offer[1] if offer and offer[0] is node else own(node)
+
+
+async def gated_node_ainvoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(node, ScopedToolNode):
+        registry, names = node._registry, node._names
+    elif invocation := current_invocation():
+        registry, names = invocation.registry, ()
+    else:
+        return await run(node, *args, **kwargs)
+    tools = await scoped_tools(registry, names, native=_own_tools(node))
+    with invocation_of(registry), setting(_OFFER, (node, {tool.name: tool for tool in tools})):
+        return await run(node, *args, **kwargs)
+
+
+def gated_node_invoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: Any) -> Any:
+    if (invocation := current_invocation()) is None:
+        return run(node, *args, **kwargs)
+    tools = {tool.name: tool for tool in _own_tools(node) if may_use(invocation.registry, tool)}
+    with setting(_OFFER, (node, tools)):
+        return run(node, *args, **kwargs)
+
+
+def _own_tools(node: ToolNode) -> list[BaseTool]:
+    with setting(_OFFER, None):  # one of its tools may call the node again, in another scope
+        return list(node.tools_by_name.values())

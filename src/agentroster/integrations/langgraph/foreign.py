@@ -1,0 +1,61 @@
+"""A LangChain tool as a registered one. The registry finds `convert` by its name."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from langchain_core.tools import BaseTool, InjectedToolCallId
+from langchain_core.utils.function_calling import convert_to_openai_function
+from pydantic import ValidationError
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from agentroster.adapters import ForeignTool
+from agentroster.errors import TypeMismatch
+from agentroster.integrations.langgraph.injection import injected_parameters
+from agentroster.integrations.langgraph.native import invoke_admitted
+
+CALL_ID = "agentroster_call_id"
+"""Injected beside the tool's own parameters. Given the model's call, the tool answers it itself, with any artifact."""
+
+
+def convert(tool: BaseTool, label: str) -> ForeignTool:
+    injected = injected_parameters(tool)
+    fields = getattr(tool.args_schema, "model_fields", {})
+    needed = {name for name in injected if name not in fields or fields[name].is_required()}
+
+    async def call(arguments: dict[str, Any], values: dict[str, Any]) -> Any:
+        if missing := needed - values.keys():
+            raise TypeMismatch(f"{label} has the parameter {min(missing)!r}, which only a LangGraph ToolNode can fill")
+        arguments |= {name: values[name] for name in injected if name in values}
+        try:
+            return await invoke_admitted(tool, arguments, values.get(CALL_ID))
+        except ValidationError as error:
+            if error.title != _title(tool) or any(set(each["loc"][:1]) & injected.keys() for each in error.errors()):
+                raise
+            raise _about(label, error) from None
+
+    schema = convert_to_openai_function(tool)["parameters"]
+    schema["properties"] = {name: each for name, each in schema.get("properties", {}).items() if name not in injected}
+    return ForeignTool(
+        call=call,
+        name=label,
+        original=tool,
+        description=tool.description or None,
+        schema=schema,
+        injected={**injected, CALL_ID: Annotated[str, InjectedToolCallId]},
+    )
+
+
+def _title(tool: BaseTool) -> str | None:
+    """That of the errors about the tool's arguments."""
+    schema = tool.args_schema
+    return getattr(schema, "model_config", {}).get("title") or getattr(schema, "__name__", None)
+
+
+def _about(label: str, error: ValidationError) -> ValidationError:
+    """The error as a registered function's arguments would raise it: under the tool's label, and without the input."""
+    faults = [
+        InitErrorDetails(type=PydanticCustomError(each["type"], each["msg"]), loc=each["loc"], input=None)
+        for each in error.errors()
+    ]
+    return ValidationError.from_exception_data(label, faults, hide_input=True)

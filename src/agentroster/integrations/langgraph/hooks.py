@@ -1,0 +1,69 @@
+"""The methods of LangChain and LangGraph that the adapter wraps, once, when it is imported.
+
+A node may call any model or tool, so there is no instance to wrap. Callbacks would reach them all, but are told neither
+which model object is asked nor allowed to change a tool's call, and they cannot wait for middleware in sync code.
+Outside an adapted graph, each wrapper calls the original and does nothing else.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
+from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphInterrupt
+from langgraph.prebuilt import ToolNode
+
+from agentroster.adapters import declare_pauses
+from agentroster.integrations.langgraph import config, native, private, requests, tools
+
+_MODEL_METHODS: dict[str, Callable[..., Any]] = {
+    "generate": requests.gated_generate,
+    "agenerate": requests.gated_agenerate,
+    "stream": requests.gated_stream,
+    "astream": requests.gated_astream,
+}
+
+HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
+    BaseLLM: _MODEL_METHODS,
+    BaseChatModel: {
+        **_MODEL_METHODS,
+        private.EVENT_STREAM: requests.gated_events,
+        private.ASYNC_EVENT_STREAM: requests.gated_events,
+    },
+    BaseTool: {"run": native.gated_run, "arun": native.gated_arun},
+    ToolNode: {
+        "invoke": tools.gated_node_invoke,
+        "ainvoke": tools.gated_node_ainvoke,
+        "tools_by_name": tools.offered_by_name,
+    },
+    CallbackManager: {"configure": config.configure_without_secrets},
+    AsyncCallbackManager: {"configure": config.configure_without_secrets},
+}
+"""Each hook is called with the original function, and then with that function's arguments."""
+
+
+def install() -> None:
+    declare_pauses(GraphInterrupt)
+    for cls, hooks in HOOKS.items():
+        for name, hook in hooks.items():
+            setattr(cls, name, _wrapped(inspect.getattr_static(cls, name), hook))
+
+
+def _wrapped(original: Any, hook: Callable[..., Any]) -> Any:
+    if isinstance(original, property):
+        return property(partial(hook, original.fget), doc=original.__doc__)
+    if isinstance(original, classmethod):
+        return classmethod(_wrapped(original.__func__, hook))
+
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        return await hook(original, *args, **kwargs)
+
+    def calling(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    return wraps(original)(awaiting if inspect.iscoroutinefunction(original) else calling)

@@ -1,0 +1,97 @@
+"""One invocation of an adapted graph or agent, as the models and tools that run inside it find it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from agentroster import AgentModelPolicy, Registry
+from agentroster.adapters import ModelChoice, ModelGate, calling_registry, current_model_call, unbound
+
+T = TypeVar("T")
+
+Policy = AgentModelPolicy | str | None
+
+_CURRENT: ContextVar[Invocation | None] = ContextVar("agentroster.langgraph.invocation", default=None)
+
+
+class Invocation:
+    """All its requests pass `gate`, so middleware's refusal of one stands for the rest. `policy` is an agent's own."""
+
+    def __init__(self, registry: Registry, policy: Policy = None, *, streamed: bool = False) -> None:
+        self.registry, self.policy, self.streamed = registry, policy, streamed
+        self.gate = ModelGate(registry, policy)
+        self.loop = running_loop()
+        self.outer_call = current_model_call()
+        """The request in whose block it began, as in the body of another framework's stream. It is not part of that."""
+        self.has_ended = False
+        # Both are by run, because a node may open one that has other models.
+        self._choosers: list[tuple[str, Policy, ModelGate]] = [(registry.config.run_id, policy, self.gate)]
+        self._choices: dict[tuple[str, int], ModelChoice] = {}
+
+    @contextmanager
+    def current(self) -> Iterator[Invocation]:
+        try:
+            with setting(_CURRENT, self), self.gate.as_parent():
+                yield self
+        finally:
+            self.has_ended = True
+
+    def chooser(self, policy: Policy) -> ModelGate:
+        """What chooses by `policy`. It is kept, so that a model that has failed is not tried at every turn."""
+        run = self.registry.config.run_id
+        for known_run, known_policy, chooser in self._choosers:
+            if (known_run, known_policy) == (run, policy):
+                return chooser
+        self._choosers.append((run, policy, chooser := ModelGate(self.registry, policy)))
+        return chooser
+
+    def remember(self, model: object, choice: ModelChoice) -> None:
+        """Note which registered model a LangChain model was made for."""
+        self._choices[self.registry.config.run_id, id(model)] = choice._replace(model=model)
+
+    def recall(self, model: object) -> ModelChoice | None:
+        return self._choices.get((self.registry.config.run_id, id(model)))
+
+
+def current_invocation() -> Invocation | None:
+    """There is one for each call in a task that a node has left behind, and in a tool of another framework's agent."""
+    invocation = _CURRENT.get()
+    if invocation and not invocation.has_ended:
+        return invocation
+    registry = invocation.registry if invocation else calling_registry()
+    return None if registry is None else Invocation(registry)
+
+
+def in_invocation() -> bool:
+    return _CURRENT.get() is not None
+
+
+@contextmanager
+def invocation_of(registry: Registry) -> Iterator[Invocation]:
+    """The adapted graph's. For a tool or a middleware that is used outside one, a new one that lasts for the block."""
+    invocation = _CURRENT.get()
+    if invocation and not invocation.has_ended and unbound(invocation.registry) is unbound(registry):
+        yield invocation
+    else:
+        with Invocation(registry).current() as invocation:
+            yield invocation
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

@@ -1,0 +1,20 @@
+"""All that the adapter uses of LangGraph and LangChain beyond their public API. A test names each of these."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.language_models import BaseLanguageModel
+
+CACHE_KEY = "__pregel_cache"
+"""The key in `configurable` under which a graph hands its cache down to the graphs that its nodes call."""
+
+EVENT_STREAM, ASYNC_EVENT_STREAM = "_iter_v2_events", "_aiter_v2_events"
+"""The methods of a chat model that send the request of `stream_events(version="v3")`."""
+
+
+def model_params(model: BaseLanguageModel[Any], options: Mapping[str, Any]) -> tuple[str | None, str | None, Any]:
+    """The provider, the model's name and the cap on output, for a request with these options."""
+    params = model._get_ls_params(**options)
+    return params.get("ls_provider"), params.get("ls_model_name"), params.get("ls_max_tokens")

@@ -1,0 +1,287 @@
+"""A LangChain model's request on its way through the gate: invoked or streamed, sync or async.
+
+Each `gated_*` function stands in for one of LangChain's methods, which it is given as `send`. Outside an adapted graph
+it only calls that.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
+from contextlib import aclosing, closing, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.language_models import BaseLanguageModel
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.prompt_values import PromptValue
+from langchain_core.runnables import RunnableConfig, ensure_config
+
+from agentroster.adapters import ModelCall, current_model_call
+from agentroster.integrations.langgraph.blocking import Relay
+from agentroster.integrations.langgraph.invocation import Invocation, current_invocation, setting
+from agentroster.integrations.langgraph.models import identify
+from agentroster.integrations.langgraph.private import model_params
+from agentroster.integrations.langgraph.usage import report, units_of
+
+Model = BaseLanguageModel[Any]
+_Finish = Callable[[], None] | None
+
+_END = object()
+
+_SENDING: ContextVar[_Request | None] = ContextVar("agentroster.langgraph.sending", default=None)
+
+FAILURES: ContextVar[list[BaseException] | None] = ContextVar("agentroster.langgraph.failures", default=None)
+"""Collects the errors of models that had said nothing yet, so that another model can take the place of one."""
+
+
+class _Request(BaseCallbackHandler):
+    """Joins the request's callbacks, and tells `call` what they hear."""
+
+    run_inline = True
+    raise_error = True
+
+    def __init__(self, model: Model, call: ModelCall, sent: Any, invocation: Invocation | None) -> None:
+        self.model, self.call, self._sent = model, call, sent
+        self.invocation = invocation
+        """`None` under `registry.models.invoke`, which has started the call and will end it."""
+        self.inner_requests = 0
+        self._counts: Counter[str] = Counter()
+        self._has_spoken = self._has_tokens = False
+
+    def joined(self, callbacks: Any) -> Any:
+        if isinstance(callbacks, BaseCallbackManager):
+            callbacks = callbacks.copy()
+            callbacks.add_handler(self, inherit=False)
+            return callbacks
+        if callbacks and not isinstance(callbacks[0], BaseCallbackHandler):  # a batch, with callbacks for each prompt
+            return callbacks
+        return [*(callbacks or ()), self]
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        try:
+            with setting(_SENDING, self):
+                yield
+        except Exception as error:
+            if (failures := FAILURES.get()) is not None and not self._has_spoken:
+                failures.append(error)
+            raise
+
+    def report(self, result: LLMResult) -> None:
+        report(self.call, result, self._sent)
+        self.call.report(partial=self.inner_requests > 1)  # a wrapper's answer carries the usage of one at most
+
+    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+        """Without this, LangChain would write the whole prompt out for `on_llm_start`."""
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
+        self._has_tokens = True
+        self._hear(token if chunk is None else chunk.text)
+        if isinstance(message := getattr(chunk, "message", None), AIMessageChunk):
+            for part in message.tool_call_chunks:
+                self.call.count(part["args"] or "")
+            if isinstance(message.content, list):
+                self.call.count(_thoughts(message.content))
+            if message.usage_metadata:
+                self._counts.update(units_of(message.usage_metadata))
+                self.call.report(self._counts)
+
+    def on_stream_event(self, event: Any, **kwargs: Any) -> None:
+        match event:
+            case {"delta": {"type": "text-delta", "text": str(text)}} if not self._has_tokens:  # some report both
+                self._hear(text)
+
+    def _hear(self, text: str) -> None:
+        if text:
+            self._has_spoken = True
+            self.call.delta(text)
+
+
+class _StreamedRequest(_Request):
+    """A stream's chunks are put together only for its callbacks."""
+
+    def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
+        self.report(response)
+
+
+def _thoughts(blocks: list[Any]) -> str:
+    found = (block.get("thinking", block.get("reasoning")) for block in blocks if isinstance(block, dict))
+    return "".join(thought for thought in found if isinstance(thought, str))
+
+
+def _request(kind: type[_Request], model: Model, prompt: Any, options: Mapping[str, Any]) -> _Request | None:
+    """`None` outside an adapted graph, and for a part of a request that has passed the gate already."""
+    invocation, outer, call = current_invocation(), _SENDING.get(), current_model_call()
+    if outer and not outer.call.has_ended and not (invocation and invocation.outer_call is outer.call):
+        if outer.model is not model:
+            outer.inner_requests += 1
+            if invocation:
+                invocation.gate.check_parts([model])
+        return None
+    if isinstance(prompt, PromptValue):
+        prompt = prompt.to_messages()
+    if call and not (invocation and invocation.outer_call is call):
+        return kind(model, call, (prompt, options), None) if _is_for(call, model) else None
+    if invocation is None:
+        return None
+    provider, name, cap = model_params(model, options)
+    call = invocation.gate.request(
+        identify(invocation, model, provider, name, is_renamed="model" in options),
+        {"model": model, "messages": prompt, "options": dict(options)},
+        prompt=prompt,
+        tools=options.get("tools"),
+        max_output_tokens=cap,
+        streamed=invocation.streamed or kind is _StreamedRequest,
+    )
+    return kind(model, call, (prompt, options), invocation)
+
+
+def _is_for(call: ModelCall, model: Model) -> bool:
+    return model is call.choice.model or model is getattr(call.choice.model, "bound", None)
+
+
+def _batch(model: Model, prompts: Any, options: dict[str, Any]) -> tuple[Any, _Request | None]:
+    """`generate` takes a list of prompts, by position or under either of two names. All of it is one request."""
+    prompts = options.pop("messages", options.pop("prompts", prompts))
+    own = {name: value for name, value in options.items() if name not in ("tags", "metadata", "run_name", "run_id")}
+    return prompts, _request(_Request, model, prompts[0] if len(prompts) == 1 else prompts, own)
+
+
+async def gated_agenerate(
+    send: Any, model: Model, batch: Any = None, /, stop: Any = None, callbacks: Any = None, **options: Any
+) -> Any:
+    batch, request = _batch(model, batch, options)
+    if request is None:
+        return await send(model, batch, stop, callbacks, **options)
+    async with request.call if request.invocation else nullcontext():
+        with request.sending():
+            result = await send(model, batch, stop, request.joined(callbacks), **options)
+        request.report(result)
+    return result
+
+
+def gated_generate(
+    send: Any, model: Model, batch: Any = None, /, stop: Any = None, callbacks: Any = None, **options: Any
+) -> Any:
+    batch, request = _batch(model, batch, options)
+    if request is None:
+        return send(model, batch, stop, callbacks, **options)
+    with _blocking(request), request.sending():
+        result = send(model, batch, stop, request.joined(callbacks), **options)
+        request.report(result)
+    return result
+
+
+def gated_astream(send: Any, model: Model, /, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+    if (request := _request(_StreamedRequest, model, input, options)) is None:
+        return send(model, input, config, **options)  # type: ignore[no-any-return]
+    return _astream(request, lambda: send(model, input, _joined(request, config), **options))
+
+
+def gated_stream(send: Any, model: Model, /, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
+    if (request := _request(_StreamedRequest, model, input, options)) is None:
+        return send(model, input, config, **options)  # type: ignore[no-any-return]
+    return _stream(request, lambda: send(model, input, _joined(request, config), **options))
+
+
+def gated_events(send: Any, model: Model, /, messages: Any, *, run_manager: Any, stream: Any, **options: Any) -> Any:
+    """For the sync and the async method behind `stream_events(version="v3")`."""
+    events = send(model, messages, run_manager=run_manager, stream=stream, **options)
+    if (request := _request(_StreamedRequest, model, messages, options)) is None:
+        return events
+    run_manager.handlers = [*run_manager.handlers, request]
+
+    def finish() -> None:
+        if stream.output_message:
+            request.report(LLMResult(generations=[[ChatGeneration(message=stream.output_message)]]))
+
+    if isinstance(events, AsyncGenerator):
+        return _astream(request, lambda: events, finish)
+    return _ending_with_its_message(_stream(request, lambda: events, finish))
+
+
+def _ending_with_its_message(events: Iterator[Any]) -> Iterator[Any]:
+    """LangChain reads no further than the end of the message, so the request must have ended by then."""
+    for event in events:
+        rest = list(events) if event["event"] == "message-finish" else []
+        yield from (event, *rest)
+
+
+def _joined(request: _Request, config: RunnableConfig | None) -> RunnableConfig:
+    return {**(config or {}), "callbacks": request.joined(ensure_config(config).get("callbacks"))}
+
+
+async def _astream(
+    request: _Request, start: Callable[[], AsyncGenerator[Any]], finish: _Finish = None
+) -> AsyncIterator[Any]:
+    """Nothing is left in the context across a `yield`, where the reader would find it."""
+    call, error = request.call, None
+    if request.invocation:
+        await call.start()
+    try:
+        async with aclosing(start()) as chunks:
+            while True:
+                with request.sending():
+                    chunk = await call.wait_for(anext(chunks, _END))
+                if chunk is _END:
+                    break
+                _check_wanted(call)
+                yield chunk
+        if finish:
+            finish()
+    except GeneratorExit:
+        call.report(partial=True)
+        raise
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        if request.invocation:
+            await call.end(error)
+
+
+def _stream(request: _Request, start: Callable[[], Generator[Any]], finish: _Finish = None) -> Iterator[Any]:
+    with _blocking(request), closing(start()) as chunks:
+        while True:
+            with request.sending():
+                chunk = next(chunks, _END)
+            if chunk is _END:
+                break
+            _check_wanted(request.call)
+            yield chunk
+        if finish:
+            finish()
+
+
+def _check_wanted(call: ModelCall) -> None:
+    if call.has_ended:
+        raise TimeoutError(f"the stream of {call.choice.id.label} was given up, by middleware or as its graph ended")
+
+
+@contextmanager
+def _blocking(request: _Request) -> Iterator[None]:
+    """`async with request.call`, for sync code."""
+    if request.invocation is None:
+        yield
+        return
+
+    async def gate(work: Callable[[None], Awaitable[None]]) -> None:
+        async with request.call:
+            await work(None)
+
+    relay = Relay(gate, request.invocation)
+    if job := relay.next_job():
+        try:
+            yield
+        except GeneratorExit:  # perhaps from the garbage collector, in a thread that must not wait for the loop
+            request.call.report(partial=True)
+            job.finish()
+            raise
+        except BaseException as error:
+            job.finish(error=error)
+        else:
+            job.finish()
+    relay.result()

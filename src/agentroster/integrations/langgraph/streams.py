@@ -1,0 +1,78 @@
+"""A graph's stream: the items that the caller asked for, the text in them, and the result that `ainvoke` would give."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, get_args
+
+from langchain_core.messages import AIMessage
+from langgraph.types import StreamMode
+
+from agentroster.adapters import Send, check_type
+from agentroster.errors import InvalidDefinition
+from agentroster.integrations.langgraph.structure import Graph, Path, path_of
+
+_INTERRUPT = "__interrupt__"
+
+
+class GraphStream:
+    """`tool_nodes` are the paths of the nodes whose messages, such as a sub-agent's, are no part of the answer."""
+
+    def __init__(
+        self,
+        tool_nodes: Collection[Path],
+        /,
+        stream_mode: StreamMode | Sequence[StreamMode] = "messages",
+        subgraphs: bool = False,
+        **unknown: Any,
+    ) -> None:
+        if unknown:
+            raise InvalidDefinition(f"a graph's stream takes stream_mode and subgraphs, and no {min(unknown)!r}")
+        check_type("subgraphs", subgraphs, bool)
+        self._names_modes = isinstance(stream_mode, list | tuple)
+        self._modes: list[Any] = [*stream_mode] if self._names_modes else [stream_mode]
+        if not self._modes or any(mode not in get_args(StreamMode) for mode in self._modes):
+            known = ", ".join(get_args(StreamMode))
+            raise InvalidDefinition(f"stream_mode is one of {known}, or a list of them, and not {stream_mode!r}")
+        self._tool_nodes, self._subgraphs = tool_nodes, subgraphs
+
+    async def run(self, graph: Graph, input: Any, config: Any, context: Any, send: Send) -> Any:
+        modes: Any = list({*self._modes, "values", "updates"})  # the result is made of the last two
+        items: Any = graph.astream(input, config, context=context, stream_mode=modes, subgraphs=self._subgraphs)
+        state, interrupts = None, []
+        async with aclosing(items):
+            async for item in items:
+                *where, mode, data = item
+                if not any(where):  # of the graph itself, and not of a subgraph
+                    if mode == "values":
+                        state = _output(graph, data)
+                    elif mode == "updates" and isinstance(data, dict):
+                        interrupts += data.get(_INTERRUPT, ())
+                if mode in self._modes:
+                    text = self._text(*data) if mode == "messages" else None
+                    await send(self._shaped(where, mode, data), text)
+        if interrupts:
+            return {**(state if isinstance(state, dict) else {}), _INTERRUPT: interrupts}
+        return state
+
+    def _shaped(self, where: list[Any], mode: str, data: Any) -> Any:
+        """As LangGraph gives it for the caller's own options."""
+        if self._names_modes:
+            return *where, mode, data
+        return (*where, data) if self._subgraphs else data
+
+    def _text(self, message: Any, metadata: Mapping[str, Any]) -> str | None:
+        if not isinstance(message, AIMessage):
+            return None
+        path = path_of(metadata)
+        if any(path[: len(node)] == node for node in self._tool_nodes):
+            return None
+        return message.content if isinstance(message.content, str) else str(message.text)
+
+
+def _output(graph: Graph, state: Any) -> Any:
+    """A stream shows the whole state, and the result only what the output schema has."""
+    if isinstance(graph.output_channels, str) or not isinstance(state, dict):
+        return state
+    return {key: state[key] for key in graph.output_channels if key in state} or None

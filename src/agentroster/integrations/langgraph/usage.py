@@ -1,0 +1,96 @@
+"""What LangChain says that a request used, in the catalog's units."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, LLMResult
+
+from agentroster.adapters import ModelCall
+
+# A detail's name may start with a service tier, as in `priority_cache_read`.
+_INPUT_UNITS = {
+    "cache_read": ("cache_read_tokens",),
+    "cache_creation": ("cache_write_tokens",),
+    "ephemeral_5m_input_tokens": ("cache_write_tokens", "cache_write_5m_tokens"),
+    "ephemeral_1h_input_tokens": ("cache_write_tokens", "cache_write_1h_tokens"),
+    "audio": ("input_audio_tokens",),
+}
+_OUTPUT_UNITS = {"reasoning": ("output_reasoning_tokens",), "audio": ("output_audio_tokens",)}
+
+
+def units_of(usage: Mapping[str, Any]) -> Counter[str]:
+    """From a message's `usage_metadata`."""
+    counts = Counter({unit: usage.get(unit) or 0 for unit in ("input_tokens", "output_tokens")})
+    for side, known in (("input_token_details", _INPUT_UNITS), ("output_token_details", _OUTPUT_UNITS)):
+        for detail, count in (usage.get(side) or {}).items():
+            if count:
+                units = known.get(detail) or known.get(detail.partition("_")[2], ())
+                counts.update(dict.fromkeys(units, count))
+    return counts
+
+
+def report(call: ModelCall, result: LLMResult, request: Any) -> None:
+    """Tell the call of a whole answer. `request` is the messages and options that were sent."""
+    answers = [choices[0] for choices in result.generations if choices]  # each choice repeats the usage of all
+    call.report(response=result, output="".join(answer.text for answer in answers))
+    messages = [answer.message for answer in answers if isinstance(answer, ChatGeneration)]
+    if not messages:
+        _report_completion(call, result.llm_output or {})
+        return
+    counts: Counter[str] = Counter()
+    sent = [message for message in messages if not _is_from_cache(message)]
+    for message in sent or messages:
+        about = message.response_metadata
+        usage = getattr(message, "usage_metadata", None)
+        counts.update(units_of(usage or {}))
+        if searches := _searches(message):
+            counts["web_searches"] += searches
+        call.report(model_id=about.get("model_name"), price_context=_price_context(about), partial=not usage)
+    if not sent:
+        call.report(cached=True)
+    elif counts["cache_write_tokens"] > counts["cache_write_5m_tokens"] + counts["cache_write_1h_tokens"]:
+        # LangChain drops the lifetimes from a streamed answer. Where the longer was asked for, assume the dearer.
+        if _asks_for_an_hour(request):
+            counts["cache_write_1h_tokens"] = counts["cache_write_tokens"] - counts["cache_write_5m_tokens"]
+            call.report(partial=True)
+    call.report(counts)
+
+
+def _report_completion(call: ModelCall, output: Mapping[str, Any]) -> None:
+    """A model that takes text and not messages has no standard place for its usage, but most copy OpenAI's."""
+    usage = output.get("token_usage") or {}
+    counts = {"input_tokens": usage.get("prompt_tokens", 0), "output_tokens": usage.get("completion_tokens", 0)}
+    call.report(counts, model_id=output.get("model_name"))
+
+
+def _is_from_cache(message: Any) -> bool:
+    return isinstance(message, AIMessage) and dict(message.usage_metadata or {}).get("total_cost") == 0
+
+
+def _price_context(about: Mapping[str, Any]) -> dict[str, Any]:
+    """Anthropic gives the tier and its kin inside the usage, and OpenAI beside it."""
+    usage = about.get("usage")
+    return {**about, **usage} if isinstance(usage, Mapping) else dict(about)
+
+
+def _searches(message: Any) -> int:
+    """The provider's own count. A streamed answer lacks it, and then each search has left a block."""
+    match message.response_metadata:
+        case {"usage": {"server_tool_use": {"web_search_requests": int(count)}}}:
+            return count
+    if isinstance(message.content, str):
+        return 0
+    blocks = message.content_blocks
+    return sum(block["type"] == "server_tool_call" and block.get("name") == "web_search" for block in blocks)
+
+
+def _asks_for_an_hour(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return value.get("ttl") == "1h" or any(_asks_for_an_hour(item) for item in value.values())
+    if isinstance(value, list | tuple):
+        return any(_asks_for_an_hour(item) for item in value)
+    return hasattr(value, "content") and _asks_for_an_hour(value.content)

@@ -1,0 +1,28 @@
+"""What the adapter needs of LangGraph and LangChain beyond their public API. After an upgrade, look here first."""
+
+import inspect
+
+import pytest
+from langchain_core.language_models import BaseChatModel
+from langchain_openai import ChatOpenAI
+from langgraph._internal._constants import CONFIG_KEY_CACHE
+
+from agentroster.integrations.langgraph import private
+
+
+def test_a_graph_hands_its_cache_down_under_this_key():
+    assert private.CACHE_KEY == CONFIG_KEY_CACHE
+
+
+@pytest.mark.parametrize("name", [private.EVENT_STREAM, private.ASYNC_EVENT_STREAM])
+def test_these_methods_send_the_request_of_stream_events(name):
+    assert [*inspect.signature(getattr(BaseChatModel, name)).parameters][:4] == [
+        "self",
+        "messages",
+        "run_manager",
+        "stream",
+    ]
+
+
+def test_get_ls_params_names_the_provider_the_model_and_the_cap():
+    assert private.model_params(ChatOpenAI(model="a", api_key="key"), {"max_tokens": 5}) == ("openai", "a", 5)
