@@ -1,6 +1,7 @@
 import base64
 import contextvars
 import dataclasses
+import gc
 import io
 import itertools
 import json
@@ -167,6 +168,70 @@ def test_an_event_that_has_lost_its_run_still_holds_no_credential(shared, shown)
     with shared.run(tenant="acme", credentials={"token": "the-runs-token"}, configurable={"password": "configured"}):
         payload = contextvars.Context().run(shown, shared, {"note": "acme-key-123 the-runs-token configured"})
     assert payload == {"note": "[redacted] [redacted] [redacted]"}
+
+
+def test_outside_a_run_redaction_follows_tenants_that_come_go_and_get_credentials(shown):
+    def hidden(*notes):
+        return [note == "[redacted]" for note in shown(registry, {"notes": notes})["notes"]]
+
+    def load(id):
+        credentials = {"key": f"{id}-own-key", "common": "the-common-key", "oauth": oauth if id == "b" else "x"}
+        return Tenant(credentials=credentials, configurable={"dsn": f"{id}-dsn"}, resolver=lambda name: f"{id}-vault")
+
+    oauth = {"token": "first-token"}
+    registry = Registry(tenants=load)
+    registry.credentials.register_factory("built", lambda: "built-for-a-tenant", lifetime="tenant")
+    assert hidden("a-own-key") == [False]
+    for tenant in "ab":
+        with registry.run(tenant=tenant):
+            pass
+    assert hidden("a-own-key", "b-dsn", "first-token", "a-vault", "built-for-a-tenant") == [True] * 3 + [False] * 2
+    with registry.run(tenant="a"):
+        registry.credentials.get("built")
+    assert hidden("built-for-a-tenant") == [True]
+    with registry.run(tenant="a"):
+        registry.credentials.get("crm")
+    oauth["token"] = "refreshed-token"
+    assert hidden("a-vault", "refreshed-token") == [True, True]
+    registry.tenants.invalidate("a")
+    assert hidden("a-own-key", "b-own-key", "the-common-key") == [False, True, True]
+    registry.tenants.invalidate("b")
+    gc.collect()
+    assert hidden("b-own-key", "the-common-key", "refreshed-token") == [False] * 3
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(keys=st.lists(st.text('abc1/+ é"', min_size=1, max_size=20), min_size=1, max_size=4), cut=st.integers(0, 3))
+def test_an_event_outside_a_run_is_redacted_as_in_a_run_that_has_every_tenants_key(keys, cut):
+    registry, heard = Registry(tenants=lambda id: Tenant(credentials={"key": keys[int(id)]})), []
+    registry.listeners.register("ear", heard.append, filter=MINE, content=True)
+    for number in range(len(keys)):
+        with registry.run(tenant=str(number)):
+            pass
+    spellings = [str, quote, lambda key: quote(quote(key)), json.dumps, lambda key: key[cut:]]
+    spellings.append(lambda key: base64.urlsafe_b64encode(b"." * cut + key.encode()).decode())
+    payload = {"notes": [f"<{spell(key)}>" for key in keys for spell in spellings]}
+    registry.emit("my.event", None, payload)
+    with registry.run(credentials={f"key{number}": key for number, key in enumerate(keys)}):
+        registry.emit("my.event", None, payload)
+    assert heard[0].payload == heard[1].payload
+
+
+def test_an_event_outside_a_run_does_not_read_every_tenants_key_again(shown):
+    class Counted(SecretStr):
+        reads = 0
+
+        def get_secret_value(self):
+            Counted.reads += 1
+            return super().get_secret_value()
+
+    registry = Registry(tenants=lambda id: Tenant(credentials={"key": Counted(f"key-of-{id}")}, configurable={"a": 1}))
+    for number in range(20):
+        with registry.run(tenant=str(number)):
+            pass
+    shown(registry, None)
+    before = Counted.reads
+    assert (shown(registry, {"note": "key-of-7"}), Counted.reads) == ({"note": "[redacted]"}, before)
 
 
 @pytest.mark.parametrize("content", [False, True])

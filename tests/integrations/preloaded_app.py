@@ -36,12 +36,20 @@ def note_the_masters_agent(report):
         (HOME / "master").write_text(registry.root.agents.get("helper"))
 
 
+def keep_busy():
+    """So that the forks come while another thread is taking the registry's and the listeners' locks."""
+    while not (HOME / "go on").exists():
+        with registry.run(tenant="busy"):
+            pass
+
+
 registry.listeners.register("later", later, filter=EventFilter("my.request"))
 AgentFolder(registry, HOME / "agents", builder=lambda manifest, _: manifest.instructions).watch(note_the_masters_agent)
 registry.listeners.register("hold", hold_the_refresh, filter=EventFilter("registry.component_replaced"))
 (HOME / "draft").write_text("id: helper\nname: Helper\ninstructions: preloaded\n")
 (HOME / "draft").replace(HOME / "agents/helper/manifest.yaml")
 refreshing.wait()
+threading.Thread(target=keep_busy, daemon=True).start()
 
 
 async def answer(cursor):

@@ -11,10 +11,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote, quote_plus, unquote
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+
+from agentroster.components.frozen import FrozenDict, FrozenList
 
 REDACTED = "[redacted]"
 SECRET_TYPES = (SecretStr, SecretBytes, Secret)
@@ -67,6 +69,20 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
 
 def strings_in(credential: Any) -> Iterator[str]:
     """The text in a credential of any shape."""
+    return (found for found in _contents(credential) if isinstance(found, str))
+
+
+def can_change(credential: Any) -> bool:
+    """Whether its text may be different next time, as that of a token that is refreshed in place."""
+    return not all(map(_is_frozen, _contents(credential)))
+
+
+def _is_frozen(value: Any) -> bool:
+    return isinstance(value, str | float | bool | tuple | frozenset | FrozenDict | FrozenList | None)
+
+
+def _contents(credential: Any) -> Iterator[Any]:
+    """Its strings, and each object that was looked into to find them."""
     stack = [(credential.values, KEY_LIKE) if isinstance(credential, Configurable) else (credential, 1)]
     seen = set()
     for _ in range(1000):
@@ -85,9 +101,10 @@ def strings_in(credential: Any) -> Iterator[str]:
         elif type(value) is int:
             if 10 ** (max(SHORT, shortest) - 1) <= value < 10**100:
                 yield str(value)
-        elif id(value) not in seen:
+        elif id(value) not in seen and (items := _items(value, shortest)) is not None:
             seen.add(id(value))
-            stack += [(item, 1 if looks_secret(key[:128]) else shortest) for key, item in _items(value, shortest)]
+            yield value
+            stack += [(item, 1 if looks_secret(key[:128]) else shortest) for key, item in items]
 
 
 def _parts(text: str) -> list[Any]:
@@ -107,28 +124,39 @@ def is_secret_pair(value: Any) -> bool:
     return looks_secret((name.decode("latin-1") if isinstance(name, bytes) else name)[-128:])
 
 
-def _items(value: Any, shortest: int) -> Iterable[tuple[str, Any]]:
+def _items(value: Any, shortest: int) -> Iterable[tuple[str, Any]] | None:
     if isinstance(value, list | tuple | set | frozenset):
         return [("", item) for item in islice(value, 1000)]
     if not isinstance(value, Mapping):
         if shortest > 1 or callable(value):  # an object in `configurable` is a client, not a secret
-            return ()
+            return None
         slots = (name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ()))
         named = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
         value = {**named, **getattr(value, "__dict__", {})}
     return [(key if isinstance(key, str) else "", item) for key, item in islice(value.items(), 1000)]
 
 
+class Index(Protocol):
+    """More secrets than each text could be searched for."""
+
+    longest: int
+
+    def candidates(self, text: str) -> Iterable[str]: ...
+
+
 class Scrubber:
     """Removes known secrets from text, however they have been escaped, URL-encoded or put into Base64."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
+    def __init__(self, secrets: Iterable[str], index: Index | None = None) -> None:
+        self._index = index
         self._given = set(secrets)
         self._escapable = [secret for secret in self._given if not is_plain(secret)]
         self._secrets = self._given.union(*map(_spellings, self._escapable))
         self._shortest = min((len(secret) for secret in self._given if len(secret) >= SHORT), default=math.inf)
         self.longest = max(map(len, self._secrets), default=0) * (4 if self._escapable else 2)
         """The most text that one secret may take up."""
+        if index:
+            self.longest = max(self.longest, index.longest)
 
     @cached_property
     def _encoded(self) -> set[str]:
@@ -136,11 +164,9 @@ class Scrubber:
 
     def __call__(self, text: str) -> str:
         # Spans are collected first, so that secrets that overlap go whole.
-        spans = [span for secret in self._secrets if secret in text for span in _exactly(secret, text)]
-        if self._escapable:
-            spans += [span for secret in self._escapable for span in _however_escaped(secret, text)]
-        if len(text) > self._shortest:
-            spans += [span for form in self._encoded if form in text for span in _with_its_edges(form, text)]
+        spans = self._spans(text)
+        if self._index and (candidates := self._index.candidates(text)):
+            spans += Scrubber(candidates)._spans(text)
         if spans:
             text = _without(text, spans)
         if "=" in text:
@@ -148,6 +174,19 @@ class Scrubber:
         if "://" in text or "Bearer " in text or "Basic " in text:
             text = _AFTER_MARK.sub(lambda m: (m[1] or m[2]) + REDACTED, text)
         return text
+
+    def signs(self) -> set[str]:
+        """A text in which it finds one of its secrets contains one of these."""
+        plain_parts = {max(_SPECIAL.split(secret)[::2], key=len) for secret in self._escapable}
+        return self._secrets | self._encoded | {part for part in plain_parts if len(part) >= SHORT}
+
+    def _spans(self, text: str) -> list[tuple[int, int]]:
+        spans = [span for secret in self._secrets if secret in text for span in _exactly(secret, text)]
+        if self._escapable:
+            spans += [span for secret in self._escapable for span in _however_escaped(secret, text)]
+        if len(text) > self._shortest:
+            spans += [span for form in self._encoded if form in text for span in _with_its_edges(form, text)]
+        return spans
 
 
 def _spellings(secret: str) -> set[str]:

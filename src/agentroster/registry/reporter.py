@@ -16,6 +16,7 @@ from agentroster.forks import repair_after_fork
 from agentroster.loops import Loop
 from agentroster.registry.drafts import ScopedDraft
 from agentroster.registry.listeners import Listener, drain
+from agentroster.registry.redaction import TenantSecrets
 from agentroster.scopes.app import AppScope
 from agentroster.scopes.context import CURRENT
 from agentroster.scopes.definition import NOTHING, Definition
@@ -28,6 +29,7 @@ class Reporter:
     def __init__(self, app: AppScope, drain_timeout: float) -> None:
         self.bus = bus = Bus()
         self.drain_timeout = drain_timeout
+        self.tenant_secrets = TenantSecrets(app)
         self.loop: Loop | None = None
         """Where async listeners run: the loop of `async with registry`."""
         self.busy: dict[Listener, None] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from agentroster.components.config import new_id
 from agentroster.components.ids import ComponentId
@@ -47,6 +47,8 @@ class AppScope(Scope):
         self.reaper = Reaper(self)
         self.tenant_scopes: set[TenantScope] = set()
         """Loaded, or evicted and waiting for their last run."""
+        self.tenants_with_new_secrets: WeakSet[Scope] = WeakSet()
+        """Those that came, went or got a credential since redaction last looked. It empties this under the lock."""
         self.everywhere: list[OverrideScope] = []
         self.open_overrides = 0
         self.lookups: WeakValueDictionary[Hashable, Lookup] = WeakValueDictionary()

@@ -174,6 +174,10 @@ class Scope(Frame):
         secrets[key] = secrets.pop(key, value)
         if len(secrets) > MAX_SECRETS:
             del secrets[next(iter(secrets))]
+        self.note_new_secrets()
+
+    def note_new_secrets(self) -> None:
+        """Call under the lock when its credentials may have changed. Only a tenant's are indexed, and need this."""
 
     def keep_credential(self, definition: Definition) -> None:
         if definition.id.kind == "credential" and definition.value is not NOTHING:
@@ -182,6 +186,7 @@ class Scope(Frame):
     def changed(self) -> None:
         """Call under the lock after changing the layer."""
         self.own().changed()
+        self.note_new_secrets()
         self.outdate()
 
     def outdate(self) -> None:

@@ -90,6 +90,10 @@ class TenantScope(Scope):
     def seal(self) -> None:
         super().seal()
         self.owner.tenant_scopes.discard(self)
+        self.note_new_secrets()
+
+    def note_new_secrets(self) -> None:
+        self.owner.tenants_with_new_secrets.add(self)
 
 
 class _Load:
@@ -369,6 +373,7 @@ class TenantCache:
             scope.runs += load.waiters
             load.scope = self._loaded[load.id] = scope
             self._app.tenant_scopes.add(scope)
+            scope.note_new_secrets()
             while len(self._loaded) > self.max_tenants:
                 self._evict(next(iter(self._loaded)))
         self._app.reaper.reap()
