@@ -128,8 +128,9 @@ async def _through_gate(
             return run(arguments | injected)
 
     try:
-        return results.answer(await invoke_native(registry, tool.name, shown, call), tool.name, call_id)
+        result = await invoke_native(registry, tool.name, shown, call, call_id=call_id)
     except ToolFailed as error:
         if call_id is None:
             raise
         return results.failure(error, tool.name, call_id)
+    return results.answer(result, tool.name, call_id)

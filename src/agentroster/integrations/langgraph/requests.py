@@ -63,7 +63,7 @@ class _Request(BaseCallbackHandler):
     @contextmanager
     def sending(self) -> Iterator[None]:
         try:
-            with setting(_SENDING, self):
+            with setting(_SENDING, self), self.call.current():
                 yield
         except Exception as error:
             if (failures := FAILURES.get()) is not None and not self._has_spoken:

@@ -88,7 +88,7 @@ class _Registered(GatedTool):
     async def _call(self, arguments: Any, runtime: ToolRuntime[Any, Any] | None, call_id: str | None) -> Any:
         injected = fill(self.offered.injected, runtime, call_id)
         try:
-            result = await call_tool(self.registry, self.offered.ref, arguments, injected=injected)
+            result = await call_tool(self.registry, self.offered.ref, arguments, injected=injected, call_id=call_id)
         except ToolFailed as error:
             if call_id is None:
                 raise
