@@ -1,6 +1,8 @@
 """Which span is whose parent, and which is current."""
 
 import contextvars
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -142,6 +144,34 @@ async def test_a_span_may_end_in_another_context(traced, traces):
             span.__exit__(None, None, None)
             assert current() == "handler"
     assert traces.leaves() == {"run > execute_tool x", "run > handler"}
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+async def test_a_request_in_the_context_of_the_one_before_has_a_trace_of_its_own(traced, traces, has_ended):
+    def request(remaining):
+        with traced.run(tenant=["acme", "globex"][remaining % 2], parent=None):
+            spans.append(weakref.ref(trace.get_current_span()))
+            inherited = contextvars.copy_context()
+            if remaining and not has_ended:
+                return inherited.run(request, remaining - 1)
+        return inherited.run(request, remaining - 1) if remaining else inherited
+
+    spans = []
+    last = request(3)
+    assert traces.paths() == {"run"}
+    gc.collect()
+    assert [span() is not None for span in spans[:-1]] == [False] * 3
+    assert last.run(current) == "run"
+
+
+async def test_a_root_run_that_a_tool_opens_is_its_child(traced, traces):
+    def for_another_tenant():
+        with traced.run(tenant="globex"):
+            traces.mark("query")
+
+    async with traced.run(tenant="acme", tools={"x": for_another_tenant}):
+        await traced.tools.invoke("x")
+    assert traces.leaves() == {"run > execute_tool x > run > query"}
 
 
 async def test_two_listeners_each_have_a_whole_tree(traces):

@@ -113,6 +113,8 @@ def _output(kind: str, payload: Mapping[str, Any], reason: str | None) -> dict[s
     output = payload["output"]
     if kind == "tool":
         return {"gen_ai.tool.call.result": output}
+    if kind == "agent" and isinstance(output, Mapping) and isinstance(output.get("output"), str):
+        output = output["output"]  # as in the result of a Pydantic AI run
     if kind in _OPERATIONS:
         for answer in (payload.get("response"), output):
             if answers := messages.output_messages(answer, reason):

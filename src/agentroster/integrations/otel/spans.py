@@ -7,7 +7,8 @@ a span is noted in OpenTelemetry's context together with the context outside it,
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from opentelemetry import context, trace
 
@@ -34,7 +35,8 @@ def tracing(provider: trace.TracerProvider | None = None, *, content: bool = Fal
     return Component(listener, content=content, filter=EventFilter(kinds=["*started", "*completed", "*failed"]))
 
 
-class _Step(NamedTuple):
+@dataclass(slots=True)
+class _Step:
     into: _Traced
     outside: context.Context
 
@@ -67,12 +69,14 @@ class _Traced:
         self.span = span
         self.key: _Key = started.tenant, started.id
         self.prefix = prefix_of(started.kind)
-        self.has_outcome = False
+        self.has_outcome = self.has_ended = False
+        self.agent = span if self.prefix == "agent." else None
+        """The span of the agent that this is, or is a node of."""
         self._open_spans = open_spans
 
     def enter(self) -> None:
-        outside = context.get_current()
-        context.attach(context.set_value(_STEP, _Step(self, outside), trace.set_span_in_context(self.span, outside)))
+        step = _Step(self, context.get_current())
+        context.attach(context.set_value(_STEP, step, trace.set_span_in_context(self.span, step.outside)))
 
     def leave(self) -> None:
         """Also steps out of our spans inside this one, such as one that a suspended generator has left open."""
@@ -82,11 +86,32 @@ class _Traced:
                 return
 
     def end(self) -> None:
+        self.has_ended = True
         if self._open_spans.get(self.key) is self:
             self._open_spans.pop(self.key, None)
         if not self.has_outcome:
             self.span.set_attribute("agentroster.end_withheld", True)
         self.span.end()
+
+
+class _Root(_Traced):
+    """A root run's. A server may start each request in the context of the one before, so it must not keep that."""
+
+    def __init__(
+        self, span: trace.Span, started: RegistryEvent, open_spans: dict[_Key, _Traced], parent: context.Context
+    ) -> None:
+        super().__init__(span, started, open_spans)
+        self._parent = trace.set_span_in_context(trace.get_current_span(parent), context.Context())
+        self._step: _Step | None = None
+
+    def enter(self) -> None:
+        super().enter()
+        self._step = _step_in(context.get_current())
+
+    def end(self) -> None:
+        if step := self._step:
+            step.outside, self._step = self._parent, None
+        super().end()
 
 
 class _Listener:
@@ -107,17 +132,20 @@ class _Listener:
 
     def _start(self, event: RegistryEvent, parent: _Traced | None) -> None:
         is_request = event.kind == "model.started"
+        where = _parent_context(event, parent)
         span = self._tracer.start_span(
             attributes.span_name(event),
-            context=_parent_context(event, parent),
+            context=where,
             kind=trace.SpanKind.CLIENT if is_request else trace.SpanKind.INTERNAL,
             attributes=attributes.at_start(event, content=self._content),
         )
-        traced = _Traced(span, event, self._open)
+        traced = _Traced(span, event, self._open) if event.parent else _Root(span, event, self._open, where)
         accompany(traced)
         self._open[traced.key] = traced
-        if is_request and parent and parent.prefix == "agent.":  # an agent's model is chosen only once it runs
-            parent.span.set_attribute("gen_ai.provider.name", attributes.provider_name(event))
+        if parent and event.kind == "graph.node_started":
+            traced.agent = parent.agent
+        if parent and parent.agent and is_request:  # an agent's model is chosen only once it runs
+            parent.agent.set_attribute("gen_ai.provider.name", attributes.provider_name(event))
 
     def _record_outcome(self, event: RegistryEvent, traced: _Traced) -> None:
         traced.has_outcome = True
@@ -132,9 +160,14 @@ def _parent_context(event: RegistryEvent, parent: _Traced | None) -> context.Con
     """The current context, so that a span of the app's in between is the parent, unless it lies outside `parent`."""
     where = context.get_current()
     for step in _latest_steps(where):
-        if step.into.key != (event.tenant, event.id):
+        # Another listener, with a provider of its own, may have heard this event first.
+        is_the_same = step.into.key == (event.tenant, event.id)
+        # A root run is no part of the run that its context comes from, unless a tool or an agent there has opened it.
+        is_another_run = event.parent is None and step.into.prefix == "run."
+        # One that has ended in another context is still current here, as a graph's node is for the next.
+        if not (is_the_same or is_another_run or step.into.has_ended):
             break
-        where = step.outside  # another listener, with a provider of its own, has heard this event first
+        where = step.outside
     if parent is None:
         return where
     latest = next(_latest_steps(where), None)
