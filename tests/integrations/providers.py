@@ -221,10 +221,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        key = self.headers["x-api-key"] or self.headers["authorization"].removeprefix("Bearer ")
         if self.path.partition("?")[0].endswith("/messages"):
-            request, writer = Request("anthropic", self.headers["x-api-key"], body), _Anthropic
+            request, writer = Request("anthropic", key, body), _Anthropic
         else:
-            request, writer = Request("openai", self.headers["authorization"].removeprefix("Bearer "), body), _OpenAI
+            request, writer = Request("openai", key, body), _OpenAI
         with self.server.changed:
             self.server.requests.append(request)
             number = len(self.server.requests)

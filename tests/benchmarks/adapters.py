@@ -1,0 +1,248 @@
+"""Each adapted agent beside the bare framework: `python -m tests.benchmarks.adapters [ROUNDS [FRAMEWORK ...]]`.
+
+Both use OpenAI's real client against the loopback server, which answers at once from another process. So the figure is
+this process's CPU time, and no wait for a model hides any of the adapter's work. In one turn the model calls a tool and
+then answers. The adapted turn includes opening a tenant's run, choosing the model and offering the registry's tools.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import statistics
+import sys
+import time
+import tracemalloc
+from contextlib import asynccontextmanager, contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import agents
+from langchain.agents import create_agent
+from langchain_core.tools import tool
+from langgraph.config import get_stream_writer
+from langgraph.prebuilt import ToolNode
+from pydantic_ai import Agent
+
+from agentroster import AgentModelPolicy, Registry, Tenant
+from agentroster.integrations.langgraph import adapt
+from tests.benchmarks.timing import describe_machine
+from tests.integrations.frameworks import FRAMEWORKS, loop_of
+from tests.integrations.lang import graph_of
+from tests.integrations.providers import Reply, serving
+
+
+class Size(NamedTuple):
+    prompt_words: int
+    tools: int
+    answer_words: int
+
+
+SIZES = {"small": Size(10, 3, 20), "large": Size(40_000, 40, 500)}
+LENGTHS = (500, 5000)
+
+
+def _serve(connection):
+    def script(request):
+        server.requests.clear()
+        words = ["word "] * int(request.model)  # the model's name is the length of its answer
+        return Reply(words, calls=() if request.results else [("tool_0", {"order": 7})])
+
+    with serving(script) as server:
+        connection.send(server.openai_url)
+        connection.recv()
+
+
+@contextmanager
+def provider():
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.Process(target=_serve, args=[theirs], daemon=True)
+    process.start()
+    try:
+        yield SimpleNamespace(openai_url=ours.recv())
+    finally:
+        ours.send("stop")
+        process.join()
+
+
+def functions(count):
+    def make(number):
+        async def function(order: int, note: str = "") -> str:
+            """Look an order up."""
+            return f"order {order}"
+
+        function.__name__ = f"tool_{number}"
+        return function
+
+    return [make(number) for number in range(count)]
+
+
+# Each gives the framework's own way to invoke and to stream the same agent.
+
+
+def bare_pydantic_ai(model, tools):
+    agent = Agent(model, tools=tools)
+
+    async def stream(prompt):
+        async with agent.run_stream_events(prompt) as events:
+            async for _ in events:
+                pass
+
+    return agent.run, stream
+
+
+def bare_graph(graph):
+    async def stream(prompt):
+        async for _ in graph.astream({"messages": prompt}, stream_mode="messages"):
+            pass
+
+    return lambda prompt: graph.ainvoke({"messages": prompt}), stream
+
+
+def bare_langgraph(model, tools):
+    tools = [tool(function) for function in tools]
+    bound = model.bind_tools(tools)
+
+    async def think(state):
+        return {"messages": [await bound.ainvoke(state["messages"])]}
+
+    return bare_graph(loop_of(think, ToolNode(tools)))
+
+
+def bare_openai_agents(model, tools):
+    agent = FRAMEWORKS["OpenAI Agents"].sdk_agent(tools, model=model)
+
+    async def stream(prompt):
+        async for _ in agents.Runner.run_streamed(agent, prompt).stream_events():
+            pass
+
+    return lambda prompt: agents.Runner.run(agent, prompt), stream
+
+
+BARE = {
+    "Pydantic AI": bare_pydantic_ai,
+    "LangChain": lambda model, tools: bare_graph(create_agent(model, tools)),
+    "LangGraph": bare_langgraph,
+    "OpenAI Agents": bare_openai_agents,
+}
+
+
+def adapted(framework, model, tools):
+    registry = Registry(tenants={"acme": Tenant()})
+    registry.models.register("main", model, provider="openai", model_id="gpt-4.1")
+    for function in tools:
+        registry.tools.register(function)
+    names, policy = [function.__name__ for function in tools], AgentModelPolicy(default_model="main")
+    view = framework.view(registry)
+    view.register("desk", framework.agent(registry, names, [], policy))
+
+    async def invoke(prompt):
+        async with registry.run(tenant="acme"):
+            await view.invoke("desk", framework.input(prompt))
+
+    async def stream(prompt):
+        async with registry.run(tenant="acme"), view.stream("desk", framework.input(prompt)) as items:
+            async for _ in items.text():
+                pass
+
+    return invoke, stream
+
+
+@asynccontextmanager
+async def pairs(server, name, size):
+    """The bare and the adapted way to invoke, and then to stream."""
+    framework, tools = FRAMEWORKS[name], functions(size.tools)
+    async with framework.model(server, "openai", str(size.answer_words), "key") as model:
+        yield list(zip(BARE[name](model, tools), adapted(framework, model, tools), strict=True))
+
+
+async def seconds(turn, prompt):
+    start = time.process_time()
+    await turn(prompt)
+    return time.process_time() - start
+
+
+async def compare(bare, ours, prompt, rounds):
+    """The median times, and the median of the ratios within a round. The two take turns to go first."""
+    samples = []
+    for number in range(-3, rounds):  # the first three warm up
+        times = {turn: await seconds(turn, prompt) for turn in ((bare, ours) if number % 2 else (ours, bare))}
+        samples.append((times[bare], times[ours], times[ours] / times[bare]))
+    return [statistics.median(column) for column in zip(*samples[3:], strict=True)]
+
+
+async def peak(turn, argument):
+    """The most memory that a turn holds at once, in bytes."""
+    await turn(argument)
+    gc.collect()
+    tracemalloc.start()
+    try:
+        await turn(argument)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def streams_without_a_model():
+    """Nothing else keeps their items, so they show what the registry's own stream holds. Each takes a length."""
+
+    async def count(length: int):
+        for number in range(length):
+            yield f"word {number}"
+
+    async def write(state):
+        async for word in count(state["length"]):
+            get_stream_writer()(word)
+            await asyncio.sleep(0)  # as a node does that waits for what it writes
+
+    registry = Registry()
+    registry.tools.register(count)
+    registry.graphs.register("write", adapt(graph_of(write, dict)))
+
+    async def read(stream):
+        async with stream:
+            async for _ in stream:
+                pass
+
+    return {
+        "generator tool": lambda length: read(registry.tools.stream("count", {"length": length})),
+        "graph, custom mode": lambda length: read(
+            registry.graphs.stream("write", {"length": length}, stream_mode="custom")
+        ),
+    }
+
+
+async def report_times(server, names, rounds):
+    print(f"\nCPU time of a turn, median of {rounds} rounds{'bare':>14}{'adapted':>12}")
+    for name in names:
+        for label, size in SIZES.items():
+            async with pairs(server, name, size) as ways:
+                for way, (bare, ours) in zip(("invoked", "streamed"), ways, strict=True):
+                    theirs, own, ratio = await compare(bare, ours, "word " * size.prompt_words, rounds)
+                    print(
+                        f"  {f'{name}, {label}, {way}':<40}{theirs * 1e3:>7.2f} ms{own * 1e3:>9.2f} ms{ratio:>7.2f} x"
+                    )
+
+
+async def report_memory(server, names):
+    short, long = LENGTHS
+    print(f"\nGrowth of a stream's peak memory from {short} to {long} pieces, in bytes for each piece")
+    for name, stream in streams_without_a_model().items():
+        print(f"  {name:<22}{(await peak(stream, long) - await peak(stream, short)) / (long - short):>8.0f}")
+    for name in names:
+        peaks = []
+        for length in LENGTHS:
+            async with pairs(server, name, Size(1, 1, length)) as (_, streams):
+                peaks.append([await peak(stream, "hi") for stream in streams])
+        bare, ours = ((after - before) / (long - short) for before, after in zip(*peaks, strict=True))
+        print(f"  {name:<22}{ours:>8.0f} adapted{bare:>8.0f} bare")
+
+
+async def main(server, rounds=41, *names):
+    describe_machine("pydantic-ai-slim", "langchain", "langgraph", "openai-agents", "openai")
+    await report_times(server, names or FRAMEWORKS, int(rounds))
+    await report_memory(server, names or FRAMEWORKS)
+
+
+if __name__ == "__main__":
+    with provider() as server:
+        asyncio.run(main(server, *sys.argv[1:]))
