@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from agentroster.errors import InvalidDefinition
@@ -32,11 +33,20 @@ def builtin(
 
     `context` is what a response says that changes the price, such as its `service_tier`.
     """
+    # Prices change with the date and the hour. By the minute, a refresh of genai-prices' own data is soon seen too.
+    return _builtin(provider, model_id, at.replace(second=0, microsecond=0), frozenset((context or {}).items()))
+
+
+@lru_cache(maxsize=1024)
+def _builtin(
+    provider: str, model_id: str, at: datetime, context: frozenset[tuple[str, str]]
+) -> tuple[CatalogEntry, ModelPrice] | None:
+    """It reads only the published prices, so tenants can share its answers."""
     import genai_prices
 
     try:
         found = genai_prices.calc_price(
-            genai_prices.Usage(), model_id, provider_id=provider, genai_request_timestamp=at, price_context=context
+            genai_prices.Usage(), model_id, provider_id=provider, genai_request_timestamp=at, price_context=dict(context)
         )
     except LookupError:
         return None
