@@ -8,22 +8,24 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
+from pydantic_core import from_json, to_json
 
 from agentroster.components.access import covers, parse_patterns
-from agentroster.components.descriptors import ComponentDescriptor
 from agentroster.components.faults import word_faults
 from agentroster.components.foreign import ForeignTool
 from agentroster.components.frozen import EMPTY, freeze_strings
 from agentroster.components.ids import MAX_LENGTH, ComponentId
 from agentroster.errors import ToolFailed, TypeMismatch
-from agentroster.registry.describe import declared_interface, interface_of
+from agentroster.registry.describe import declared_interface, describe, interface_of
 from agentroster.registry.invoke import Invocation
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import PAUSES
 from agentroster.registry.tool_calls import Native
 from agentroster.registry.validation import any_layer_has, declared_by_tenants
 from agentroster.scopes.lookup import ask
-from agentroster.scopes.position import locate, locate_use
+from agentroster.scopes.position import locate_use
+from agentroster.scopes.scope import Scope
+from agentroster.scopes.table import LIST, Lookup, listed
 
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 
@@ -59,22 +61,32 @@ def parse_names(names: Iterable[str]) -> tuple[str, ...]:
 
 async def offered_tools(registry: Registry, names: Iterable[str] | None = None) -> dict[str, OfferedTool]:
     """By wire name, those of `names` that the current scope has: refs or `namespace/*`. `None` is all that it lists."""
-    found: list[ComponentDescriptor] = []
+    scope, build = locate_use(registry._app, registry._bound, "the tools to offer")
+    found: list[Lookup] = []
     for name in ["*"] if names is None else freeze_strings("tools", names):
         if "*" in name:
-            patterns = parse_names([name])
-            listed = (tool for tool in registry.tools.list() if covers(patterns, tool.id.path))
-            found += {tool.id.key: tool for tool in listed}.values()  # of several versions, the highest
-        elif name in registry.tools:
-            found.append(registry.tools.describe(name))
+            found += _matching(parse_names([name]), ask(LIST + "tool", scope, build))
+        elif (lookup := ask(id := ComponentId(name, "tool"), scope, build)).definition:
+            found.append(lookup)
         else:
-            _warn_if_unknown(registry, ComponentId(name, "tool"))
-    return {wire_name(tool.id): await _offer(registry, tool) for tool in found if not tool.required}
+            _warn_if_unknown(scope, id)
+    offers = [await _offer(registry, each) for each in found if each.definition and not each.definition.required]
+    # A framework may edit a schema in place, so each offer has a copy of its own.
+    return {each.name: each.tool._replace(schema=from_json(each.schema)) for each in offers}
 
 
-def _warn_if_unknown(registry: Registry, id: ComponentId) -> None:
+def _matching(patterns: tuple[str, ...], listing: Lookup) -> Iterable[Lookup]:
+    """Of several versions, the highest."""
+    shown = ((each.declared, each) for each in listed(listing) if each.declared)
+    return {
+        declared.id.key: lookup
+        for declared, lookup in shown
+        if covers(patterns, declared.id.path) and not declared.options.get("hidden")
+    }.values()
+
+
+def _warn_if_unknown(scope: Scope, id: ComponentId) -> None:
     """Once for each set of layers. A tool that is denied here, or that only another tenant has, is no mistake."""
-    scope, _ = locate(registry._app, registry._bound, id)
     checked = scope.current_table().memo.setdefault("offers", set())
     if id not in checked:
         checked.add(id)
@@ -82,19 +94,33 @@ def _warn_if_unknown(registry: Registry, id: ComponentId) -> None:
             scope.owner.report(scope, "tool.unknown", id, {"agent": scope.run.agent if scope.run else None})
 
 
-async def _offer(registry: Registry, tool: ComponentDescriptor) -> OfferedTool:
-    description, schema = tool.metadata.description, tool.metadata.schema
-    lookup = ask(tool.id, *locate(registry._app, registry._bound, tool.id))
-    assert lookup.declared is not None and lookup.definition is not None
-    interface = declared_interface(lookup.declared)
+class _Offer(NamedTuple):
+    name: str
+    tool: OfferedTool
+    schema: bytes
+
+
+async def _offer(registry: Registry, lookup: Lookup) -> _Offer:
+    """It is kept with the definition of a plain tool, since an agent asks again before each request."""
+    declared, definition = lookup.declared, lookup.definition
+    assert declared is not None and definition is not None
+    offer: _Offer | None = declared.memo.get("offer")
+    if offer:
+        return offer
+    id, metadata, interface = declared.id, describe(declared, definition).metadata, declared_interface(declared)
+    description, schema = metadata.description, metadata.schema
     if schema is None:  # only the instance can tell, as when a factory returns a closure
-        instance = await registry.tools.aget(tool.id)
-        if (interface := interface_of(instance, lookup.definition)) is None:
-            raise TypeMismatch(f"{tool.id.label} has no signature to show a model. Give it a schema=...")
+        instance = await registry.tools.aget(id)
+        if (interface := interface_of(instance, definition)) is None:
+            raise TypeMismatch(f"{id.label} has no signature to show a model. Give it a schema=...")
         own = interface.description if isinstance(interface, ForeignTool) else instance.__doc__
         description, schema = description or own, interface.input_schema()
     original = interface.original if isinstance(interface, ForeignTool) else None
-    return OfferedTool(tool.id.ref, description, schema, interface.injected if interface else EMPTY, original)
+    tool = OfferedTool(id.ref, description, {}, interface.injected if interface else EMPTY, original)
+    offer = _Offer(wire_name(id), tool, to_json(schema))
+    if declared.compile is None and metadata.schema is not None:
+        declared.memo["offer"] = offer
+    return offer
 
 
 async def call_tool(

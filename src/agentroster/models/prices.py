@@ -46,7 +46,11 @@ def _builtin(
 
     try:
         found = genai_prices.calc_price(
-            genai_prices.Usage(), model_id, provider_id=provider, genai_request_timestamp=at, price_context=dict(context)
+            genai_prices.Usage(),
+            model_id,
+            provider_id=provider,
+            genai_request_timestamp=at,
+            price_context=dict(context),
         )
     except LookupError:
         return None

@@ -76,7 +76,7 @@ class AdaptedAgent:
 
                 tools += await stack.enter_async_context(manifest_tools(self.registry, self.mcp_servers))
             if tools:
-                given["toolsets"] = [*given.get("toolsets", ()), RegistryToolset(self.registry, tools)]
+                follow.offer = RegistryToolset(self.registry, tools)
             with gate.as_parent():
                 result: AgentRunResult[Any] = await self.agent.run(**given)
         return result

@@ -23,7 +23,7 @@ from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_nati
 from agentroster.errors import ScopeError
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
 from agentroster.integrations.pydantic_ai.requests import GatedModel
-from agentroster.integrations.pydantic_ai.toolsets import GatedToolset
+from agentroster.integrations.pydantic_ai.toolsets import GatedToolset, RegistryToolset, with_offer
 
 
 @dataclass
@@ -62,6 +62,7 @@ class InRun(AbstractCapability[Any]):
     registry: Registry
     gate: ModelGate
     chooses: bool
+    offer: RegistryToolset | None = None
     chosen: Model | None = field(default=None, init=False)
     raw_output: Any = field(default=None, init=False)
 
@@ -93,11 +94,11 @@ class InRun(AbstractCapability[Any]):
             return GatedModel(model, self.gate, choice)
         return GatedModel(model, self.gate, self.gate.identify(model, model.system, model.model_name, parts=parts))
 
-    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
-        inner = toolset
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        inner = toolset = with_offer(toolset, self.offer) if self.offer else toolset
         while isinstance(inner, WrapperToolset):
             if isinstance(inner, GatedToolset):
-                return None
+                return toolset
             inner = inner.wrapped
         return GatedToolset(toolset, self.registry, self.gate)
 

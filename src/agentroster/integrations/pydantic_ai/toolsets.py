@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, Tool, ToolDefinition
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, Tool, ToolDefinition, UserError
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema
 
@@ -111,6 +111,31 @@ def _tool_timeout(ctx: RunContext[Any]) -> float | None:
     """`Agent(tool_timeout=...)`, which is kept by its first toolset: that of its own functions."""
     own = ctx.agent.toolsets[0] if ctx.agent else None
     return own.timeout if isinstance(own, FunctionToolset) else None
+
+
+def with_offer(toolset: AbstractToolset[Any], offer: RegistryToolset) -> AbstractToolset[Any]:
+    """Adds the registry's tools to the first of the run's toolsets, which has the agent's own functions.
+
+    As one more of the run's toolsets they would cost a tenth of its time, since Pydantic AI asks each in a task.
+    """
+    waiting = [offer]
+    return toolset.visit_and_replace(lambda leaf: _Joined(leaf, waiting.pop()) if waiting else leaf)
+
+
+@dataclass
+class _Joined(WrapperToolset[Any]):
+    offer: RegistryToolset
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        own, offered = await self.wrapped.get_tools(ctx), await self.offer.get_tools(ctx)
+        if clashes := own.keys() & offered.keys():
+            raise UserError(f"the agent's own tool {min(clashes)!r} conflicts with a registered one of that name")
+        return own | offered
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        return await (self.offer if isinstance(tool, _Offered) else self.wrapped).call_tool(name, tool_args, ctx, tool)
 
 
 @dataclass
