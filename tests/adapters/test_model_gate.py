@@ -6,7 +6,7 @@ import pytest
 
 from agentroster import AgentModelPolicy, CatalogEntry, ModelResolverPolicy, Prices, Registry
 from agentroster.adapters import ModelGate, current_model_call
-from agentroster.errors import NoModelAvailable, TypeMismatch
+from agentroster.errors import LimitExceeded, NoModelAvailable, TypeMismatch
 from agentroster.events import StreamedText, Usage
 from agentroster.testing import EventRecorder, FakeModel
 
@@ -233,3 +233,13 @@ async def test_a_model_span_without_usage_makes_the_total_incomplete(registry, r
     with registry.span("model:large"):
         pass
     assert not Usage(recorder.events).total.complete
+
+
+async def test_middleware_that_asks_a_model_about_every_call_is_stopped(registry):
+    @registry.middleware.register
+    async def judge(call, next):
+        await registry.models.invoke("small", "is this allowed?")
+        return await next(call)
+
+    with pytest.raises(LimitExceeded, match="its own requests"):
+        await registry.models.invoke("large", "hi")

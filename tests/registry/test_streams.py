@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from agentroster import Registry
-from agentroster.errors import ComponentNotFound, ScopeError, TypeMismatch
+from agentroster.errors import ComponentNotFound, ScopeClosed, ScopeError, TypeMismatch
 from agentroster.testing import EventRecorder, FakeAgent, FakeGraph, FakeModel
 
 pytestmark = pytest.mark.anyio
@@ -232,3 +232,36 @@ async def test_a_generator_takes_what_is_sent_and_its_span_ends_when_it_is_dropp
         del generator
         gc.collect()
     assert kinds(recorder).count("tool.failed") == kinds(recorder).count("run.failed") == 2
+
+
+async def test_a_stream_that_nobody_closes_stops_when_its_run_ends(registry):
+    stopped = anyio.Event()
+
+    @registry.tools.register
+    async def stalls():
+        try:
+            yield 1
+            await anyio.sleep_forever()
+        finally:
+            stopped.set()
+
+    async def body():
+        async with registry.tools.stream("stalls") as stream:
+            async for item in stream:
+                yield item
+
+    async with registry.run():
+        await anext(forgotten := body())
+    with anyio.fail_after(10):
+        await stopped.wait()
+    with pytest.raises(ScopeClosed):
+        await anext(forgotten)
+
+
+async def test_a_reader_may_invoke_while_its_stream_holds_the_only_slot(registry):
+    registry.tools.register("numbers", lambda: (number for number in range(40)))
+    registry.tools.register("double", lambda number: 2 * number)
+    with anyio.fail_after(10):
+        async with registry.run(max_concurrency=1), registry.tools.stream("numbers") as stream:
+            doubled = [await registry.tools.invoke("double", {"number": number}) async for number in stream]
+    assert doubled == list(range(0, 80, 2))

@@ -7,15 +7,19 @@ ended. Being outside the caller's cancel scopes, it can still await after the ca
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from agentroster.errors import TypeMismatch
+from agentroster.errors import LimitExceeded, TypeMismatch
 from agentroster.loops import Latch
 from agentroster.registry.middleware import Call, Middleware, Next, middleware_of, through
 from agentroster.registry.tasks import Task
 from agentroster.scopes.lookup import aprovide
 from agentroster.scopes.scope import Scope
+
+_DEPTH: ContextVar[int] = ContextVar("agentroster.admissions", default=0)
+"""Middleware runs before the span opens, so the spans do not count how deep it has called itself."""
 
 
 class Admission:
@@ -51,6 +55,12 @@ class Admission:
             self._ended.set()
 
     async def _run(self) -> None:
+        _DEPTH.set(depth := _DEPTH.get() + 1)
+        if depth > (limit := self._call.config.recursion_limit):
+            raise LimitExceeded(
+                f"middleware asks a model for each request to a model, now {depth} deep, and recursion_limit is "
+                f'{limit}. Have it pass on its own requests, or all whose call.id.kind is "model"'
+            )
         step: Next = self._innermost
         for middleware in middleware_of(self._scope):
             step = partial(self._once, await aprovide(middleware, self._scope, None), step)

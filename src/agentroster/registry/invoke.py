@@ -16,7 +16,7 @@ from agentroster.registry.generators import GENERATORS, Handover, collect, drain
 from agentroster.registry.middleware import Call, Next, middleware_of, through
 from agentroster.registry.model_calls import ModelCall, ModelChoice
 from agentroster.registry.spans import SpanBlock, bracket
-from agentroster.registry.streams import Send
+from agentroster.registry.streams import Send, is_reading_a_stream
 from agentroster.registry.tool_calls import Native, ToolCall, in_thread
 from agentroster.scopes.context import CURRENT, within
 from agentroster.scopes.definition import NOTHING, Definition
@@ -73,8 +73,8 @@ class Invocation:
                 run.slots = run.slots or Slots(config.max_concurrency)
         is_elsewhere = build is None and CURRENT.get() is not scope  # a run's own registry may be used from anywhere
         with within(scope) if is_elsewhere else nullcontext():
-            # A nested call takes no slot: its caller holds one, and would wait for it for ever.
-            if run.slots and calls == run.calls:
+            # A nested call takes no slot: its caller holds one, and would wait for it for ever. So would a stream.
+            if run.slots and calls == run.calls and not is_reading_a_stream():
                 async with run.slots:
                     return await self._reported(registry, scope)
             return await self._reported(registry, scope)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, Self
 
 import anyio
 import anyio.lowlevel
 
-from agentroster.errors import ScopeError
+from agentroster.errors import ScopeClosed, ScopeError
 from agentroster.registry.tasks import Task
+from agentroster.scopes.scope import Scope
 
 BUFFER = 32
 """How many items the producer may be ahead of the reader."""
+
+_READING: ContextVar[Stream | None] = ContextVar("agentroster.stream", default=None)
 
 
 class Send(Protocol):
@@ -35,8 +39,8 @@ class Stream:
     Leaving the block before the end cancels the call, and waits until it has stopped.
     """
 
-    def __init__(self, invoke: Callable[[Send], Awaitable[Any]]) -> None:
-        self._invoke = invoke
+    def __init__(self, invoke: Callable[[Send], Awaitable[Any]], find_scope: Callable[[], Scope]) -> None:
+        self._invoke, self._find_scope = invoke, find_scope
         self._task: Task | None = None
         self._items: deque[tuple[Any, str | None]] = deque()
         self._changed: anyio.Event | None = None
@@ -58,17 +62,30 @@ class Stream:
         self._is_open = True
         self._task = Task(self._produce, self._notify)
         self._task.start()
+        # A server drops a response's generator without closing it. The call must not go on until that is collected.
+        self._run = self._find_scope().run
+        if self._run:
+            with self._run.owner.lock:
+                self._run.at_end += (self._task.cancel,)
+        self._outer = _READING.get()
+        _READING.set(self)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         assert self._task is not None
         self._is_open = False
+        if _READING.get() is self:
+            _READING.set(self._outer)
+        if self._run:
+            with self._run.owner.lock:
+                self._run.at_end = tuple(each for each in self._run.at_end if each != self._task.cancel)
         self._items.clear()
         self._task.cancel()
         self._notify()
         await self._task.join()
-        if error is None and isinstance(self._task.error, Exception) and not self._has_raised:
-            raise self._task.error
+        failure = self._task.error
+        if error is None and isinstance(failure, Exception) and not (self._has_raised or isinstance(failure, _Left)):
+            raise failure
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return _Reader(partial(self._next, only_text=False))
@@ -91,6 +108,8 @@ class Stream:
                     return text
             elif self._task.done.is_set:
                 self._has_raised = True
+                if self._task.is_cancelled:
+                    raise ScopeClosed("the run that this stream was opened in has ended")
                 raise self._task.error or StopAsyncIteration
             else:
                 await self._change()
@@ -106,7 +125,7 @@ class Stream:
             await self._change()
         if not self._is_open:  # the producer has swallowed its cancellation, or sends from another task
             await anyio.lowlevel.checkpoint()
-            raise anyio.BrokenResourceError("the stream's reader has left")
+            raise _Left("the stream's reader has left")
         self._has_sent = True
         self._items.append((item, text))
         self._notify()
@@ -120,6 +139,16 @@ class Stream:
         if self._changed:
             self._changed.set()
             self._changed = None
+
+
+def is_reading_a_stream() -> bool:
+    """Whether this code is inside a stream's block, where the stream's call may be waiting for it."""
+    stream = _READING.get()
+    return stream is not None and stream._is_open
+
+
+class _Left(Exception):
+    """Stops a producer that its cancellation did not."""
 
 
 class _Reader:

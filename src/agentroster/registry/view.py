@@ -26,7 +26,7 @@ from agentroster.scopes.build import Build
 from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, ask, find, provide
 from agentroster.scopes.plans import afetch, fetch, recall
-from agentroster.scopes.position import is_for_all, locate_use
+from agentroster.scopes.position import is_for_all, locate_use, whereabouts
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.table import LIST, listed
 
@@ -108,7 +108,10 @@ class View:
         `options` go to the adapter, as LangGraph's `stream_mode` does. What cannot stream gives its result as one item.
         """
         question, registry = self._question(ref), self._registry
-        return Stream(lambda send: Invocation(question, input, send=send, options=options).run(registry))
+        return Stream(
+            lambda send: Invocation(question, input, send=send, options=options).run(registry),
+            lambda: whereabouts(registry._app, registry._bound),
+        )
 
     def __contains__(self, ref: str) -> bool:
         try:
