@@ -4,7 +4,12 @@ import sys
 import pytest
 from dependency_injector import providers
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelFallbackMiddleware, ModelRetryMiddleware
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelFallbackMiddleware,
+    ModelRetryMiddleware,
+    SummarizationMiddleware,
+)
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -258,3 +263,18 @@ async def test_an_agent_of_the_other_framework_is_gated_inside_a_tool(registry, 
     await ask(registry)
     models = ["test/test", "openai/gpt_4_1", "test/test", "fast", "test/test", "fast"]
     assert [event.component for event in events] == [f"model:{name}" for name in models]
+
+
+async def test_a_model_may_be_registered_by_name_and_another_middlewares_request_is_gated(
+    registry, server, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.openai_url)
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    registry.models.register("fast", "openai:gpt-4.1")
+    registry.models.register("small", small := gpt(server, "gpt-4.1-mini"))
+    summaries = SummarizationMiddleware(small, trigger=("messages", 2), keep=("messages", 1))
+    registry.agents.register("desk", scoped_agent(middleware=[summaries]))
+    events = listen(registry, "model.completed")
+    async with registry.agents.stream("desk", [("user", "a"), ("assistant", "b"), ("user", "c")]) as stream:
+        assert "".join([text async for text in stream.text()]) == "Hello from here"
+    assert [event.component for event in events] == ["model:small", "model:fast"]

@@ -10,6 +10,7 @@ from dependency_injector import providers
 from langchain_core.caches import InMemoryCache
 from langchain_core.language_models import BaseChatModel, FakeStreamingListLLM
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.output_parsers import StrOutputParser
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import RetryPolicy
@@ -271,8 +272,14 @@ async def test_a_model_inside_a_model_is_not_counted_twice(registry, server, way
 async def test_a_denied_model_stays_denied_inside_an_allowed_one(registry, server):
     registry.models.register("big", big := gpt(server))
     registry.models.register("wrapper", wrapper := Wrapper(inner=big))
-    with pytest.raises(NoModelAvailable):
-        await run(registry, asking(wrapper), deny={"models": ["big"]})
+    registry.models.register("chain", big | StrOutputParser())
+
+    async def node(state):
+        await registry.models.invoke("chain", "hi")
+
+    for source in (asking(wrapper), adapt(graph_of(node))):
+        with pytest.raises(NoModelAvailable):
+            await run(registry, source, deny={"models": ["big"]})
     assert server.requests == []
 
 
@@ -373,3 +380,20 @@ async def test_a_timeout_in_middleware_closes_the_request(registry, server, way)
     with pytest.raises(TimeoutError):
         await run(registry, asking(gpt(server), way))
     assert await anyio.to_thread.run_sync(server.request().disconnected.wait, PATIENCE)
+
+
+async def test_a_sync_node_that_leaves_a_stream_or_is_cancelled_pays_an_estimate(registry, server):
+    def first_word(model):
+        return next(chunk.text for chunk in model.stream("hi") if chunk.text)
+
+    server.script = lambda request: Reply(then="stall")
+    events = listen(registry, "model.completed", "model.failed")
+    assert await run(registry, asking(gpt(server), first_word)) == "Hello "
+    task = asyncio.create_task(run(registry, asking(gpt(server), invoke)))
+    await anyio.to_thread.run_sync(server.request, 1)
+    task.cancel()
+    await asyncio.wait([task])
+    assert [(event.kind, event.payload["estimated"]) for event in events] == [
+        ("model.completed", True),
+        ("model.failed", True),
+    ]

@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 from langchain_core.language_models import BaseChatModel
+from langchain_core.tools import BaseTool
 from langchain_openai import ChatOpenAI
 from langgraph._internal._constants import CONFIG_KEY_CACHE
 
@@ -26,3 +27,7 @@ def test_these_methods_send_the_request_of_stream_events(name):
 
 def test_get_ls_params_names_the_provider_the_model_and_the_cap():
     assert private.model_params(ChatOpenAI(model="a", api_key="key"), {"max_tokens": 5}) == ("openai", "a", 5)
+
+
+def test_a_tool_finds_its_injected_arguments_by_this_property():
+    assert "_injected_args_keys" in vars(BaseTool).keys() & vars(private.WithoutInjectedArguments).keys()

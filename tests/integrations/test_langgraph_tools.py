@@ -5,7 +5,7 @@ import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import InjectedToolCallId, tool
+from langchain_core.tools import InjectedToolCallId, Tool, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
@@ -351,3 +351,15 @@ async def test_two_tools_under_one_name_are_refused(desk):
     desk.tools.register("shout", lambda: "registered")
     with desk.run(), pytest.raises(DuplicateComponent, match="shout"):
         await scoped_tools(desk, native=[shout])
+
+
+@pytest.mark.parametrize("registered", [False, True])
+async def test_a_tool_without_a_schema_keeps_its_one_argument(desk, registered):
+    plain = Tool("upper", str.upper, "Say it loudly.")
+    names, native = (["upper"], []) if registered else ([], [plain])
+    desk.tools.register("upper", plain)
+    desk.graphs.register("flow", adapt(graph_of(ScopedToolNode(desk, names, native=native))))
+    async with desk.run(tenant="acme"):
+        (offered,) = await scoped_tools(desk, names, native=native)
+    assert list(convert_to_openai_tool(offered)["function"]["parameters"]["properties"]) == ["__arg1"]
+    assert (await answer(desk, calling("upper", __arg1="a"))).content == "A"

@@ -17,6 +17,7 @@ from agentroster.errors import TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.choosing import ask_in_turn, check_policy
 from agentroster.integrations.langgraph.invocation import Invocation, Policy, invocation_of
+from agentroster.integrations.langgraph.native import NativeTool
 from agentroster.integrations.langgraph.tools import may_use, scoped_tools
 
 _AskModel = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -40,7 +41,9 @@ class FollowsScope(AgentMiddleware[Any, Any, Any]):
             own = [tool for tool in request.tools if isinstance(tool, BaseTool)]
             at_provider = [tool for tool in request.tools if not isinstance(tool, BaseTool)]
             offer = await scoped_tools(invocation.registry, self._names, native=own)
-            request = request.override(tools=[*offer, *at_provider])
+            # Later middleware may look for its own tool objects. The tool node gates them when they run.
+            shown = [tool.tool if isinstance(tool, NativeTool) else tool for tool in offer]
+            request = request.override(tools=[*shown, *at_provider])
 
             def ask(model: BaseChatModel, defaults: dict[str, Any]) -> Awaitable[ModelResponse[Any]]:
                 return handler(request.override(model=model, model_settings=defaults | request.model_settings))

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from agentroster import AgentModelPolicy, Registry
 from agentroster.adapters import ModelChoice, ModelGate, calling_registry, current_model_call, unbound
@@ -16,6 +16,9 @@ T = TypeVar("T")
 Policy = AgentModelPolicy | str | None
 
 _CURRENT: ContextVar[Invocation | None] = ContextVar("agentroster.langgraph.invocation", default=None)
+
+SENDING: ContextVar[Any] = ContextVar("agentroster.langgraph.sending", default=None)
+"""The request that a model is sending. A model that is called meanwhile is one that it wraps."""
 
 
 class Invocation:
@@ -28,6 +31,8 @@ class Invocation:
         self.outer_call = current_model_call()
         """The request in whose block it began, as in the body of another framework's stream. It is not part of that."""
         self.has_ended = False
+        self.tools: dict[str, Any] = {}
+        """The LangChain tools that were made for registered ones, so that each step need not make them again."""
         # Both are by run, because a node may open one that has other models.
         self._choosers: list[tuple[str, Policy, ModelGate]] = [(registry.config.run_id, policy, self.gate)]
         self._choices: dict[tuple[str, int], ModelChoice] = {}
@@ -35,7 +40,7 @@ class Invocation:
     @contextmanager
     def current(self) -> Iterator[Invocation]:
         try:
-            with setting(_CURRENT, self), self.gate.as_parent():
+            with setting(_CURRENT, self), setting(SENDING, None), self.gate.as_parent():
                 yield self
         finally:
             self.has_ended = True

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any, NoReturn
 
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, Tool
+from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.prebuilt import ToolRuntime
 
 from agentroster import Registry
@@ -46,6 +47,8 @@ class NativeTool(GatedTool):
 
     @property
     def tool_call_schema(self) -> Any:
+        if isinstance(self.tool, Tool) and not self.tool.args_schema:  # LangChain knows this form by its class
+            return convert_to_openai_function(self.tool)["parameters"]
         return self.tool.tool_call_schema
 
     @property

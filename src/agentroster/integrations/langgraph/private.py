@@ -18,3 +18,11 @@ def model_params(model: BaseLanguageModel[Any], options: Mapping[str, Any]) -> t
     """The provider, the model's name and the cap on output, for a request with these options."""
     params = model._get_ls_params(**options)
     return params.get("ls_provider"), params.get("ls_model_name"), params.get("ls_max_tokens")
+
+
+class WithoutInjectedArguments:
+    """For a tool that is made for one call. LangChain would read each instance's signatures to find that out."""
+
+    @property
+    def _injected_args_keys(self) -> frozenset[str]:
+        return frozenset()

@@ -21,7 +21,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 
 from agentroster.adapters import ModelCall, current_model_call
 from agentroster.integrations.langgraph.blocking import Relay
-from agentroster.integrations.langgraph.invocation import Invocation, current_invocation, setting
+from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, setting
 from agentroster.integrations.langgraph.models import identify
 from agentroster.integrations.langgraph.private import model_params
 from agentroster.integrations.langgraph.usage import report, units_of
@@ -30,8 +30,6 @@ Model = BaseLanguageModel[Any]
 _Finish = Callable[[], None] | None
 
 _END = object()
-
-_SENDING: ContextVar[_Request | None] = ContextVar("agentroster.langgraph.sending", default=None)
 
 FAILURES: ContextVar[list[BaseException] | None] = ContextVar("agentroster.langgraph.failures", default=None)
 """Collects the errors of models that had said nothing yet, so that another model can take the place of one."""
@@ -63,7 +61,7 @@ class _Request(BaseCallbackHandler):
     @contextmanager
     def sending(self) -> Iterator[None]:
         try:
-            with setting(_SENDING, self), self.call.current():
+            with setting(SENDING, self), self.call.current():
                 yield
         except Exception as error:
             if (failures := FAILURES.get()) is not None and not self._has_spoken:
@@ -114,18 +112,22 @@ def _thoughts(blocks: list[Any]) -> str:
 
 def _request(kind: type[_Request], model: Model, prompt: Any, options: Mapping[str, Any]) -> _Request | None:
     """`None` outside an adapted graph, and for a part of a request that has passed the gate already."""
-    invocation, outer, call = current_invocation(), _SENDING.get(), current_model_call()
-    if outer and not outer.call.has_ended and not (invocation and invocation.outer_call is outer.call):
-        if outer.model is not model:
-            outer.inner_requests += 1
-            if invocation:
-                invocation.gate.check_parts([model])
-        return None
+    invocation, outer, call = current_invocation(), SENDING.get(), current_model_call()
     if isinstance(prompt, PromptValue):
         prompt = prompt.to_messages()
-    if call and not (invocation and invocation.outer_call is call):
-        return kind(model, call, (prompt, options), None) if _is_for(call, model) else None
+    if outer and not outer.call.has_ended:
+        if outer.model is model:  # as when `stream` falls back on `invoke`
+            return None
+        outer.inner_requests += 1
+        is_wrapped = True
+    elif call and _is_for(call, model):
+        return kind(model, call, (prompt, options), None)
+    else:
+        is_wrapped = bool(call and invocation and call is not invocation.outer_call)
     if invocation is None:
+        return None
+    if is_wrapped:
+        invocation.gate.check_parts([model])
         return None
     provider, name, cap = model_params(model, options)
     call = invocation.gate.request(

@@ -20,6 +20,7 @@ from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.injection import fill
 from agentroster.integrations.langgraph.invocation import current_invocation, invocation_of, setting
 from agentroster.integrations.langgraph.native import GatedTool, NativeTool, split_call
+from agentroster.integrations.langgraph.private import WithoutInjectedArguments
 
 
 async def scoped_tools(
@@ -27,17 +28,13 @@ async def scoped_tools(
 ) -> list[BaseTool]:
     """For `model.bind_tools`: those of `names` that the current scope has, and those of `native` that it permits."""
     check_type("registry", registry, Registry)
-    tools: dict[str, BaseTool] = {
-        name: _Registered(
-            name=name,
-            description=tool.description or "",
-            args_schema={"properties": {}, **thaw(tool.schema)},
-            extras=tool.original.extras if isinstance(tool.original, BaseTool) else None,
-            registry=registry,
-            offered=tool,
-        )
-        for name, tool in (await offered_tools(registry, names)).items()
-    }
+    invocation = current_invocation()
+    made = invocation.tools if invocation and invocation.registry is registry else {}
+    tools: dict[str, BaseTool] = {}
+    for name, offered in (await offered_tools(registry, names)).items():
+        if name not in made or made[name].offered != offered:
+            made[name] = _Registered.of(name, offered, registry)
+        tools[name] = made[name]
     for own in _listed(native):
         check_type("each tool in native", own, BaseTool)
         if own.name in tools:
@@ -69,6 +66,17 @@ class _Registered(GatedTool):
     registry: Registry
     offered: SkipValidation[OfferedTool]
 
+    @classmethod
+    def of(cls, name: str, offered: OfferedTool, registry: Registry) -> _Registered:
+        return cls(
+            name=name,
+            description=offered.description or "",
+            args_schema={"properties": {}, **thaw(offered.schema)},
+            extras=offered.original.extras if isinstance(offered.original, BaseTool) else None,
+            registry=registry,
+            offered=offered,
+        )
+
     def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
         return _Injected
 
@@ -96,7 +104,7 @@ class _Registered(GatedTool):
         return results.answer(result, self.name, call_id)
 
 
-class _Traced(GatedTool):
+class _Traced(WithoutInjectedArguments, GatedTool):
     """One call, run as a LangChain tool so that callbacks and tracers hear of it."""
 
     call: Callable[[], Awaitable[Any]]
