@@ -5,15 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict, cast, get_args
 
-from agentroster.components.frozen import freeze_mapping, freeze_strings
+from agentroster.components.frozen import FrozenDict, freeze_mapping, freeze_strings, thaw
 from agentroster.components.ids import ComponentId
 from agentroster.components.policies import AgentModelPolicy
 from agentroster.components.settings import did_you_mean
 from agentroster.errors import InvalidDefinition
 
 Lifetime = Literal["call", "run", "tenant", "app"]
+
+
+class _CopiedWhenRead:
+    """A field that takes a frozen mapping, and makes its plain copy on first use. That may be large."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, metadata: object, value: Mapping[str, Any] | None) -> None:
+        vars(metadata)[self._name] = value
+
+    def __get__(self, metadata: object, owner: type | None = None) -> dict[str, Any] | None:
+        if metadata is None:
+            return None  # the field's default
+        if isinstance(vars(metadata)[self._name], FrozenDict):
+            vars(metadata)[self._name] = thaw(vars(metadata)[self._name])
+        value: dict[str, Any] | None = vars(metadata)[self._name]
+        return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +55,7 @@ class ComponentMetadata:
     models: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     """For an agent: the tools that it asks for. A scope may offer it fewer."""
-    graph: dict[str, Any] | None = None
+    graph: dict[str, Any] | None = cast("Any", _CopiedWhenRead())  # noqa: RUF009
     """For a graph: its nodes and edges."""
     agent_dir: Path | None = None
     model_id: str | None = None

@@ -26,7 +26,7 @@ def describe(declared: Definition, supplier: Definition | None = None) -> Compon
     supplier, options = supplier or declared, declared.options
     fields = {"display_name": declared.id.spelling, **_from_signature(declared)}
     fields.update({name: value for name, value in options.items() if name in _COPIED})
-    for name in fields.keys() & {"schema", "output_schema", "request_defaults", "extra", "graph"}:
+    for name in fields.keys() & {"schema", "output_schema", "request_defaults", "extra"}:
         fields[name] = thaw(fields[name])
     if declared.id.kind == "agent":
         fields["source"] = options.get("origin", "builtin")
