@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 import agents
 from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.prebuilt import ToolNode
@@ -223,6 +225,30 @@ async def report_times(server, names, rounds):
                     )
 
 
+class EmptyMiddleware(AgentMiddleware):
+    async def awrap_model_call(self, request, handler):
+        return await handler(request)
+
+    async def awrap_tool_call(self, request, handler):
+        return await handler(request)
+
+
+class EmptyHandler(BaseCallbackHandler):
+    run_inline = True
+
+    def on_chat_model_start(self, *args, **kwargs):
+        pass
+
+
+async def report_langchains_floor(server, rounds):
+    """What LangChain itself takes for the two extension points that the adapter uses."""
+    size, tools = SIZES["small"], functions(SIZES["small"].tools)
+    async with FRAMEWORKS["LangChain"].model(server, "openai", str(size.answer_words), "key") as model:
+        extended = create_agent(model, tools, middleware=[EmptyMiddleware()]).with_config(callbacks=[EmptyHandler()])
+        *_, ratio = await compare(BARE["LangChain"](model, tools)[0], bare_graph(extended)[0], "hi", rounds)
+    print(f"  LangChain alone, small, invoked, with an empty middleware and callback handler: {ratio:.2f} x")
+
+
 async def report_memory(server, names):
     short, long = LENGTHS
     print(f"\nGrowth of a stream's peak memory from {short} to {long} pieces, in bytes for each piece")
@@ -240,6 +266,7 @@ async def report_memory(server, names):
 async def main(server, rounds=41, *names):
     describe_machine("pydantic-ai-slim", "langchain", "langgraph", "openai-agents", "openai")
     await report_times(server, names or FRAMEWORKS, int(rounds))
+    await report_langchains_floor(server, int(rounds))
     await report_memory(server, names or FRAMEWORKS)
 
 

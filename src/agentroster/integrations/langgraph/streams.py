@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, get_args
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, AIMessageChunk
 from langgraph.types import StreamMode
 
 from agentroster.adapters import Send, check_type
@@ -14,6 +14,10 @@ from agentroster.errors import InvalidDefinition
 from agentroster.integrations.langgraph.structure import Graph, Path, path_of
 
 _INTERRUPT = "__interrupt__"
+_FROM_MODELS = (
+    AIMessageChunk,
+    AIMessage,
+)  # the subclass first, as pydantic's isinstance is quick only for an exact type
 
 
 class GraphStream:
@@ -36,6 +40,8 @@ class GraphStream:
             known = ", ".join(get_args(StreamMode))
             raise InvalidDefinition(f"stream_mode is one of {known}, or a list of them, and not {stream_mode!r}")
         self._tool_nodes, self._subgraphs = tool_nodes, subgraphs
+        self._source: object = None
+        self._is_in_tool = False
 
     async def run(self, graph: Graph, input: Any, config: Any, context: Any, send: Send) -> Any:
         modes: Any = list({*self._modes, "values", "updates"})  # the result is made of the last two
@@ -63,10 +69,10 @@ class GraphStream:
         return (*where, data) if self._subgraphs else data
 
     def _text(self, message: Any, metadata: Mapping[str, Any]) -> str | None:
-        if not isinstance(message, AIMessage):
-            return None
-        path = path_of(metadata)
-        if any(path[: len(node)] == node for node in self._tool_nodes):
+        if metadata is not self._source:  # the chunks of one answer share it
+            path = path_of(metadata)
+            self._source, self._is_in_tool = metadata, any(path[: len(node)] == node for node in self._tool_nodes)
+        if self._is_in_tool or not isinstance(message, _FROM_MODELS):
             return None
         return message.content if isinstance(message.content, str) else str(message.text)
 

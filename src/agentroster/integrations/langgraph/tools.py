@@ -14,7 +14,7 @@ from pydantic import BaseModel, SkipValidation
 
 from agentroster import Registry
 from agentroster.adapters import OfferedTool, call_tool, check_type, offered_tools, permits
-from agentroster.components.frozen import freeze_strings, thaw
+from agentroster.components.frozen import freeze_strings
 from agentroster.errors import DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.injection import fill
@@ -71,7 +71,7 @@ class _Registered(GatedTool):
         return cls(
             name=name,
             description=offered.description or "",
-            args_schema={"properties": {}, **thaw(offered.schema)},
+            args_schema={"properties": {}, **offered.schema},
             extras=offered.original.extras if isinstance(offered.original, BaseTool) else None,
             registry=registry,
             offered=offered,
