@@ -3,6 +3,7 @@
 from contextlib import asynccontextmanager
 
 import agents
+import httpx2
 from anthropic import AsyncAnthropic
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
@@ -20,9 +21,10 @@ from tests.integrations.lang import claude, gpt
 
 
 def client(server, provider, key):
+    http = httpx2.AsyncClient(verify=False)  # the server speaks plain HTTP, and loading certificates is slow
     if provider == "openai":
-        return AsyncOpenAI(base_url=server.openai_url, api_key=key, max_retries=0)
-    return AsyncAnthropic(base_url=server.anthropic_url, api_key=key, max_retries=0)
+        return AsyncOpenAI(base_url=server.openai_url, api_key=key, max_retries=0, http_client=http)
+    return AsyncAnthropic(base_url=server.anthropic_url, api_key=key, max_retries=0, http_client=http)
 
 
 class Framework:
