@@ -168,6 +168,92 @@ async def test_only_the_tenant_that_is_behind_waits(shared):
     assert (len(ear.heard), shared.events.dropped) == (55, 0)
 
 
+@pytest.mark.parametrize("trouble", ["hangs", "times out", "is slow"])
+async def test_one_tenants_slow_events_cost_another_none_of_its_own(monkeypatch, trouble):
+    monkeypatch.setattr("agentroster.events.backlog.PATIENCE", 0.05)
+    registry = Registry({"acme": Tenant(), "globex": Tenant()}, drain_timeout=0.05)
+    ear, has_recovered, in_hand = Ear(), anyio.Event(), []
+
+    async def bill(event):
+        in_hand.append(event.tenant)
+        assert in_hand.count(event.tenant) == 1
+        with anyio.move_on_after(1000 if trouble == "hangs" else 0.02):
+            if event.tenant == "acme":
+                await has_recovered.wait()
+        in_hand.remove(event.tenant)
+        if event.tenant == "acme" and trouble == "times out":
+            raise TimeoutError
+        await ear(event)
+
+    registry.listeners.register("bill", bill, filter=MINE, buffer=5)
+    async with registry:
+        with registry.run(tenant="acme"):
+            emit(registry, 400)
+        with anyio.fail_after(5):  # acme's alone would take 8 s
+            for n in range(150):
+                with registry.run(tenant="globex"):
+                    registry.emit("my.event", payload={"n": n})
+                await anyio.sleep(0.001)
+            while 149 not in ear.of("globex"):
+                await anyio.sleep(0.001)
+        assert (ear.of("globex"), registry.events.dropped) == (list(range(150)), 0)
+        has_recovered.set()
+    assert ear.of("acme") == ([] if trouble == "times out" else list(range(400)))
+
+
+async def test_a_stalled_tenant_loses_only_its_own_and_does_not_wait_on_anothers_progress(monkeypatch):
+    monkeypatch.setattr("agentroster.events.backlog.PATIENCE", 0.02)
+    registry, ear, sent = Registry({"acme": Tenant(), "globex": Tenant()}, drain_timeout=0.05), Ear(), []
+
+    async def bill(event):
+        await (anyio.sleep_forever() if event.tenant == "acme" else ear(event))
+
+    async def keep_emitting(tenant):
+        async with registry.run(tenant=tenant):
+            while registry.events.dropped < 20:
+                sent.append(tenant)
+                await registry.aemit("my.event")
+                await anyio.sleep(0.001)
+
+    registry.listeners.register("bill", bill, filter=MINE, buffer=5)
+    with anyio.fail_after(10):
+        async with registry, anyio.create_task_group() as group:
+            group.start_soon(keep_emitting, "acme")
+            group.start_soon(keep_emitting, "globex")
+    await anyio.wait_all_tasks_blocked()
+    assert (len(ear.heard), registry.events.dropped) == (sent.count("globex"), sent.count("acme"))
+
+
+@pytest.mark.parametrize(("options", "calls", "kept"), [({}, 3, 100), ({"overflow": "drop_oldest"}, 1, 1)])
+async def test_a_listener_that_hangs_for_all_has_bounded_calls_and_events(monkeypatch, options, calls, kept):
+    monkeypatch.setattr("agentroster.events.backlog.MAX_CALLS", 3)
+    registry, called = Registry(lambda id: Tenant(), drain_timeout=0.05), []
+
+    async def hang(event):
+        called.append(event.tenant)
+        await anyio.sleep_forever()
+
+    registry.listeners.register("hang", hang, filter=MINE, buffer=1, **options)
+    async with registry:
+        for number in range(150):
+            with registry.run(tenant=f"t{number}"):
+                emit(registry, 1)
+        assert registry.events.dropped == 150 - kept
+        while len(called) < calls:
+            await anyio.sleep(0.001)
+    assert len(called) == calls
+
+
+async def test_a_listener_that_keeps_up_gets_all_tenants_events_in_order(shared):
+    shared.listeners.register("ear", ear := Ear(), filter=MINE)
+    order = ["acme", "acme", "globex", "acme", "globex", "globex"]
+    async with shared:
+        for tenant in order:
+            with shared.run(tenant=tenant):
+                emit(shared, 1)
+    assert [tenant for tenant, _ in ear.heard] == order
+
+
 async def test_a_listener_that_never_waits_lets_other_tasks_run(registry):
     heard, slept = [], threading.Event()
 

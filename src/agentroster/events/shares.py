@@ -8,6 +8,30 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
+class Ranking:
+    """Which tenant has the most items, in constant time. It must be told of each item that comes or goes."""
+
+    def __init__(self) -> None:
+        self.most = 0
+        self._holders: dict[int, OrderedDict[str | None, None]] = {}  # the tenants, by how many items they have
+
+    @property
+    def leader(self) -> str | None:
+        return next(iter(self._holders[self.most]))
+
+    def move(self, tenant: str | None, before: int, after: int) -> None:
+        if before:
+            del self._holders[before][tenant]
+            if not self._holders[before]:
+                del self._holders[before]
+        if after:
+            if after not in self._holders:
+                self._holders[after] = OrderedDict()
+            self._holders[after][tenant] = None
+        if after > self.most or self.most not in self._holders:
+            self.most = after
+
+
 class Shares(Generic[T]):
     """Items in order of arrival, each a tenant's. Every operation takes constant time. It is not thread-safe."""
 
@@ -15,8 +39,7 @@ class Shares(Generic[T]):
         self._count = 0
         self._items: OrderedDict[int, tuple[str | None, T]] = OrderedDict()
         self._numbers: dict[str | None, deque[int]] = {}
-        self._holders: dict[int, OrderedDict[str | None, None]] = {}  # the tenants, by how many items they have
-        self._most = 0
+        self._ranking = Ranking()
 
     def __len__(self) -> int:
         return len(self._items)
@@ -29,7 +52,7 @@ class Shares(Generic[T]):
         self._items[self._count] = tenant, item
         numbers = self._numbers.setdefault(tenant, deque())
         numbers.append(self._count)
-        self._regroup(tenant, len(numbers) - 1, len(numbers))
+        self._ranking.move(tenant, len(numbers) - 1, len(numbers))
 
     def pop_oldest(self) -> T:
         tenant, _ = next(iter(self._items.values()))
@@ -37,26 +60,14 @@ class Shares(Generic[T]):
 
     def pop_fairly(self) -> T:
         """The oldest item of the tenant that has the most. So a tenant's last one goes only as the oldest of all."""
-        if self._most == 1:
+        if self._ranking.most == 1:
             return self.pop_oldest()
-        return self._pop(next(iter(self._holders[self._most])))
+        return self._pop(self._ranking.leader)
 
     def _pop(self, tenant: str | None) -> T:
         numbers = self._numbers[tenant]
         _, item = self._items.pop(numbers.popleft())
         if not numbers:
             del self._numbers[tenant]
-        self._regroup(tenant, len(numbers) + 1, len(numbers))
+        self._ranking.move(tenant, len(numbers) + 1, len(numbers))
         return item
-
-    def _regroup(self, tenant: str | None, before: int, after: int) -> None:
-        if before:
-            del self._holders[before][tenant]
-            if not self._holders[before]:
-                del self._holders[before]
-        if after:
-            if after not in self._holders:
-                self._holders[after] = OrderedDict()
-            self._holders[after][tenant] = None
-        if after > self._most or self._most not in self._holders:
-            self._most = after

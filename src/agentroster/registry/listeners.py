@@ -15,10 +15,10 @@ import anyio.lowlevel
 
 from agentroster.components.signatures import is_async
 from agentroster.errors import EventQueueFull, InvalidDefinition
-from agentroster.events.backlog import Backlog, Progress
+from agentroster.events.backlog import TICK, Backlog, Progress, SingleFile
 from agentroster.events.bus import RECEIVING, Blocked, Receiver
 from agentroster.events.envelope import RegistryEvent
-from agentroster.events.queues import DEFAULT_BUFFER, EventQueue, check_buffer
+from agentroster.events.queues import DEFAULT_BUFFER, check_buffer
 from agentroster.forks import repair_after_fork
 from agentroster.loops import Latch, Loop
 from agentroster.scopes.context import within
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _Item = tuple[Callable[..., Any], RegistryEvent]
 
 _CHECKS = 5
-"""How often in `drain_timeout` progress is checked. Counting checks, a blocked loop does not look like a stall."""
+"""The fewest checks of progress in `drain_timeout`. Counting checks, a blocked loop does not look like a stall."""
 _TIME_SLICE = 0.002
 """Seconds after which a listener that never waits lets other tasks run."""
 
@@ -51,11 +51,11 @@ class Listener(Receiver):
         self.progress = Progress()
         self.taken = 0
         buffer = check_buffer(options.get("buffer", DEFAULT_BUFFER))
-        self.queue: EventQueue[_Item] | Backlog[_Item]
+        self.queue: SingleFile[_Item] | Backlog[_Item]
         if "overflow" in options:
-            self.queue = EventQueue(buffer, options["overflow"], self._count_drops, self.wake)
+            self.queue = SingleFile(buffer, options["overflow"], self._count_drops, self.wake)
         else:
-            self.queue = Backlog(buffer, self.progress, self._count_drops, self.wake)
+            self.queue = Backlog(buffer, reporter.drain_timeout, self.progress, self._count_drops, self.wake)
         self._lock = threading.Lock()
         self.idle: Latch | None = None
         """Set when the consumer, if there is one, has stopped."""
@@ -126,14 +126,27 @@ class Listener(Receiver):
         return queued
 
     async def _consume(self) -> None:
-        loop, emptied = Loop(), False
+        loop, emptied, takers = Loop(), False, 1
+
+        async def take_events() -> None:
+            nonlocal emptied, takers
+            await self._work_off()
+            takers -= 1
+            if not takers:
+                emptied = True
+                group.cancel_scope.cancel()
+
+        def tick(seconds: float) -> None:
+            nonlocal takers
+            if self.queue.tick(seconds, takers):
+                takers += 1
+                group.start_soon(take_events)
+
         try:
             async with anyio.create_task_group() as group:
                 self._stop = lambda: loop.call(group.cancel_scope.cancel)
-                group.start_soon(self._watch)
-                await self._work_off()
-                emptied = True
-                group.cancel_scope.cancel()
+                group.start_soon(self._watch, tick)
+                await take_events()
         except anyio.get_cancelled_exc_class():  # the loop is shutting down
             emptied = False
         finally:
@@ -152,12 +165,13 @@ class Listener(Receiver):
         pause_at = time.monotonic() + _TIME_SLICE
         while item := self.queue.take():
             self.taken += 1
-            await self._handle(*item)
+            fn, event = item
+            self.queue.release(event.tenant, finished=await self._handle(fn, event))
             if time.monotonic() >= pause_at:
                 await anyio.lowlevel.checkpoint()
                 pause_at = time.monotonic() + _TIME_SLICE
 
-    async def _handle(self, fn: Callable[..., Any], event: RegistryEvent) -> None:
+    async def _handle(self, fn: Callable[..., Any], event: RegistryEvent) -> bool:
         try:
             await fn(event)
         except Exception as error:
@@ -170,15 +184,19 @@ class Listener(Receiver):
         else:
             self.progress.finished += 1
             self.progress.renew()
+            return True
+        return False
 
-    async def _watch(self) -> None:
+    async def _watch(self, tick: Callable[[float], None]) -> None:
         """Notice a stall. If the listener has ended too, give up, or each request would leave a task behind."""
-        quiet_checks = 0
+        timeout = max(self._reporter.drain_timeout, 0.01)
+        quiet_checks, interval = 0, min(timeout / _CHECKS, TICK)
         while not (self.progress.stalled and self.ended):
             before = self.progress.finished
-            await anyio.sleep(max(self._reporter.drain_timeout, 0.01) / _CHECKS)
+            await anyio.sleep(interval)
+            tick(interval)
             quiet_checks = quiet_checks + 1 if self.progress.finished == before else 0
-            self.progress.stalled = quiet_checks >= _CHECKS
+            self.progress.stalled = quiet_checks * interval >= timeout
         self.give_up("it has stalled")
 
     def _drain_before_closing(self) -> None:
