@@ -2,7 +2,7 @@
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, contextmanager, nullcontext
 
 import anyio
 import pytest
@@ -69,6 +69,18 @@ def through_a_stack(registry):
         yield
 
 
+def enter(stack, block):
+    stack.enter_context(block)
+
+
+def through_a_helpers_use_of_its_stack(registry):
+    with ExitStack() as stack:
+        with nullcontext():
+            enter(stack, as_tenant(registry, "acme"))
+        yield
+        stack.close()
+
+
 def through_another(registry):
     yield from delegated(registry)
 
@@ -84,7 +96,16 @@ def with_a_fake(registry):
 
 
 @pytest.mark.parametrize(
-    "generator", [directly, through_a_helper, through_a_stack, through_another, with_a_filter, with_a_fake]
+    "generator",
+    [
+        directly,
+        through_a_helper,
+        through_a_stack,
+        through_a_helpers_use_of_its_stack,
+        through_another,
+        with_a_filter,
+        with_a_fake,
+    ],
 )
 def test_a_generator_cannot_move_its_consumer(shared, generator):
     with shared.run(tenant="globex"):
@@ -111,6 +132,49 @@ async def test_nor_can_an_async_one(shared, ledger):
         for _ in range(2):
             assert (await anext(stream), shared.credentials["key"]) == ("acme-key-123", "globex-key-456")
     assert ledger.closed == ["session"]
+
+
+@pytest.mark.anyio
+async def test_nor_can_a_coroutine_that_uses_an_async_ones_stack(shared):
+    async def become(stack, tenant):
+        await stack.enter_async_context(shared.run(tenant=tenant))
+
+    async def rows():
+        async with AsyncExitStack() as stack:
+            await become(stack, "acme")
+            yield
+
+    with pytest.raises(ScopeError, match=r"rows\(\) yields"):
+        await anext(rows())
+    async with asynccontextmanager(rows)():
+        assert shared.config.tenant == "acme"
+
+
+def test_a_helper_may_use_a_stack_that_is_empty_by_the_next_yield(shared):
+    def on_its_own_stack():
+        with ExitStack() as stack:
+            enter(stack, shared.run(tenant="acme"))
+
+    def and_close(stack):
+        enter(stack, shared.run(tenant="acme"))
+        stack.close()
+
+    def steps():
+        with ExitStack() as stack:
+            on_its_own_stack()
+            yield
+            and_close(stack)
+            yield
+            enter(stack, shared.run(tenant="acme"))
+            stack.close()
+            yield
+            with ExitStack() as inner:
+                enter(inner, shared.run(tenant="acme"))
+            yield
+            enter(stack, shared.run(tenant="acme"))
+
+    with shared.run(tenant="globex"):
+        assert [shared.config.tenant for _ in steps()] == ["globex"] * 4
 
 
 def test_a_generator_may_open_runs_between_its_yields(shared):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
@@ -18,7 +19,10 @@ from agentroster.errors import ScopeError
 
 GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
-ENTERING = frozenset({"__enter__", "__aenter__", "enter_context", "enter_async_context"})
+_ON_A_STACK = ("enter_context", "enter_async_context")
+_EMPTYING_A_STACK = ("close", "aclose", "pop_all")
+
+ENTERING = frozenset({"__enter__", "__aenter__", *_ON_A_STACK})
 """The functions that enter a block on behalf of their caller."""
 
 # These resume a generator in order to hold its block open around other code: a fixture's, or a factory's.
@@ -28,16 +32,19 @@ _THREAD_POOLS = ("anyio", "trio", "asgiref", "concurrent")
 
 def check_placement(what: str, frame: FrameType | None) -> None:
     """Raise unless the block that `frame` is entering will be current for its own code, and for no other."""
+    holder = None
     while frame is not None:
         if frame.f_code.co_name in ENTERING:
-            frame = frame.f_back
+            if frame.f_code.co_name in _ON_A_STACK:
+                holder = _generator_that_holds_stack(frame)
+            frame = holder or frame.f_back
             if frame and _package(frame) in _THREAD_POOLS and not _is_coroutine(frame):
                 raise ScopeError(
                     f"{what} is opened in a worker thread whose context is thrown away, so it would have no effect. "
                     "If this is a FastAPI dependency, declare it with `async def`"
                 )
-        elif frame.f_code.co_flags & GENERATOR and _yields_inside_block(frame.f_code.co_filename, frame.f_lineno):
-            generator, frame = frame, frame.f_back
+        elif frame is holder or _is_generator_that_yields_inside_block(frame):
+            generator, frame, holder = frame, frame.f_back, None
             if frame and _runs_fixtures(frame):
                 return
             if not frame or not (frame.f_code.co_name in ENTERING or _delegates(frame)):
@@ -48,6 +55,30 @@ def check_placement(what: str, frame: FrameType | None) -> None:
                 )
         else:
             return
+
+
+def _is_generator_that_yields_inside_block(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & GENERATOR) and _yields_inside_block(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _generator_that_holds_stack(entering: FrameType) -> FrameType | None:
+    """The caller, however far up, that will yield inside `with ... as stack`, for the stack that `entering` adds to."""
+    frame = entering.f_back
+    helpers: list[FrameType] = []
+    while frame is not None:
+        if frame.f_code.co_flags & GENERATOR:
+            for name in _held_over_a_yield(frame.f_code.co_filename, frame.f_lineno):
+                stack = entering.f_locals.get("self")
+                if stack is not None and frame.f_locals.get(name) is stack:
+                    return None if any(_may_empty(stack, each) for each in (*helpers, frame)) else frame
+        helpers.append(frame)
+        frame = frame.f_back
+    return None
+
+
+def _may_empty(stack: object, frame: FrameType) -> bool:
+    names = _emptied_after(frame.f_code.co_filename, frame.f_lineno)
+    return any(frame.f_locals.get(name) is stack for name in names)
 
 
 def _package(frame: FrameType) -> str:
@@ -83,6 +114,34 @@ def _yields_inside_block(filename: str, line: int) -> bool:
         elif isinstance(node, ast.With | ast.AsyncWith):
             block = node
     return block is None or any(node.lineno >= line for node in _own_yields(block))
+
+
+@lru_cache(maxsize=1024)
+def _held_over_a_yield(filename: str, line: int) -> tuple[str, ...]:
+    """The names bound by the `with` statements around the line in which a `yield` follows it."""
+    return tuple(
+        item.optional_vars.id
+        for block in _nodes_around(filename, line)
+        if isinstance(block, ast.With | ast.AsyncWith) and any(node.lineno >= line for node in _own_yields(block))
+        for item in block.items
+        if isinstance(item.optional_vars, ast.Name)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _emptied_after(filename: str, line: int) -> tuple[str, ...]:
+    """The names on which the function calls `close` or the like, between that line and its next `yield`."""
+    around = _nodes_around(filename, line)
+    functions = [node for node in around if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    if not functions:
+        return ()
+    next_yield = min((node.lineno for node in _own_yields(functions[-1]) if node.lineno >= line), default=math.inf)
+    return tuple(
+        node.value.id
+        for node in ast.walk(functions[-1])
+        if isinstance(node, ast.Attribute) and node.attr in _EMPTYING_A_STACK and line <= node.lineno <= next_yield
+        if isinstance(node.value, ast.Name)
+    )
 
 
 def _nodes_around(filename: str, line: int) -> list[ast.AST]:
