@@ -24,11 +24,11 @@ class Reply(BaseModel):
     run_id: str
 
 
-def tenant_of(request: Request) -> str | None:
+async def tenant_of(request: Request) -> str | None:
     return _TENANT_BY_HEADER.get(request.headers.get("authorization", ""))
 
 
-def customer_of(request: Request) -> str | None:
+async def customer_of(request: Request) -> str | None:
     return request.query_params.get("customer")  # a tenant's site vouches for its own customers
 
 

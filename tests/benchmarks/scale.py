@@ -80,7 +80,7 @@ def least_gets(count):
         get("client")
 
 
-def web_app(registry=None, ids=()):
+def web_app(registry=None, ids=(), is_sync=False):
     app, client, tenants = FastAPI(), Client(), itertools.cycle(ids)
 
     @app.get("/")
@@ -90,8 +90,12 @@ def web_app(registry=None, ids=()):
         session = Session(client)
         return type(Handler(Service(Users(session), Orders(session)), client)).__name__
 
+    async def tenant_of(request):
+        return next(tenants)
+
     if registry:
-        app.add_middleware(RegistryMiddleware, registry=registry, tenant=lambda request: next(tenants))
+        tenant = (lambda request: next(tenants)) if is_sync else tenant_of
+        app.add_middleware(RegistryMiddleware, registry=registry, tenant=tenant)
     return app
 
 
@@ -185,6 +189,9 @@ def main():
     with asyncio.Runner() as runner:
         by_hand = {"by hand": (called_directly(runner), 300)}
         beside("A FastAPI request, called directly", by_hand, called_directly, 300, runner)
+        kinds = {"async def": False, "def": True}
+        apps = {name: (called_directly(runner, *sizes["1,000 of each"], kinds[name]), 300) for name in kinds}
+        report("  and by the kind of its tenant function", interleaved(apps, rounds=31), "async def")
     with ExitStack() as stack:
         beside("A FastAPI request, through uvicorn", {"by hand": (served(stack), 500)}, served, 500, stack)
     beside("A tenant's first run", {"a container": (containers_per_tenant(1000), 1)}, first_runs, 50)

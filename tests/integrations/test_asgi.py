@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import threading
+import uuid
 
 import anyio
 import httpx2
@@ -11,7 +13,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
 from agentroster import Ref, Registry
-from agentroster.errors import InvalidDefinition, ScopeError
+from agentroster.errors import InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.asgi import RegistryMiddleware
 
 
@@ -153,9 +155,55 @@ def test_excluded_paths_get_no_run_and_so_no_key(shared, root_path):
         assert {path: client.get(root_path + path).status_code for path in statuses} == statuses
 
 
-def test_exclude_takes_paths(shared):
-    with pytest.raises(InvalidDefinition, match='start with "/"'):
-        RegistryMiddleware(None, registry=shared, exclude=["health"])
+@pytest.mark.parametrize(("path", "message"), [("health", "start with"), ("/a*", "pattern"), ("/x/{id}", "pattern")])
+def test_exclude_takes_plain_paths(shared, path, message):
+    with pytest.raises(InvalidDefinition, match=message):
+        RegistryMiddleware(None, registry=shared, exclude=[path])
+
+
+def test_excluding_the_root_excludes_nothing_else(shared):
+    client = TestClient(make_app(shared, exclude=["/"]))
+    assert [client.get(path).status_code for path in ("/", "/who")] == [404, 403]
+
+
+@pytest.mark.parametrize("id", [7, uuid.UUID(int=7), b"acme"], ids=lambda id: type(id).__name__)
+def test_an_id_that_is_no_string_is_a_type_error(shared, id):
+    for option in ("tenant", "user"):
+        with pytest.raises(TypeMismatch, match=f"`{option}` function must return a string.* {type(id).__name__}"):
+            TestClient(make_app(shared, **{option: lambda request: id})).get("/who", headers={"x-tenant": "acme"})
+    for invalidate in (shared.tenants.invalidate, shared.tenants.invalidate_here):
+        with pytest.raises(TypeMismatch, match="is a string"):
+            invalidate(id)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("option", ["tenant", "user"])
+async def test_sync_look_ups_that_block_hold_up_no_other_tenant(shared, option):
+    answered, waiting = threading.Event(), []
+
+    def look_up(request):
+        if request.headers["x-tenant"] == "acme":
+            waiting.append(request)
+            assert answered.wait(10)
+        return request.headers["x-tenant"]
+
+    async def ask(tenant):
+        assert (await client.get("/who", headers={"x-tenant": tenant})).json()[0] == tenant
+
+    transport = httpx2.ASGITransport(make_app(shared, **{option: look_up}))
+    async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        async with anyio.create_task_group() as group:
+            for _ in range(45):  # more than the pool of the sync endpoints has
+                group.start_soon(ask, "acme")
+            while len(waiting) < 45:
+                await anyio.sleep(0.001)
+            await ask("globex")
+            answered.set()
+
+
+def test_a_sync_function_may_return_an_awaitable(shared):
+    client = TestClient(make_app(shared, user=lambda request: user_from_header(request)))
+    assert client.get("/who", headers={"x-tenant": "acme", "x-user": "u"}).json() == ["acme", "u", None]
 
 
 def test_a_cors_preflight_gets_through_and_another_options_request_does_not(shared):

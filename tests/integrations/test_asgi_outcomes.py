@@ -9,8 +9,19 @@ import anyio
 import httpx2
 import pytest
 import uvicorn
-from fastapi import BackgroundTasks, Depends, FastAPI, HTTPException, Response, WebSocket, WebSocketException
-from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from fastapi import (
+    BackgroundTasks,
+    Depends,
+    FastAPI,
+    HTTPException,
+    Request,
+    Response,
+    WebSocket,
+    WebSocketDisconnect,
+    WebSocketException,
+)
+from fastapi.middleware.gzip import GZipMiddleware
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse, StreamingResponse
 from fastapi.testclient import TestClient
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
@@ -28,7 +39,7 @@ class Declined(Exception):
 class Shop:
     """An app on one table. A row whose parent is missing fails at the commit, and not before."""
 
-    def __init__(self, path, between):
+    def __init__(self, path, outermost_first):
         self.path, self.engine = path, create_engine(f"sqlite:///{path}")
         event.listen(self.engine, "connect", lambda connection, _: connection.execute("pragma foreign_keys = on"))
         with self.engine.begin() as connection:
@@ -42,9 +53,15 @@ class Shop:
         self.registry.listeners.register("endings", self.hear)
         self.app = FastAPI()
         self.app.add_exception_handler(Declined, lambda request, error: JSONResponse({}, 402))
-        if between:
-            self.app.add_middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request))
-        self.app.add_middleware(RegistryMiddleware, registry=self.registry, tenant=lambda _: "acme", user=lambda _: "u")
+        ours = {"registry": self.registry, "tenant": lambda _: "acme", "user": lambda _: "u", "exclude": ["/hooks"]}
+        middleware = {
+            "ours": (RegistryMiddleware, ours),
+            "base": (BaseHTTPMiddleware, {"dispatch": lambda request, call_next: call_next(request)}),
+            "gzip": (GZipMiddleware, {"minimum_size": 1}),
+        }
+        for name in reversed(outermost_first.split()):
+            cls, options = middleware[name]
+            self.app.add_middleware(cls, **options)
         self.client = TestClient(self.app, raise_server_exceptions=False)
 
     def session(self):
@@ -65,9 +82,9 @@ class Shop:
             return sorted(connection.scalars(text("select text from note")))
 
 
-@pytest.fixture(params=["direct", "BaseHTTPMiddleware"])
+@pytest.fixture(params=["ours", "ours base", "ours gzip base", "base ours"])
 def shop(request, tmp_path):
-    shop = Shop(tmp_path / "shop.db", between=request.param != "direct")
+    shop = Shop(tmp_path / "shop.db", request.param)
     yield shop
     shop.engine.dispose()
 
@@ -242,12 +259,8 @@ def test_a_stream_is_whole_only_once_it_is_committed(shop, trouble):
         if trouble is None:
             assert (client.get("/").text, shop.notes()) == ("ab", ["streamed"])
             return
-        if trouble == "the commit fails":
-            with pytest.raises(httpx2.RemoteProtocolError):
-                client.get("/")
-        else:  # a BaseHTTPMiddleware ends such a stream as if it were whole
-            with suppress(httpx2.RemoteProtocolError):
-                client.get("/")
+        with suppress(httpx2.RemoteProtocolError):
+            assert client.get("/").status_code == 500  # if nothing had been sent yet
     assert (shop.notes(), shop.endings) == ([], ["run.failed"])
 
 
@@ -270,3 +283,122 @@ def test_a_stream_that_the_client_leaves_is_cancelled_and_its_task_is_not(shop, 
         assert shop.has_ended.wait(10)
     assert shop.endings == ["cancelled"]
     assert "request" not in shop.notes()
+
+
+@pytest.mark.parametrize("size", [10, 2**16, 200_000])
+def test_a_file_is_whole_only_once_it_is_committed(shop, tmp_path, size):
+    (file := tmp_path / "receipt.txt").write_bytes(b"a" * size)
+
+    @shop.app.get("/")
+    def get(parent: str | None = None):
+        shop.write(f"child of {parent}", parent)
+        return FileResponse(file)
+
+    with served(shop.app) as client:
+        assert len(client.get("/").content) == size
+        with suppress(httpx2.RemoteProtocolError):
+            assert client.get("/?parent=missing").status_code == 500
+    assert shop.notes() == ["child of None"]
+
+
+def test_a_streams_first_chunk_does_not_wait_for_its_second(shop):
+    has_arrived = threading.Event()
+
+    def chunks():
+        yield "a"
+        yield "b" if has_arrived.wait(3) else "too late"
+
+    shop.app.get("/")(lambda: StreamingResponse(chunks()))
+    with served(shop.app) as client, client.stream("GET", "/") as response:
+        parts = response.iter_bytes()
+        first = next(parts)
+        has_arrived.set()
+        assert (first, b"".join(parts)) == (b"a", b"b")
+
+
+def test_the_server_gets_the_error_that_broke_a_stream(shop):
+    def chunks():
+        yield from "ab"
+        raise OSError("the disk is gone")
+
+    shop.app.get("/")(lambda: StreamingResponse(chunks()))
+    with pytest.raises(OSError, match="the disk is gone"):
+        TestClient(shop.app).get("/")
+
+
+def test_a_handlers_stream_is_sent_whole(shop):
+    shop.app.add_exception_handler(KeyError, lambda request, error: StreamingResponse(iter("ab")))
+    shop.app.get("/")(lambda: fail(KeyError()))
+    with served(shop.app) as client:
+        assert client.get("/").text == "ab"
+
+
+def test_a_client_that_leaves_a_plain_request_does_not_undo_it(shop):
+    has_begun = threading.Event()
+
+    @shop.app.get("/")
+    async def get(request: Request):
+        shop.write("request")
+        has_begun.set()
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        return "saved"
+
+    with served(shop.app) as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
+            connection.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert has_begun.wait(5)
+        assert shop.has_ended.wait(5)
+    assert (shop.notes(), shop.endings) == (["request"], ["run.completed"])
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_websockets_disconnect_rolls_back_unless_it_is_caught(shop, is_caught):
+    @shop.app.websocket("/")
+    async def chat(websocket: WebSocket):
+        await websocket.accept()
+        with suppress(WebSocketDisconnect if is_caught else ()):
+            while True:
+                shop.write(await websocket.receive_text())
+
+    with suppress(WebSocketDisconnect), shop.client.websocket_connect("/") as client:
+        client.send_text("a")
+        client.close()
+        assert shop.has_ended.wait(5)
+    assert (shop.notes(), shop.endings) == ((["a"], ["run.completed"]) if is_caught else ([], ["run.failed"]))
+
+
+@pytest.mark.parametrize(("how", "notes"), [("returned", ["task"]), ("raised", [])])
+def test_tasks_run_after_a_returned_5xx_in_a_transaction_of_their_own(shop, how, notes):
+    @shop.app.post("/")
+    def post(tasks: BackgroundTasks):
+        shop.write("request")
+        tasks.add_task(shop.write, "task")
+        return Response(status_code=503) if how == "returned" else fail(HTTPException(503))
+
+    assert (shop.client.post("/").status_code, shop.notes(), shop.endings) == (503, notes, ["run.failed"])
+
+
+@pytest.mark.parametrize(("scope", "is_same"), [("request", False), ("function", True)])
+def test_code_after_a_dependencys_yield_has_the_requests_instances_only_in_function_scope(shop, scope, is_same):
+    async def audit():
+        before = shop.registry.stores["db"]
+        yield
+        seen.append(shop.registry.stores["db"] is before)
+
+    seen = []
+    shop.app.post("/", dependencies=[Depends(audit, scope=scope)])(lambda: "saved")
+    assert (shop.client.post("/").status_code, seen) == (200, [is_same])
+
+
+@pytest.mark.parametrize(("parent", "status", "notes"), [(None, 200, ["paid"]), ("missing", 500, [])])
+def test_a_run_of_a_function_scoped_dependency_ends_before_the_response(shop, parent, status, notes):
+    async def as_tenant(tenant: str):
+        async with shop.registry.run(tenant=tenant):
+            yield
+
+    @shop.app.post("/hooks/{tenant}", dependencies=[Depends(as_tenant, scope="function")])
+    def hook():
+        shop.write("paid", parent)
+
+    assert (shop.client.post("/hooks/acme").status_code, shop.notes()) == (status, notes)

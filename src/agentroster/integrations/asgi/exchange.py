@@ -5,6 +5,7 @@ from __future__ import annotations
 from starlette.types import Message, Receive, Scope, Send
 
 from agentroster.integrations.asgi.handled import HANDLERS, WatchedScope
+from agentroster.integrations.asgi.outbox import Outbox
 from agentroster.integrations.outcomes import Cancelled, failure_of
 from agentroster.registry.blocks import RunBlock
 
@@ -17,58 +18,93 @@ class Exchange:
 
     That message is the last chunk, or the one that reaches `content-length`. Where the length is known, the head
     is held back until the first chunk, so that a failed commit can still become a 500.
+
+    Compression outside a `BaseHTTPMiddleware` makes every response look like a stream: no length, one chunk, and then
+    at once the end. So the head and first chunk of a compressed response are held back for a moment.
     """
 
     def __init__(self, run: RunBlock, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = WatchedScope(scope)
         if any(name in (scope.get("extensions") or ()) for name in _SENT_BY_THE_SERVER):
             self.scope["extensions"] = {k: v for k, v in scope["extensions"].items() if k not in _SENT_BY_THE_SERVER}
-        self._run, self._outer_scope, self._receive, self._send = run, scope, receive, send
+        self._run, self._outer_scope, self._receive = run, scope, receive
+        self._outbox = Outbox(send)
         self._status = 0  # until there is a response
-        self._head: Message | None = None
         self._bytes_left: int | None = None
         self._is_streaming = self._client_has_left = False
+        self._may_be_one_chunk = self._is_end_in_doubt = False
 
     async def receive(self) -> Message:
         message = await self._receive()
         if message["type"] == "http.disconnect":
-            self._client_has_left = True
-            self._cancel_if_cut_short()
+            self._note_that_client_left()
         return message
 
     async def send(self, message: Message) -> None:
+        await self._outbox.take_over()
+        may_go = True
         if message["type"] == "http.response.start":
-            self._status, self._bytes_left = message["status"], _length_of_body(self.scope["method"], message)
-            self._share_scope()
-            if self._bytes_left is not None:
-                self._head = message
-                return
-            self._is_streaming = True
+            may_go = self._note_head(message)
         elif message["type"] == "http.response.body":
-            if self._bytes_left is not None:
-                self._bytes_left -= len(message.get("body", b""))
-            is_complete = self._bytes_left is not None and self._bytes_left <= 0
-            self._is_streaming = message.get("more_body", False) and not is_complete
-            if not self._is_streaming:
-                await self._run.settle(self._failure())
+            may_go = await self._note_chunk(message)
         self._cancel_if_cut_short()
-        try:
-            if head := self._head:
-                self._head = None
-                await self._send(head)
-            await self._send(message)
-        except OSError:  # how a server says that the client has left
-            self._client_has_left = True
-            self._cancel_if_cut_short()
-            raise
+        self._outbox.held.append(message)
+        if may_go:
+            try:
+                await self._outbox.flush()
+            except OSError:  # how a server says that the client has left
+                self._note_that_client_left()
+                raise
+
+    async def send_rest(self) -> None:
+        """The app has returned, so an end that was in doubt is the true one."""
+        if self._is_end_in_doubt:
+            await self._outbox.flush()
+
+    async def break_off(self, error: Exception) -> None:
+        await self._outbox.break_off(error)
 
     def end(self, error: BaseException | None) -> None:
         """The app has returned or raised. Unless its response was complete, the request has failed."""
+        self._outbox.stop_timer()
         self._share_scope()
         if error is None and self.scope["type"] == "http":
             self._run.conclude(self._failure() or Cancelled("the app returned before its response was complete"))
         elif error is None:
             self._run.conclude(self._failure())
+
+    def _note_head(self, head: Message) -> bool:
+        """Returns whether it may be sent now."""
+        self._status, self._bytes_left = head["status"], _length_of_body(self.scope["method"], head)
+        self._share_scope()
+        if self._bytes_left is not None:
+            return False
+        self._is_streaming = True
+        self._may_be_one_chunk = any(name.lower() == b"content-encoding" for name, _ in head.get("headers", ()))
+        if self._may_be_one_chunk:
+            self._outbox.flush_soon()
+        return not self._may_be_one_chunk
+
+    async def _note_chunk(self, chunk: Message) -> bool:
+        """Returns whether it may be sent now. If it completes the response, the run is settled first."""
+        if self._bytes_left is not None:
+            self._bytes_left -= len(chunk.get("body", b""))
+        is_complete = self._bytes_left is not None and self._bytes_left <= 0
+        self._is_streaming = chunk.get("more_body", False) and not is_complete
+        if not self._is_streaming:
+            await self._run.settle(self._failure())
+            # A `BaseHTTPMiddleware` inside ends a stream that raised as if it were whole, and raises afterwards.
+            self._is_end_in_doubt = bool(self.scope.raised) and self._bytes_left is None and self._status < 400
+            return not self._is_end_in_doubt
+        if self._may_be_one_chunk and self._outbox.held:
+            self._may_be_one_chunk = False
+            self._outbox.flush_soon()
+            return False
+        return True
+
+    def _note_that_client_left(self) -> None:
+        self._client_has_left = True
+        self._cancel_if_cut_short()
 
     def _failure(self) -> BaseException | None:
         raised = self.scope.raised[0] if self.scope.raised else None

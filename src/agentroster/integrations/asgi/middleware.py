@@ -6,6 +6,7 @@ import inspect
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from starlette.exceptions import HTTPException, WebSocketException
@@ -14,14 +15,19 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster.components.frozen import freeze_strings
-from agentroster.errors import InvalidDefinition, TenantUnavailable, UnknownTenant
+from agentroster.components.signatures import is_async
+from agentroster.errors import InvalidDefinition, TenantUnavailable, TypeMismatch, UnknownTenant
 from agentroster.integrations.asgi.exchange import Exchange
 from agentroster.registry.blocks import RunBlock
 from agentroster.registry.registry import Registry
 from agentroster.scopes.context import within
+from agentroster.threads import Slots, in_worker
 
 Identify = Callable[[Any], str | Awaitable[str | None] | None]
 """Takes a Starlette `Request` or, for a WebSocket, an `HTTPConnection`."""
+
+_MAX_THREADS = 1000
+"""For each sync `tenant` or `user`. It is high because nobody knows yet whose request takes a thread."""
 
 
 class RegistryMiddleware:
@@ -30,7 +36,8 @@ class RegistryMiddleware:
     The request's instances close, knowing its outcome, before the client has the whole response. Background tasks
     stay in the run, and get instances of their own.
 
-    `tenant` and `user` are sync or async functions of the request. No header is trusted: they say whose it is.
+    `tenant` and `user` are functions of the request. No header is trusted: they say whose it is. A sync one runs in
+    a worker thread, so declare one that never blocks with `async def`, which is cheaper.
     With `anonymous`, a request for which `tenant` returns `None` gets the app's components and not a 403.
     `exclude` has the paths that get no run, each with all that is below it.
     """
@@ -50,10 +57,16 @@ class RegistryMiddleware:
         paths = freeze_strings("exclude", exclude)
         if not all(path.startswith("/") for path in paths):
             raise InvalidDefinition('exclude is a list of paths that start with "/"')
+        if patterns := [path for path in paths if any(sign in path for sign in "*?{}")]:
+            raise InvalidDefinition(
+                f"exclude takes plain paths, not the pattern {patterns[0]!r}. Each path covers all that is below it"
+            )
         self._excluded = {path.rstrip("/") or "/" for path in paths}
         self._excluded_below = tuple(f"{path}/" for path in self._excluded - {"/"})
         self._app, self._registry = app, registry
-        self._tenant, self._user, self._anonymous = tenant, user, anonymous
+        self._tenant = None if tenant is None else _Identifier("tenant", tenant)
+        self._user = None if user is None else _Identifier("user", user)
+        self._anonymous = anonymous
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -88,18 +101,22 @@ class RegistryMiddleware:
                     exchange.end(error)
                     raise
                 exchange.end(None)
-        except (UnknownTenant, TenantUnavailable, HTTPException, WebSocketException) as error:
+                await exchange.send_rest()
+        except Exception as error:
             if exchange is not None:
+                await exchange.break_off(error)
+                raise
+            if not isinstance(error, UnknownTenant | TenantUnavailable | HTTPException | WebSocketException):
                 raise
             await _refuse(error, scope, receive, send)
 
     async def _run_for(self, scope: Scope) -> RunBlock:
         request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
-        tenant = await _ask(self._tenant, request)
+        tenant = await self._tenant.ask(request) if self._tenant else None
         if tenant is None and self._registry._app.tenants.declared and not self._anonymous:
             raise UnknownTenant("the request names no tenant")
         named: dict[str, Any] = {} if tenant is None else {"tenant": tenant}
-        if self._user and (user := await _ask(self._user, request)) is not None:
+        if self._user and (user := await self._user.ask(request)) is not None:
             named["user"] = user
         # Never a child: a server may start a request in the context of the one before it.
         return self._registry.run(parent=None, **named)
@@ -146,9 +163,24 @@ class RegistryMiddleware:
                 raise
 
 
-async def _ask(identify: Identify | None, request: HTTPConnection) -> str | None:
-    answer = identify(request) if identify else None
-    return answer if type(answer) is str or not inspect.isawaitable(answer) else await answer
+class _Identifier:
+    """The `tenant` or `user` function. A sync one may block, so it is kept off the event loop."""
+
+    def __init__(self, option: str, identify: Identify) -> None:
+        self._option, self._identify = option, identify
+        self._threads = None if is_async(identify) else Slots(_MAX_THREADS)
+
+    async def ask(self, request: HTTPConnection) -> str | None:
+        answer: object
+        if self._threads:
+            answer = await in_worker(partial(self._identify, request), self._threads)
+        else:
+            answer = self._identify(request)
+        if inspect.isawaitable(answer):
+            answer = await answer
+        if answer is None or isinstance(answer, str):
+            return answer
+        raise TypeMismatch(f"the `{self._option}` function must return a string or None, not {type(answer).__name__}")
 
 
 async def _refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
