@@ -1,5 +1,6 @@
 import datetime
 import enum
+import json
 
 import pytest
 from pydantic import ValidationError
@@ -31,6 +32,36 @@ async def test_patterns_are_ecma_262(call, pattern, good, bad):
     assert await call({"pattern": pattern}, good) == "ran"
     with pytest.raises(ValidationError, match="must meet pattern"):
         await call({"pattern": pattern}, bad)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^[\w-.]+$", "a-b.c", "a,b"),
+        (r"^[+-\d]+$", "+-1", ","),
+        (r"^[^\s-_a-c]+$", "d", "b"),
+        (r"^[\w-a-c]+$", "a-", "."),
+        (r"^{{\w{2}}}$", "{{ab}}", "{{a}}"),
+        (r"^\<a\>\é$", "<a>é", "aé"),
+        (r"^a{,2}\Z", "aa", "aaa"),
+        (r"^\\Z[{]$", r"\Z{", "\\"),
+    ],
+)
+async def test_patterns_may_be_spelled_as_javascript_or_python_allows(call, pattern, good, bad):
+    assert await call({"pattern": pattern}, good) == "ran"
+    with pytest.raises(ValidationError) as caught:
+        await call({"pattern": pattern}, bad)
+    assert json.dumps(pattern) in str(caught.value)
+    keys = {"patternProperties": {pattern: True}, "additionalProperties": False}
+    assert await call(keys, {good: 1}) == "ran"
+    with pytest.raises(ValidationError):
+        await call(keys, {bad: 1})
+
+
+async def test_only_a_keyword_is_taken_for_a_pattern(call):
+    data = {"pattern": "{"}
+    assert await call({"const": data}, data) == "ran"
+    assert await call({"properties": {"const": {"pattern": "^{$"}}}, {"const": "{"}) == "ran"
 
 
 async def test_a_pattern_that_backtracks_without_end_is_a_misfit(call):

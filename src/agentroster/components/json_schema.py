@@ -16,6 +16,7 @@ from pydantic import SecretStr, ValidationError
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from agentroster.components.faults import word_faults
+from agentroster.components.patterns import respell_patterns
 from agentroster.errors import InvalidDefinition, InvalidSchema
 
 if TYPE_CHECKING:
@@ -48,24 +49,27 @@ def schema_faults(schema: Any) -> list[str]:
 
     if not isinstance(schema, Mapping | bool):
         return [f"#/: a schema is an object or a boolean, not a {type(schema).__name__}"]
+    originals: dict[str, str] = {}
     try:
-        _compile(schema)
+        _compile(schema, originals)
     except jsonschema_rs.ValidationError as first:
         if isinstance(first.kind, jsonschema_rs.ValidationErrorKind.Referencing):
             return [f"a reference leads outside the schema, and is never fetched, or to nothing: {first.message}"]
         # Compiling stops at the first fault, and the dialect's own schema finds the others.
         dialect = _dialect(schema)
-        others = _compile({"$schema": dialect, "$ref": dialect}).iter_errors(_as_json(schema))
-        return sorted({_word_schema_fault(error) for error in (first, *others)})
+        others = _compile({"$schema": dialect, "$ref": dialect}, {}).iter_errors(_as_json(schema))
+        return sorted({_word_schema_fault(error, originals) for error in (first, *others)})
     except (ValueError, RecursionError):
         return [f"#/: {_TOO_DEEP}"]
     return []
 
 
-def _compile(schema: Any) -> Validator:
+def _compile(schema: Any, originals: dict[str, str]) -> Validator:
+    """`originals` gets the patterns as they were written, for messages."""
     import jsonschema_rs
 
     document = _as_json(schema)
+    respell_patterns(document, originals)
     if isinstance(document, dict):
         document["$schema"] = _dialect(schema)
     return jsonschema_rs.validator_for(document, offline=True, validate_formats=False, mask=_MASK)
@@ -77,11 +81,12 @@ def _dialect(schema: Any) -> str:
     return next((uri for draft, uri in _DIALECTS.items() if draft in named), _LATEST)
 
 
-def _word_schema_fault(error: Misfit) -> str:
+def _word_schema_fault(error: Misfit, originals: Mapping[str, str]) -> str:
+    shown = originals.get(error.instance, error.instance) if isinstance(error.instance, str) else error.instance
     problem = error.message.removeprefix(_MASK).strip()
     if error.kind.name == "type":
         problem = f"is not of type {' or '.join(map(repr, error.kind.value))}"
-    return f"#/{'/'.join(map(str, error.instance_path))}: {error.instance!r:.200} {problem}"
+    return f"#/{'/'.join(map(str, error.instance_path))}: {shown!r:.200} {problem}"
 
 
 class SchemaCheck:
@@ -90,13 +95,15 @@ class SchemaCheck:
     def __init__(self, name: str, schema: Mapping[str, Any]) -> None:
         if faults := schema_faults(schema):
             raise InvalidSchema(f"{name} has an invalid schema: {faults[0]}")
-        self._name, self._validator = name, _compile(schema)
+        self._originals: dict[str, str] = {}
+        self._name, self._validator = name, _compile(schema, self._originals)
 
     def __call__(self, value: Any) -> None:
         """Raise pydantic's `ValidationError`, as a signature does. It names fields, and never shows a value."""
         try:
             errors = islice(self._validator.iter_errors(_as_json(value)), _MAX_FAULTS)
-            details = [_detail(cause.instance_path, _word(cause)) for error in errors for cause in _causes(error)]
+            causes = (cause for error in errors for cause in _causes(error))
+            details = [_detail(cause.instance_path, _word(cause, self._originals)) for cause in causes]
         except (ValueError, RecursionError):
             details = [_detail([], _TOO_DEEP)]
         if details:
@@ -145,7 +152,7 @@ def _causes(error: Misfit) -> list[Misfit]:
     return [error]
 
 
-def _word(error: Misfit) -> str:
+def _word(error: Misfit, originals: Mapping[str, str]) -> str:
     keyword = error.kind.name
     if keyword == "required":
         return f"{error.kind.value!r} is a required property"
@@ -156,6 +163,8 @@ def _word(error: Misfit) -> str:
     expected = error.kind.value
     if keyword == "type" and len(expected) == 1:
         expected = expected[0]
+    if keyword == "pattern":
+        expected = originals.get(expected, expected)
     return f"it must meet {keyword}: {json.dumps(expected, default=str):.200}"
 
 
