@@ -7,7 +7,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import TypeAdapter
 
 from agentroster import Registry, Tenant
-from agentroster.integrations.mcp import create_server
+from agentroster.integrations.mcp import ToolFailed, create_server
 
 
 def build():
@@ -33,6 +33,10 @@ def build():
         key = registry.credentials.get("key")
         if how == "openly":
             raise ToolError(f"{key} is over quota")
+        if how == "relaying":
+            raise ToolFailed(f"{key} has no such invoice")
+        if how == "garbling":
+            raise ToolError("no file named \udcff.txt")
         if how == "validating":
             TypeAdapter(int).validate_python(key)
         if how == "returning":

@@ -195,7 +195,7 @@ async def test_a_session_that_has_stopped_answering_is_replaced(gives_up):
 
 @once
 async def test_a_child_that_has_stopped_answering_is_replaced_for_every_tenant(shared):
-    shared.stores.register("hub", stdio(sys.executable, "-S", TINY, timeout=1))
+    shared.stores.register("hub", stdio(sys.executable, "-S", TINY, timeout=1, shared_by="app"))
 
     async def call(tenant, tool):
         async with shared.run(tenant=tenant):

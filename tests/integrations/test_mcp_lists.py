@@ -10,9 +10,9 @@ from mcp.server.mcpserver import Context
 from pydantic import ValidationError
 
 from agentroster import Ref
-from agentroster.integrations.mcp import add_tools, create_server, http, manifest_tools, sessions, stdio
+from agentroster.integrations.mcp import add_tools, create_server, following, http, manifest_tools, stdio
 from tests.integrations.mcp_http import serving
-from tests.integrations.mcp_kit import TINY, Gateway, answer, app_of, is_running, until, web
+from tests.integrations.mcp_kit import TINY, Gateway, answer, app_of, is_running, reply, until, web
 
 pytestmark = pytest.mark.anyio
 once = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -109,7 +109,7 @@ async def test_a_second_call_applies_the_difference(registry):
 
 @once
 async def test_a_remote_list_is_read_again_and_undoes_nothing_that_the_app_did(registry, monkeypatch, caplog):
-    monkeypatch.setattr(sessions, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(following, "POLL_SECONDS", 0.01)
     tools = [tool("removed"), tool("replaced")]
     async with listing(registry, lambda params: {"result": {"tools": tools}}):
         await add_tools(registry, "hub")
@@ -198,3 +198,58 @@ async def test_a_change_in_one_tenants_session_reaches_no_other_and_obeys_its_fi
                 await add_tools(run, "hub")
             await acme.tools.invoke("hub/grow")
             assert ["grown" in names(each) for each in (acme, denied, globex, shared.root)] == [True, *[False] * 3]
+
+
+def by_key(gateway):
+    """Each key sees one tool, of its own name. The key `revoked` works for one list only."""
+
+    async def rule(message, headers, forward, send):
+        key = headers[b"authorization"].decode().removeprefix("Bearer ")
+        if key == "revoked" and gateway.seen.count("tools/list") > 1:
+            await reply(send, 401)
+        else:
+            await answer(lambda params: {"result": {"tools": [tool(key)]}})(message, headers, forward, send)
+
+    gateway.rules["tools/list"] = rule
+    return gateway
+
+
+@once
+@pytest.mark.parametrize("closed_early", [False, True])
+async def test_the_apps_list_is_followed_through_each_new_key(shared, caplog, closed_early):
+    with serving(gateway := by_key(Gateway(web(), older=True))) as url:
+        shared.credentials.register("hub", "first")
+        shared.stores.register("hub", http(url, token=Ref("credential:hub")))
+        async with shared:
+            await add_tools(shared, "hub")
+            for key in ("second", "third"):
+                shared.credentials.register("hub", key, replace=True)
+                await until(lambda key=key: f"hub/{key}" in shared.root.tools)
+            assert not names(shared.root) & {"first", "second"}
+            if closed_early:
+                await shared.aclose()
+    assert gateway.seen.count("initialize") == 3  # closing the registry is no reason for another session
+    assert "following" not in caplog.text
+
+
+@once
+async def test_a_long_run_does_not_keep_the_apps_list_on_a_revoked_key(registry, monkeypatch):
+    monkeypatch.setattr(following, "POLL_SECONDS", 0.01)
+    with serving(by_key(Gateway(web(), older=True))) as url:
+        registry.credentials.register("key", "revoked")
+        registry.stores.register("hub", http(url, token=Ref("credential:key")))
+        async with registry, registry.run():
+            await add_tools(registry.root, "hub")
+            registry.root.credentials.register("key", "fresh", replace=True)
+            await until(lambda: names(registry) == {"fresh"})
+
+
+@once
+async def test_a_child_with_a_new_key_announces_its_changes(registry):
+    registry.credentials.register("key", "first")
+    registry.stores.register("hub", stdio(sys.executable, "-S", TINY, env={"KEY": Ref("credential:key")}))
+    async with registry:
+        await add_tools(registry, "hub")
+        registry.credentials.register("key", "second", replace=True)
+        await registry.tools.invoke("hub/grow")
+        await until(lambda: "grown" in names(registry))

@@ -96,7 +96,9 @@ async def test_arguments_are_validated(url):
     [
         ("crashing", "The tool fail failed"),
         ("validating", "The tool fail failed"),
-        ("returning", "The tool fail failed"),
+        ("returning", "The tool fail ran, but its result cannot be sent"),
+        ("relaying", "[redacted] has no such invoice"),
+        ("garbling", "no file named ?.txt"),
         ("openly", "[redacted] is over quota"),
     ],
 )

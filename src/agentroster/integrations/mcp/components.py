@@ -15,6 +15,7 @@ from agentroster.components.access import RENAMED_FROM
 from agentroster.errors import RegistryError, RegistryLocked
 from agentroster.events.failures import log_failure
 from agentroster.integrations.mcp.following import next_ticket
+from agentroster.integrations.mcp.lines import Line
 from agentroster.integrations.mcp.names import plain_refs, tool_ids
 from agentroster.integrations.mcp.sessions import Session
 
@@ -37,7 +38,7 @@ async def add_tools(registry: Registry, server: str, *, via: Registry | None = N
     mirror: Mirror = layer.state.setdefault(
         (Mirror, store), Mirror(registry, store.spelling, find, dependencies=[store])
     )
-    return await mirror.load(session, follow=follow, during=current_run(lister))
+    return await mirror.load(session, lister, follow=follow, store=store)
 
 
 class Mirror:
@@ -54,21 +55,37 @@ class Mirror:
         """The server's names for the tools that the app has removed or replaced."""
         self._newest: tuple[int, list[Tool]] = (0, [])
         """The list that was asked for last, with its ticket."""
-        self._followed: Session | None = None
+        self._followed: Line | None = None
         self._during: OpenRun | None = None
+        self._store: ComponentId | None = None
 
-    async def load(self, session: Session, *, follow: bool = True, during: OpenRun | None = None) -> list[str]:
-        """Apply the session's list, and return the refs. It is followed no longer than the run `during` lasts."""
-        can_follow = isinstance(session, Session)  # a test's fake cannot be
-        ticket, changes = next_ticket(), session.watch.changes if can_follow else 0
-        wanted = self._wanted(await session.list_tools(), ticket)
+    async def load(
+        self, session: Session, lister: Registry, *, follow: bool = True, store: ComponentId | None = None
+    ) -> list[str]:
+        """Apply the list that the session gives `lister`, which is a run or the root, and return the refs.
+
+        A run's list is followed no longer than that run lasts. The app's is followed through each session of `store`.
+        """
+        line = _line_of(session, lister)
+        ticket, changes = next_ticket(), line.watch.changes if line else 0
+        wanted = self._wanted(await (line or session).list_tools(), ticket)
         replaced = {id for id, tool in wanted.items() if tool.name in self._taken_over and self._is_others(id)}
         self._apply({id: tool for id, tool in wanted.items() if id not in replaced})
         self._stop_following()
-        if follow and can_follow:
-            self._followed, self._during = session, during
-            session.follow(self, changes)
+        if follow and line:
+            self._followed, self._during, self._store = line, current_run(lister), store
+            line.follow(self, changes)
         return [id.ref for id in self._registered]
+
+    async def move_on(self) -> None:
+        if self._during or self._store is None:
+            return
+        root, followed = self._layer.registry.root, self._followed
+        line = _line_of(await root.stores.aget(self._store, Session), root)
+        if line and line is not followed and followed and followed is self._followed:
+            followed.watch.followers.discard(self)
+            self._followed = line
+            line.follow(self, None)
 
     def clear(self) -> None:
         self._stop_following()
@@ -134,4 +151,9 @@ class Mirror:
     def _stop_following(self) -> None:
         if self._followed:
             self._followed.watch.followers.discard(self)
-        self._followed = self._during = None
+        self._followed = self._during = self._store = None
+
+
+def _line_of(session: Session, lister: Registry) -> Line | None:
+    """A test's fake has none, and cannot be followed."""
+    return session.line(lister) if isinstance(session, Session) else None

@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 from mcp import Client, types
 from mcp.client import IncomingMessage, Transport
+from mcp.shared.message import SessionMessage
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from agentroster.adapters import OpenRun
@@ -21,6 +22,8 @@ from agentroster.integrations.mcp.idle import Kind, Recency
 from agentroster.integrations.mcp.listing import skip_bad_tools
 
 T = TypeVar("T")
+
+SharedBy = Literal["user", "tenant", "app"]
 
 _PROBE_SECONDS = 5
 _GOODBYE_SECONDS = 2
@@ -32,12 +35,13 @@ _ENDED = Failure(Fate.UNSENT, "could not be reached for", "the connection has en
 
 @dataclass(frozen=True)
 class Endpoint:
-    """How to reach a server, and how long to wait for it."""
+    """How to reach a server, how long to wait for it, and who shares a connection to it."""
 
     kind: Kind
     transport: Callable[[], Transport]
     timeout: float
     max_idle: float
+    shared_by: SharedBy
 
 
 class Connection:
@@ -48,10 +52,12 @@ class Connection:
     dead server, and new requests wait for that verdict rather than for their own timeout.
     """
 
-    def __init__(self, endpoint: Endpoint, recency: Recency, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, recency: Recency, on_change: Callable[[], None], scrub: Callable[[str], str]
+    ) -> None:
         """`on_change` is called when the server announces a change to its tools, or one may have been missed."""
         self.is_retired = False
-        self._endpoint, self._recency, self._on_change = endpoint, recency, on_change
+        self._endpoint, self._recency, self._on_change, self._scrub = endpoint, recency, on_change, scrub
         self._client: Client | None = None
         self._failure = replace(_ENDED, fate=Fate.UNCONNECTED)
         self._settled, self._stop, self._verdict = anyio.Event(), anyio.Event(), anyio.Event()
@@ -231,6 +237,9 @@ class Connection:
         async def relay(messages: Any) -> None:
             with inlet, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 async for message in messages:
+                    if isinstance(message, SessionMessage) and isinstance(message.message, types.JSONRPCError):
+                        error = message.message.error
+                        error.message = self._scrub(error.message)  # the SDK copies it to its OpenTelemetry span
                     await inlet.send(message)
             self.is_retired = True
             self._stop.set()

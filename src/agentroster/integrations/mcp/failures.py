@@ -45,6 +45,8 @@ class Fate(Enum):
 class Attempt:
     """What HTTP told about one request. The SDK turns most statuses into errors that look like the server's own."""
 
+    is_call: bool = False
+    """Whether it is a tool's call, and so one caller's own."""
     status: int | None = None
     has_message: bool = True
     authorization: str = ""

@@ -37,6 +37,6 @@ async def manifest_tools(registry: Registry, servers: Mapping[str, Mapping[str, 
             # A server none of whose tools could be allowed is not started, and needs no credential.
             if LayerHandle(run).may_admit("tool", name):
                 mirror = Mirror(run, name, partial(store.aget, unbound(registry)))
-                refs += await mirror.load(await store.aget(run))
+                refs += await mirror.load(await store.aget(run), run)
                 stack.callback(mirror.clear)
         yield refs

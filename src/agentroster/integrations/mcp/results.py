@@ -52,9 +52,14 @@ def _repeats(part: str | Media | Link, structured: Any, data: Any) -> bool:
         return False
 
 
+def text_block(text: str) -> types.TextContent:
+    """Half of a surrogate pair, as in a file's name that is not UTF-8, would make the whole message unreadable."""
+    return types.TextContent(text=text.encode(errors="replace").decode())
+
+
 def to_wire(value: Any) -> types.CallToolResult:
     if isinstance(value, str):
-        return types.CallToolResult(content=[types.TextContent(text=value)])
+        return types.CallToolResult(content=[text_block(value)])
     if (result := as_tool_result(value)) is None:
         return _structured(value)
     with suppress(ValidationError):
@@ -73,7 +78,7 @@ def _structured(value: Any) -> types.CallToolResult:
 
 def _block(part: str | Media | Link, index: int) -> types.ContentBlock:
     if isinstance(part, str):
-        return types.TextContent(text=part)
+        return text_block(part)
     if isinstance(part, Link):
         name = part.name or part.url
         return types.ResourceLink(uri=part.url, name=name, mime_type=part.mime_type, description=part.description)

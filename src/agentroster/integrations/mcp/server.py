@@ -31,10 +31,10 @@ from agentroster.adapters import (
 from agentroster.components.faults import word_faults
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.json_schema import SchemaCheck, schema_faults
-from agentroster.errors import UnknownTenant
+from agentroster.errors import ToolFailed, UnknownTenant
 from agentroster.integrations.asgi import Identify, RegistryMiddleware
 from agentroster.integrations.mcp.failures import ServerUnavailable
-from agentroster.integrations.mcp.results import to_wire
+from agentroster.integrations.mcp.results import text_block, to_wire
 
 logger = logging.getLogger("agentroster")
 
@@ -121,13 +121,13 @@ class ToolServer:
 
     async def _call(self, name: str, tool: OfferedTool, arguments: dict[str, Any]) -> types.CallToolResult:
         try:
-            # Not left to `call_tool`, whose `ToolFailed` may as well come from a server behind the tool.
+            # Not left to `call_tool`, since a signature would take what the listed schema refuses, such as "1" for 1.
             SchemaCheck(name, tool.schema)(arguments)
         except ValidationError as error:
             return _failure(f"Invalid arguments for {name}: {word_faults(error.errors())}")
         try:
-            return to_wire(await call_tool(self._registry, tool.ref, arguments))
-        except ToolError as error:
+            result = await call_tool(self._registry, tool.ref, arguments)
+        except (ToolError, ToolFailed) as error:
             return _failure(scrub(self._registry, str(error)))
         except ServerUnavailable:
             logger.error("tool %s raised ServerUnavailable for an MCP client", tool.ref)
@@ -135,6 +135,11 @@ class ToolServer:
         except Exception as error:
             logger.error("tool %s raised %s for an MCP client", tool.ref, type(error).__name__)
             return _failure(f"The tool {name} failed")
+        try:
+            return to_wire(result)
+        except Exception as error:
+            logger.error("the result of tool %s raised %s on its way to an MCP client", tool.ref, type(error).__name__)
+            return _failure(f"The tool {name} ran, but its result cannot be sent")
 
 
 class _AnswerLost(MCPError):
@@ -167,4 +172,4 @@ def _listed(name: str, tool: OfferedTool) -> types.Tool | None:
 
 
 def _failure(message: str) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True)
+    return types.CallToolResult(content=[text_block(message)], is_error=True)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from dependency_injector import providers
 
 from agentroster import Component, ComponentId, Ref
 from agentroster.errors import InvalidDefinition, InvalidName
+from agentroster.integrations.mcp.connections import SharedBy
 from agentroster.integrations.mcp.sessions import Session
 from agentroster.integrations.mcp.transports import MAX_IDLE, Text, http, stdio
 
-_KEYS = {"command": ("command", "args", "env", "max_idle"), "url": ("url", "token", "headers", "max_idle")}
+_KEYS = {
+    "command": ("command", "args", "env", "max_idle", "shared_by"),
+    "url": ("url", "token", "headers", "max_idle", "shared_by"),
+}
 
 
 def read_servers(servers: Mapping[str, Any]) -> dict[str, tuple[Any, Component[Session]]]:
@@ -49,12 +53,15 @@ def _source(where: str, settings: Any) -> Component[Session]:
         return {name: _value(f"{where}.{key}.{name}", value) for name, value in values.items()}
 
     max_idle = _seconds(f"{where}.max_idle", settings.get("max_idle", MAX_IDLE))
+    if (shared_by := settings.get("shared_by", "tenant")) not in get_args(SharedBy):
+        raise InvalidDefinition(f"{where}.shared_by must be user, tenant or app")
+    options: dict[str, Any] = {"max_idle": max_idle, "shared_by": shared_by}
     if "url" in settings:
         token = _value(f"{where}.token", settings["token"]) if "token" in settings else None
-        return http(_value(f"{where}.url", settings["url"]), token=token, headers=table("headers"), max_idle=max_idle)
+        return http(_value(f"{where}.url", settings["url"]), token=token, headers=table("headers"), **options)
     args = settings.get("args") or []
     words = [_value(f"{where}.args", word) for word in (args if isinstance(args, list | tuple) else [args])]
-    return stdio(_value(f"{where}.command", settings["command"]), *words, env=table("env"), max_idle=max_idle)
+    return stdio(_value(f"{where}.command", settings["command"]), *words, env=table("env"), **options)
 
 
 def _seconds(where: str, value: Any) -> float:

@@ -8,7 +8,8 @@ import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import cache, partial
-from typing import Any
+from http.cookiejar import Cookie, CookieJar, DefaultCookiePolicy
+from typing import Any, get_args
 
 import httpx2
 from dependency_injector import providers
@@ -20,8 +21,8 @@ from agentroster import Component, ComponentDescriptor, Registry
 from agentroster.adapters import check_type
 from agentroster.errors import InvalidDefinition
 from agentroster.events.secrets import Configurable, strings_in
-from agentroster.integrations.mcp.connections import Endpoint
-from agentroster.integrations.mcp.failures import note_response
+from agentroster.integrations.mcp.connections import Endpoint, SharedBy
+from agentroster.integrations.mcp.failures import ATTEMPT, note_response
 from agentroster.integrations.mcp.sessions import Session, open_session
 
 Text = str | SecretStr | os.PathLike[str] | providers.Provider[Any]
@@ -32,16 +33,26 @@ MAX_EVENT_BYTES = 64 * 1024 * 1024
 
 
 def stdio(
-    command: Text, *args: Text, env: Mapping[str, Text] | None = None, timeout: float = 300, max_idle: float = MAX_IDLE
+    command: Text,
+    *args: Text,
+    env: Mapping[str, Text] | None = None,
+    timeout: float = 300,
+    max_idle: float = MAX_IDLE,
+    shared_by: SharedBy = "tenant",
 ) -> Component[Session]:
     """A server that runs as a child process. Of this process's environment it gets only the SDK's short list.
 
     `timeout` is the seconds allowed for starting it and for each request. After `max_idle` seconds without a request
     it is stopped, and the next starts it again. With `math.inf`, it is never stopped for being idle.
+
+    Each tenant has a process of its own. With `shared_by="user"` so has each user, and with `"app"`, everyone who has
+    the same settings shares one.
     """
     env = _by_name("env", env)
     line = _values([command, *args])
-    return _source(_stdio_session, line, tuple(env), _values(env.values()), timeout=timeout, max_idle=max_idle)
+    return _source(
+        _stdio_session, line, tuple(env), _values(env.values()), shared_by=shared_by, timeout=timeout, max_idle=max_idle
+    )
 
 
 def http(
@@ -52,8 +63,9 @@ def http(
     headers: Mapping[str, Text] | None = None,
     timeout: float = 300,
     max_idle: float = MAX_IDLE,
+    shared_by: SharedBy = "tenant",
 ) -> Component[Session]:
-    """A server over streamable HTTP. `timeout` and `max_idle` are as for `stdio`.
+    """A server over streamable HTTP. `timeout`, `max_idle` and `shared_by` are as for `stdio`.
 
     `token` is sent as a bearer token. `auth` is one of the SDK's auth objects, such as those in `mcp.client.oauth`,
     or a provider of one, which gives each tenant or run its own.
@@ -68,7 +80,9 @@ def http(
     address = _values([url] if token is None else [url, token])
     auths = providers.Callable(_tuple, *([] if auth is None else [auth]))
     values = _values(headers.values())
-    return _source(_http_session, address, auths, tuple(headers), values, timeout=timeout, max_idle=max_idle)
+    return _source(
+        _http_session, address, auths, tuple(headers), values, shared_by=shared_by, timeout=timeout, max_idle=max_idle
+    )
 
 
 def _by_name(what: str, given: Mapping[str, Text] | None) -> Mapping[str, Text]:
@@ -78,11 +92,13 @@ def _by_name(what: str, given: Mapping[str, Text] | None) -> Mapping[str, Text]:
     return given
 
 
-def _source(factory: Any, *arguments: Any, **durations: float) -> Component[Any]:
+def _source(factory: Any, *arguments: Any, shared_by: SharedBy, **durations: float) -> Component[Any]:
+    if shared_by not in get_args(SharedBy):
+        raise InvalidDefinition(f'shared_by is "user", "tenant" or "app", not {shared_by!r}')
     for name, seconds in durations.items():
         if not (isinstance(seconds, int | float) and seconds > 0):
             raise InvalidDefinition(f"{name} is a positive number of seconds, not {seconds!r}")
-    return Component(providers.Factory(factory, *arguments, **durations), lifetime="app")
+    return Component(providers.Factory(factory, *arguments, shared_by=shared_by, **durations), lifetime="app")
 
 
 def _values(values: Iterable[Text]) -> providers.Callable[Any]:
@@ -115,6 +131,7 @@ async def _stdio_session(
     values: tuple[Any, ...],
     timeout: float,
     max_idle: float,
+    shared_by: SharedBy,
     store: ComponentDescriptor,
     registry: Registry,
 ) -> AsyncIterator[Session]:
@@ -125,7 +142,8 @@ async def _stdio_session(
     secrets = [*strings_in(Configurable(given)), *strings_in([word for word in line if isinstance(word, SecretStr)])]
     # The real stderr, since a stand-in such as a notebook's has no file descriptor to give a child.
     transport = partial(stdio_client, parameters, sys.__stderr__ or sys.stderr)
-    async with open_session(server, Endpoint("stdio", transport, timeout, max_idle), secrets, registry) as session:
+    endpoint = Endpoint("stdio", transport, timeout, max_idle, shared_by)
+    async with open_session(server, endpoint, secrets, registry) as session:
         yield session
 
 
@@ -136,6 +154,7 @@ async def _http_session(
     values: tuple[Any, ...],
     timeout: float,
     max_idle: float,
+    shared_by: SharedBy,
     store: ComponentDescriptor,
     registry: Registry,
 ) -> AsyncIterator[Session]:
@@ -154,8 +173,17 @@ async def _http_session(
     for auth in auths:  # a provider that gives `None` must not make the session an anonymous one
         check_type(f'the auth of MCP server "{server}"', auth, httpx2.Auth)
     transport = partial(_http_transport, url, headers, auth, timeout)
-    async with open_session(server, Endpoint("http", transport, timeout, max_idle), secrets, registry) as session:
+    endpoint = Endpoint("http", transport, timeout, max_idle, shared_by)
+    async with open_session(server, endpoint, secrets, registry) as session:
         yield session
+
+
+class _NoCookiesFromCalls(DefaultCookiePolicy):
+    """A load balancer's cookie keeps a session on its server. One that a call earns would go out with others' calls."""
+
+    def set_ok(self, cookie: Cookie, request: Any) -> bool:
+        attempt = ATTEMPT.get(None)
+        return not (attempt and attempt.is_call) and super().set_ok(cookie, request)
 
 
 @cache
@@ -171,6 +199,7 @@ async def _http_transport(
     client = httpx2.AsyncClient(
         headers=headers,
         auth=auth,
+        cookies=CookieJar(_NoCookiesFromCalls()),
         verify=_tls_context(),
         timeout=httpx2.Timeout(min(timeout, 30), read=None),  # the connection limits the wait for an answer
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),  # no call queues behind slow ones
