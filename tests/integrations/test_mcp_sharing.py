@@ -6,11 +6,13 @@ import weakref
 
 import anyio
 import pytest
+from dependency_injector import providers
 from mcp.shared import _otel
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from agentroster import Ref
 from agentroster.errors import InvalidDefinition
 from agentroster.integrations.mcp import ToolFailed, add_tools, following, http, manifest_tools, stdio
 from tests.integrations.mcp_http import serving
@@ -57,6 +59,20 @@ async def test_who_shares_a_manifests_child(shared, options, groups):
             async with shared.run(tenant=tenant, user=user), manifest_tools(shared, servers):
                 pids.append(await shared.tools.invoke("hub/pid"))
     assert [pids.index(pid) for pid in pids] == groups
+
+
+async def test_without_tenants_what_is_built_from_a_list_is_still_shared(registry):
+    async def menu(session):
+        return await session.list_tools()
+
+    registry.stores.register("hub", tiny())
+    registry.stores.register("menu", providers.Factory(menu, Ref("store:hub")), lifetime="app")
+    menus = []
+    async with registry:
+        for _ in range(2):
+            async with registry.run():
+                menus.append(await registry.stores.aget("menu"))
+    assert menus[0] is menus[1]
 
 
 async def test_an_unknown_way_of_sharing_is_refused(shared):

@@ -11,7 +11,7 @@ import anyio
 from mcp.types import Tool
 
 from agentroster import Registry
-from agentroster.adapters import current_config
+from agentroster.adapters import current_config, has_tenants
 from agentroster.integrations.mcp.connections import Endpoint
 from agentroster.integrations.mcp.lines import Line, Switchboard
 
@@ -50,7 +50,9 @@ class Session:
     def line(self, caller: Registry) -> Line:
         """For `add_tools` and `manifest_tools`. `caller` is the registry that follows the context, or a bound one."""
         shared_by, tenant, user = self._board.endpoint.shared_by, None, None
-        if shared_by != "app" and (config := current_config(caller)):
+        # Reading the config ties a factory that uses the session to its run, so it is read only where it matters.
+        tells_apart = shared_by == "user" or (shared_by == "tenant" and has_tenants(caller))
+        if tells_apart and (config := current_config(caller)):
             tenant = config.tenant
             if shared_by == "user":
                 user = config.user
