@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 import math
 import threading
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import anyio.lowlevel
 
+T = TypeVar("T")
+
 _tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks only weakly
+
+
+def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
 
 
 class Loop:
@@ -22,7 +34,7 @@ class Loop:
     __slots__ = ("_native", "thread")
 
     def __init__(self) -> None:
-        self._native: Any = anyio.lowlevel.current_token().native_token
+        self._native: Any = _asyncio_loop() or anyio.lowlevel.current_token().native_token
         self.thread = threading.get_ident()
 
     def call(self, fn: Callable[[], object]) -> None:
@@ -38,73 +50,143 @@ class Loop:
 
     def spawn(self, fn: Callable[[], Coroutine[Any, Any, None]], context: Context) -> None:
         """Start `fn` outside every cancel scope. It must not raise, and the caller must see to its end."""
+        self.call(partial(self.start, fn, context))
 
-        def start() -> None:
-            if isinstance(self._native, asyncio.AbstractEventLoop):
-                task = self._native.create_task(fn(), context=context)
-                _tasks.add(task)
-                task.add_done_callback(_tasks.discard)
-            else:
-                import trio
+    def start(self, fn: Callable[[], Coroutine[Any, Any, None]], context: Context) -> Callable[[], object]:
+        """Like `spawn`, in the loop's own thread. Returns a function that cancels it, to call in that thread."""
+        if isinstance(self._native, asyncio.AbstractEventLoop):
+            task = self._native.create_task(fn(), context=context)
+            _tasks.add(task)
+            task.add_done_callback(_tasks.discard)
+            # A task that is cancelled before its first step would run none of its code, not even a `finally`.
+            return partial(self._native.call_soon, task.cancel)
+        import trio
 
-                trio.lowlevel.spawn_system_task(fn, context=context)
+        scope = trio.CancelScope()
 
-        self.call(start)
+        async def cancellable() -> None:
+            with scope:
+                await fn()
+
+        trio.lowlevel.spawn_system_task(cancellable, context=context)
+        return scope.cancel
 
 
 class Latch:
     """An event that is set once, and that threads and the tasks of any loop can wait for."""
 
-    __slots__ = ("_lock", "_wakers", "is_set")
+    __slots__ = ("_wakers", "is_set")
 
     def __init__(self) -> None:
         self.is_set = False
-        self._lock = threading.Lock()
-        self._wakers: dict[Callable[[], None], None] = {}
+        # It needs no lock: a waiter adds itself and then reads `is_set`, and `set` does the two the other way round.
+        self._wakers: builtins.set[Callable[[], object]] = set()
 
     def set(self) -> None:
-        with self._lock:
-            self.is_set = True
-            wakers, self._wakers = self._wakers, {}
-        for wake in wakers:
+        self.is_set = True
+        for wake in self._wakers.copy():
             wake()
 
     def block(self, timeout: float | None = None) -> None:
         event = threading.Event()
-        if self._enlist(event.set) and not event.wait(timeout):
-            with self._lock:
-                self._wakers.pop(event.set, None)
+        self._wakers.add(event.set)
+        try:
+            if not self.is_set:
+                event.wait(timeout)
+        finally:
+            self._wakers.discard(event.set)
 
-    async def wait(self) -> None:
+    async def wait(self, timeout: float | None = None) -> None:
         if self.is_set:
             return
-        event, loop = anyio.Event(), Loop()
-
-        def wake() -> None:
-            loop.call(event.set)
-
+        if (native := _asyncio_loop()) is None:
+            event = anyio.Event()
+            self._wakers.add(wake := partial(Loop().call, event.set))
+            try:
+                if not self.is_set:
+                    with anyio.move_on_after(timeout):
+                        await event.wait()
+            finally:
+                self._wakers.discard(wake)
+            return
+        # With a bare future, since each instance of an async generator waits three times.
+        future = native.create_future()
+        self._wakers.add(wake := partial(_resolve, future, threading.get_ident()))
+        timer = None if timeout is None else native.call_later(timeout, wake)
         try:
-            if self._enlist(wake):
-                await event.wait()
+            if not self.is_set:
+                await future
         finally:
-            with self._lock:
-                self._wakers.pop(wake, None)
+            self._wakers.discard(wake)
+            if timer:
+                timer.cancel()
 
-    async def outwait(self, timeout: float = math.inf) -> BaseException | None:
+    async def outwait(self, timeout: float | None = None) -> BaseException | None:
         """Wait even if cancelled. Returns a `Task.cancel()` that got through, for the caller to raise."""
-        cancelled = None
-        with anyio.move_on_after(timeout, shield=True) as limit:
-            while not self.is_set:
+        cancelled, began = None, time.monotonic()
+        try:
+            await self.wait(timeout)
+            return None
+        except anyio.get_cancelled_exc_class() as error:
+            if anyio.current_effective_deadline() > -math.inf:  # a cancel scope would raise its own again
+                cancelled = error
+        deadline = began + (math.inf if timeout is None else timeout)
+        with anyio.CancelScope(shield=True):
+            while not self.is_set and (left := deadline - time.monotonic()) > 0:
                 try:
-                    await self.wait()
+                    await self.wait(None if timeout is None else left)
                 except asyncio.CancelledError as error:
-                    if limit.cancel_called:
-                        raise
                     cancelled = error
         return cancelled
 
-    def _enlist(self, wake: Callable[[], None]) -> bool:
-        with self._lock:
-            if not self.is_set:
-                self._wakers[wake] = None
-            return not self.is_set
+
+def _resolve(future: asyncio.Future[None], thread: int) -> None:
+    if threading.get_ident() != thread:
+        with suppress(RuntimeError):  # the loop has ended
+            future.get_loop().call_soon_threadsafe(_resolve, future, thread)
+    elif not future.done():
+        future.set_result(None)
+
+
+class Wait(NamedTuple):
+    """What a procedure yields when it must wait. Written once as a generator, it serves sync and async callers."""
+
+    latch: Latch
+    seconds: float | None = None
+    shielded: bool = False
+    """Whether it outlasts a cancellation. The `yield` then gives asyncio's, for the procedure to raise at its end."""
+
+
+Steps = Generator[Wait, BaseException | None, T]
+
+
+def block_on(steps: Steps[T]) -> T:
+    """Run a procedure, blocking the thread where it waits."""
+    try:
+        wait = next(steps)
+        while True:
+            try:
+                wait.latch.block(wait.seconds)
+            except BaseException as error:
+                wait = steps.throw(error)
+            else:
+                wait = next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+async def wait_on(steps: Steps[T]) -> T:
+    """Run a procedure, letting other tasks run where it waits."""
+    try:
+        wait = next(steps)
+        while True:
+            try:
+                cancelled = await (wait.latch.outwait if wait.shielded else wait.latch.wait)(wait.seconds)
+            except BaseException as error:
+                wait = steps.throw(error)
+            else:
+                wait = steps.send(cancelled)
+    except StopIteration as end:
+        result: T = end.value
+        return result

@@ -4,15 +4,19 @@ Run it with `uv run python -m tests.benchmarks.requests`.
 """
 
 import asyncio
+import inspect
 import itertools
-from collections.abc import Iterator
+import random
+import statistics
+import typing
+from collections.abc import AsyncIterator, Iterator
 
 import dishka
 import wireup
 from dependency_injector import providers
 
 from agentroster import Component, Components, Ref, RegistryContainer, Tenant
-from tests.benchmarks.timing import describe_machine, growth, interleaved, report
+from tests.benchmarks.timing import describe_machine, growth, interleaved, ratio, report
 
 
 class Client:
@@ -81,10 +85,10 @@ def with_agentroster():
     return sync, later
 
 
-def with_dishka(session=Session):
+def with_dishka():
     provider = dishka.Provider()
     provider.provide(Client, scope=dishka.Scope.APP)
-    provider.provide_all(session, *PER_REQUEST[1:], scope=dishka.Scope.REQUEST)
+    provider.provide_all(*PER_REQUEST, scope=dishka.Scope.REQUEST)
     container, async_container = dishka.make_container(provider), dishka.make_async_container(provider)
     return scoped_by(container, async_container)
 
@@ -111,67 +115,141 @@ def scoped_by(enter, async_enter):
     return sync, later
 
 
+class Key(str):
+    pass
+
+
 def open_session(client: Client) -> Iterator[Session]:
     yield Session(client)
 
 
-def requests(ref="handler", *, child=False, replace=None, **options):
-    registry = App().registry()
-    for name, source in (replace or {}).items():
-        registry.stores.register(name, source, replace=True)
+def keyed_session(client: Client, key: Key) -> Iterator[Session]:
+    yield Session(client)
 
-    def sync(count):
+
+async def async_session(client: Client) -> Session:
+    return Session(client)
+
+
+async def async_open_session(client: Client) -> AsyncIterator[Session]:
+    yield Session(client)
+
+
+def random_graph(seed, size, *, keyword_only):
+    """Classes that each take up to three earlier ones. The first fifth are shared, and the last takes the rest."""
+    rng, names, unused, graph = random.Random(seed), {}, [], {}
+    for number in range(size):
+        needs = rng.sample(sorted(names), min(number, rng.randint(1, 3)))
+        if number == size - 1:
+            needs = sorted({*needs, *unused})
+        parameters = ", ".join(["self", *["*"] * (keyword_only and bool(needs)), *(f"{n}: {n}" for n in needs)])
+        source = f"class C{number}:\n def __init__({parameters}): self.parts = [{', '.join(needs)}]"
+        exec(source, scope := dict(names))
+        names[f"C{number}"] = cls = scope[f"C{number}"]
+        unused = [name for name in unused if name not in needs] + [cls.__name__]
+        graph[cls] = "app" if number < size // 5 else "run"
+    return graph
+
+
+def five(session=Session):
+    return {Client: "app", session: "run", **dict.fromkeys(PER_REQUEST[1:], "run")}
+
+
+def side_by_side(graph, *, is_async=False, key=False, child=False):
+    """Requests for the last of `graph`, which maps factories to lifetimes: through dishka, and through agentroster."""
+    provider, stores = dishka.Provider(), {}
+    provider.from_context(Key, scope=dishka.Scope.REQUEST)
+    for factory, lifetime in graph.items():
+        hints = typing.get_type_hints(factory.__init__ if isinstance(factory, type) else factory)
+        made = hints.pop("return", factory)
+        (top,) = typing.get_args(made) or [made]
+        provider.provide(factory, scope=dishka.Scope.APP if lifetime == "app" else dishka.Scope.REQUEST)
+        refs = {name: Ref("credential:key" if cls is Key else f"store:{cls.__name__}") for name, cls in hints.items()}
+        stores[top.__name__.lower()] = Component(providers.Factory(factory, **refs), lifetime=lifetime)
+    container = (dishka.make_async_container if is_async else dishka.make_container)(provider)
+    registry, name = type(App)("App", (App,), {"stores": Components(stores)})().registry(), top.__name__.lower()
+
+    def theirs(count):
         for _ in range(count):
-            with registry.run(tenant="acme", **options) as run:
+            with container({Key: "k"}) if key else container() as request:
+                if child:
+                    with request() as inner:
+                        inner.get(top)
+                else:
+                    request.get(top)
+
+    def ours(count):
+        for _ in range(count):
+            with registry.run(tenant="acme", credentials={"key": "k"}) if key else registry.run(tenant="acme") as run:
                 if child:
                     with run.run() as inner:
-                        inner.stores.get(ref)
-                elif ref:
-                    run.stores.get(ref)
+                        inner.stores.get(name)
+                else:
+                    run.stores.get(name)
 
-    return sync
+    async def theirs_async(count):
+        for _ in range(count):
+            async with container() as request:
+                await request.get(top)
+
+    async def ours_async(count):
+        for _ in range(count):
+            async with registry.run(tenant="acme") as run:
+                await run.stores.aget(name)
+
+    return (theirs_async, ours_async) if is_async else (theirs, ours)
 
 
-def by_hand(count):
-    client = Client()
+async def one_task(count):
+    """The least that an owner task costs: it starts, hands over a value, waits to be stopped, and ends."""
+
+    async def own(opened, stop):
+        opened.set_result(None)
+        await stop
+
+    loop = asyncio.get_running_loop()
     for _ in range(count):
-        session = Session(client)
-        Handler(Service(Users(session), Orders(session)), client)
+        opened, stop = loop.create_future(), loop.create_future()
+        task = loop.create_task(own(opened, stop))
+        await opened
+        stop.set_result(None)
+        await task
 
 
-def variations():
-    handler = providers.Factory(Handler, Ref("store:service"), Ref("store:client"))
-    token = providers.Factory(lambda token: Session(Client()), Ref("credential:token"))
-    on_the_token = {"session": Component(token, lifetime="run")}
-    return {
-        'the handler has the lifetime "call"': requests(replace={"handler": handler}),
-        "in a child run": requests(child=True),
-        "the session has a teardown": requests(replace={"session": per_run(open_session, "client")}),
-        "the same in dishka": with_dishka(open_session)[0],
-        "the run brings a credential": requests(credentials={"token": "t"}),
-        "and the session is built on it": requests(credentials={"token": "t"}, replace=on_the_token),
-    }
+def rows():
+    """Each row's title, with its requests through dishka and through agentroster."""
+    yield "Five objects", side_by_side(five())
+    yield "With a teardown", side_by_side(five(open_session))
+    yield "And built on the run's credential", side_by_side(five(keyed_session), key=True)
+    yield "In a child run", side_by_side(five(), child=True)
+    yield "Five objects, async", side_by_side(five(), is_async=True)
+    yield "With an async factory", side_by_side(five(async_session), is_async=True)
+    yield "With an async generator", side_by_side(five(async_open_session), is_async=True)
+    for seed, size in enumerate((10, 100)):
+        yield f"A random graph of {size}", side_by_side(random_graph(seed, size, keyword_only=False))
+        yield "  with keyword-only arguments", side_by_side(random_graph(seed, size, keyword_only=True))
 
 
 CONTENDERS = {"agentroster": with_agentroster, "dishka": with_dishka, "wireup": with_wireup}
 
 
-def main():
+def main(rounds=101):
     describe_machine("dependency-injector", "dishka", "wireup")
     made = {name: make() for name, make in CONTENDERS.items()}
     report("A request, sync", interleaved({name: (sync, 500) for name, (sync, _) in made.items()}), "dishka")
     with asyncio.Runner() as runner:
         contenders = {name: (lambda n, fn=fn: runner.run(fn(n)), 500) for name, (_, fn) in made.items()}
         report("A request, async", interleaved(contenders), "dishka")
-    parts = {
-        "an empty run": requests(None),
-        "and a get of the shared client": requests("client"),
-        "the whole request": requests(),
-        "the constructors alone": by_hand,
-    }
-    for title, others in (("Its parts", parts), ("Variations", variations())):
-        contenders = {"dishka": made["dishka"][0], **others}
-        report(title, interleaved({name: (fn, 200) for name, fn in contenders.items()}), "dishka")
+        print("\nAgainst dishka, in microseconds")
+        for title, pair in rows():
+            contenders = dict(zip(("dishka", "ours"), pair, strict=True))
+            if "generator" in title:
+                contenders["task"] = one_task
+            if inspect.iscoroutinefunction(pair[0]):
+                contenders = {name: lambda n, fn=fn: runner.run(fn(n)) for name, fn in contenders.items()}
+            samples = interleaved({name: (fn, 200) for name, fn in contenders.items()}, rounds=rounds)
+            figures = "".join(f"{name:>8}{statistics.median(times) * 1e6:>8.2f}" for name, times in samples.items())
+            print(f"  {title:<36}{ratio(samples['ours'], samples['dishka']):>6.2f} x{figures}")
     print(f"\nMemory left by 100,000 runs: {growth(made['agentroster'][0], 100_000)} bytes")
 
 

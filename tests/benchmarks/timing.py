@@ -23,8 +23,12 @@ def report(title, samples, baseline):
     """Prints the median time, and the median of the ratios within each round."""
     print(f"\n{title}")
     for name, times in samples.items():
-        ratio = statistics.median(time / base for time, base in zip(times, samples[baseline], strict=True))
-        print(f"  {name:<46}{statistics.median(times) * 1e6:>10.2f} us{ratio:>8.3g} x {baseline}")
+        microseconds = statistics.median(times) * 1e6
+        print(f"  {name:<46}{microseconds:>10.2f} us{ratio(times, samples[baseline]):>8.3g} x {baseline}")
+
+
+def ratio(times, baseline):
+    return statistics.median(time / base for time, base in zip(times, baseline, strict=True))
 
 
 def growth(fn, count):

@@ -276,4 +276,4 @@ def test_a_message_says_what_where_by_which_path_and_what_to_do(shared):
 def test_names_that_do_not_exist_are_not_remembered_for_ever(registry):
     for number in range(5000):
         assert f"made_up_{number}" not in registry.tools
-    assert len(registry._app.lookups) < 1100
+    assert len(registry._app.names.lookups) < 1100

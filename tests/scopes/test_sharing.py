@@ -12,7 +12,6 @@ from dependency_injector import providers
 
 from agentroster import Component, Ref, Registry, RunConfig, Tenant
 from agentroster.errors import ComponentNotFound, DependencyCycle, RegistryError, ScopeError, TypeMismatch
-from agentroster.scopes.build import Build
 
 
 class Box:
@@ -365,32 +364,26 @@ async def test_a_build_that_a_replacement_overtakes_is_not_kept(registry):
 
 
 @pytest.mark.parametrize("lifetime", ["call", "run", "tenant"])
-@pytest.mark.parametrize("paused", ["before", "after"])
-def test_a_build_that_turns_out_to_be_anothers_while_it_is_being_checked_is_not_reused(
-    shared, monkeypatch, lifetime, paused
-):
-    """acme's build narrows and finishes at the worst moment of globex's search of the cache."""
-    started, go_on, serves = threading.Event(), threading.Event(), Build.serves
+def test_a_tenant_stops_waiting_for_a_build_as_soon_as_it_turns_out_to_be_anothers(shared, lifetime):
+    started, narrow, finish = threading.Event(), threading.Event(), threading.Event()
 
     def make():
         started.set()
-        assert go_on.wait(5)
-        return shared.graphs["inner"].content.tenant
-
-    def pausing(build, *arguments):
-        early = serves(build, *arguments)
-        if not go_on.is_set():
-            go_on.set()
-            acme.result(5)
-        return early if paused == "after" else serves(build, *arguments)
+        assert narrow.wait(5)
+        tenant = shared.graphs["inner"].content.tenant
+        assert tenant == "globex" or finish.wait(5)
+        return tenant
 
     shared.graphs.register_factory("inner", take_config, lifetime=lifetime)
     shared.agents.register_factory("x", make, lifetime="app")
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(2) as pool:
         acme = pool.submit(get_as, shared, "acme")
         assert started.wait(5)
-        monkeypatch.setattr(Build, "serves", pausing)
-        assert (get_as(shared, "globex"), acme.result()) == ("globex", "acme")
+        globex = pool.submit(get_as, shared, "globex")
+        narrow.set()
+        assert globex.result(5) == "globex"
+        finish.set()
+        assert acme.result(5) == "acme"
 
 
 def test_threads_that_switch_constantly_never_get_each_others_instances(shared):

@@ -6,9 +6,7 @@ scopes that tree is tied to. Equal trees with equal ties must be one object, and
 
 import itertools
 import threading
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from unittest import mock
 
 from dependency_injector import providers
 from hypothesis import Phase, settings
@@ -17,8 +15,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from agentroster import Component, Ref, Registry, Tenant
 from agentroster.errors import ComponentNotFound, ScopeError
-from agentroster.scopes.definition import NOTHING
-from agentroster.scopes.plans import SIGHTINGS
 
 NAMES = "abcd"
 TENANTS = ["acme", "globex"]
@@ -211,22 +207,23 @@ class Scopes(RuleBasedStateMachine):
 
     @rule(tenant=st.sampled_from(TENANTS), order=st.permutations(NAMES), in_a_child=st.booleans())
     def serve_requests(self, tenant, order, in_a_child):
-        """Enough runs in a row for the fast path to take over. It must build what the plain path did, in its order."""
+        """Runs in a row. A table that has served before must build the same things as a new one, in the same order."""
         histories = []
-        for number in range(SIGHTINGS + 3):
-            plain = number < SIGHTINGS  # the first also builds what is shared
-            with mock.patch("agentroster.registry.view.recall", lambda *_: NOTHING) if plain else nullcontext():
-                self.settle()
-                self.history = []
-                self.open_run(tenant, [], [])
-                if in_a_child:
-                    self.open_run("child", [], [])
-                self.check(order)
-                if in_a_child:
-                    self.close()
+        for is_cold in (True, True, False, False):  # the first also builds what is shared
+            if is_cold:
+                with self.registry.override(everywhere=True):
+                    pass
+            self.settle()
+            self.history = []
+            self.open_run(tenant, [], [])
+            if in_a_child:
+                self.open_run("child", [], [])
+            self.check(order)
+            if in_a_child:
                 self.close()
-                histories.append(self.history)
-        assert all(history == histories[SIGHTINGS - 1] for history in histories[SIGHTINGS:])
+            self.close()
+            histories.append(self.history)
+        assert all(history == histories[1] for history in histories[2:])
 
     @precondition(lambda self: len(self.stack) < 6)
     @rule(spec=specs())

@@ -14,8 +14,8 @@ from agentroster.errors import InvalidDefinition, ScopeError, UnknownTenant
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("agentroster.scopes.tenants.time", clock)
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("agentroster.scopes.tenants.monotonic", lambda: clock.now)
     return clock
 
 

@@ -35,6 +35,8 @@ from agentroster.components.content import as_tool_result
 from agentroster.components.foreign import ForeignTool
 from agentroster.providers.arguments import check_type
 from agentroster.registry.batches import Batches
+from agentroster.registry.blocks import RunBlock
+from agentroster.adapters.runs import outside_any_run
 from agentroster.registry.companions import Companion, accompany
 from agentroster.registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
 from agentroster.registry.model_calls import ModelCall, ModelChoice
@@ -45,6 +47,8 @@ from agentroster.registry.streams import Send, Streams
 __all__ = [
     "AnswerScrubber",
     "Batches",
+    "RunBlock",
+    "outside_any_run",
     "Companion",
     "ComponentRecord",
     "ForeignTool",

@@ -34,7 +34,7 @@ def unlock(registry: Registry) -> None:
 async def pin_tenant(registry: Registry, tenant: str) -> Registry:
     """A registry that shows what the tenant sees, without a run. From now on `registry` has no other tenant."""
     await registry._app.tenants.pin(tenant)
-    return registry._bound_to(registry._app.tenants.peek(tenant))
+    return registry._app.bind(registry._app.tenants.peek(tenant))  # type: ignore[no-any-return]
 
 
 def follow_aliases(registry: Registry, id: ComponentId) -> list[ComponentId]:
@@ -46,7 +46,7 @@ def tap_events(
     registry: Registry, receive: Callable[[RegistryEvent], None], filter: EventFilter | None, *, content: bool
 ) -> Callable[[], None]:
     """`receive` gets every tenant's events, until the function that this returns is called. It is no component."""
-    bus, tap = registry._reporter.bus, Tap("the recorder", receive, filter, content=content)
+    bus, tap = registry._app.reporter.bus, Tap("the recorder", receive, filter, content=content)
     bus.attach(tap)
     return lambda: bus.detach(tap)
 
@@ -54,7 +54,7 @@ def tap_events(
 @contextmanager
 def use_ids_and_clock(registry: Registry, new_id: Callable[[], str], now: Callable[[], datetime]) -> Iterator[None]:
     """Within the block, runs and events take their ids and times from these."""
-    app, bus = registry._app, registry._reporter.bus
+    app, bus = registry._app, registry._app.reporter.bus
     before = app.new_id, bus.now
     app.new_id, bus.now = new_id, now
     try:

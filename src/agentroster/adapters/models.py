@@ -11,11 +11,11 @@ from agentroster.components.ids import ComponentId
 from agentroster.components.policies import AgentModelPolicy, as_name
 from agentroster.errors import NoModelAvailable
 from agentroster.models.resolver import ResolvedModel
+from agentroster.registry.layers import unbound
 from agentroster.registry.model_calls import IN_FLIGHT, ModelCall, ModelChoice, Requests
 from agentroster.registry.origins import has_given
 from agentroster.registry.registry import Registry
-from agentroster.scopes.lookup import ask
-from agentroster.scopes.position import locate_use
+from agentroster.scopes.position import Position, locate
 from agentroster.scopes.scope import Scope
 
 _CALLER: ContextVar[ModelGate | None] = ContextVar("agentroster.calling_agent", default=None)
@@ -52,7 +52,7 @@ class ModelGate:
         """The model that the policies choose. It stays the same until `fall_back`."""
         if self.chosen is None:
             model, record = await self._registry.models.aresolve(*self._wishes, self._parent, failed=self._failed)
-            declared = ask(f"model:{record.name}", self._scope(), None).declared
+            declared = Position(self._scope()).ask(f"model:{record.name}").declared
             assert declared is not None
             self.chosen = ModelChoice.of(declared, model, record)
         return self.chosen
@@ -126,7 +126,7 @@ class ModelGate:
         `prompt` is the messages, which are the `input` of the event. The text in it and in `tools` gives the size.
         """
         return ModelCall(
-            self._registry,
+            self._registry._app,
             self._scope(),
             choice,
             request=request,
@@ -154,10 +154,7 @@ class ModelGate:
             _CALLER.reset(token)
 
     def _scope(self) -> Scope:
-        scope, build = locate_use(self._registry._app, self._registry._bound, "a model")
-        if build:
-            build.confine()
-        return scope
+        return locate(self._registry._app, self._registry._bound, "a model").scope
 
 
 def calling_registry() -> Registry | None:
@@ -165,7 +162,7 @@ def calling_registry() -> Registry | None:
     caller = _CALLER.get()
     if caller is None or (caller._run is not None and caller._run.closed):
         return None
-    return caller._registry._main
+    return unbound(caller._registry)
 
 
 def current_model_call() -> ModelCall | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from agentroster.components.config import RunConfig
@@ -13,8 +13,8 @@ from agentroster.errors import UnknownTenant
 from agentroster.registry.blocks import RunBlock
 from agentroster.registry.layers import has_tenants
 from agentroster.registry.registry import Registry
-from agentroster.scopes.definition import NOTHING
-from agentroster.scopes.position import locate_use, whereabouts
+from agentroster.scopes.context import within
+from agentroster.scopes.position import locate
 
 
 def known_tenants(registry: Registry) -> list[str]:
@@ -24,7 +24,7 @@ def known_tenants(registry: Registry) -> list[str]:
 
 def request_run(
     registry: Registry, tenant: str | None = None, user: str | None = None, *, anonymous: bool = False, **options: Any
-) -> RunBlock:
+) -> RunBlock[Registry]:
     """The run for a request from outside, with the `options` of `registry.run`.
 
     It is never a child, since a server may start a request in the context of the one before it. In a registry with
@@ -39,29 +39,27 @@ def request_run(
     return registry.run(parent=None, **options)
 
 
-def quiet_run(registry: Registry, tenant: str | None = None, user: str | None = None) -> RunBlock:
+def quiet_run(registry: Registry, tenant: str | None = None, user: str | None = None) -> RunBlock[Registry]:
     """A root run that only looks at what a caller has. It reports neither its start nor its end."""
-    settings = {} if user is None else {"user": user}
-    return _QuietRun(registry, NOTHING if tenant is None else tenant, None, settings, None)
+    run = request_run(registry, tenant, user, anonymous=True)
+    run.is_quiet = True
+    return run
 
 
-class _QuietRun(RunBlock):
-    def _start(self, *_: Any) -> None:
-        pass
-
-    def _finish(self, *_: Any) -> None:
-        pass
+def outside_any_run() -> AbstractContextManager[None]:
+    """A block that is in no run of any registry, whatever context it was started in."""
+    return within(None)
 
 
 def require_run(registry: Registry, what: str) -> RunConfig:
     """The current config. In a registry with tenants, a context without a run raises a `ScopeError` about `what`."""
-    locate_use(registry._app, registry._bound, what)
+    locate(registry._app, registry._bound, what)
     return registry.config
 
 
 def current_config(registry: Registry) -> RunConfig | None:
     """The config of the run that this code is in, even if it has ended. `None` where the context has no run."""
-    here = whereabouts(registry._app, registry._bound).keeper
+    here = locate(registry._app, registry._bound).untied.keeper
     if here is registry._app:
         return None
     return here.config if here.closed else registry.config
@@ -69,9 +67,7 @@ def current_config(registry: Registry) -> RunConfig | None:
 
 def access_digest(registry: Registry) -> str:
     """Differs between scopes that may use different components, and is the same in every process. For cache keys."""
-    scope, build = locate_use(registry._app, registry._bound, "what the scope may use")
-    if build:
-        build.confine()
+    scope = locate(registry._app, registry._bound, "what the scope may use").tie()
     table = scope.current_table()
     digest: str | None = table.memo.get("access")
     if digest is None:

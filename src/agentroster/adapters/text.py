@@ -8,14 +8,14 @@ from agentroster.events.secrets import REDACTED
 from agentroster.registry.pieces import Pieces
 from agentroster.registry.redaction import redaction_for
 from agentroster.registry.registry import Registry
-from agentroster.scopes.position import whereabouts
+from agentroster.scopes.position import locate
 
 _SHORTEST_SECRET = 8
 
 
 def scrub(registry: Registry, text: str) -> str:
     """The text as an event would show it: without the scope's secrets, or anything that looks like one."""
-    scope = whereabouts(registry._app, registry._bound)
+    scope = locate(registry._app, registry._bound).untied
     return redaction_for(scope, scope.last_table()).scrub(text)
 
 
@@ -23,7 +23,8 @@ class AnswerScrubber:
     """Takes the run's credentials out of an answer. Unlike `scrub` it never guesses, as that changes what was said."""
 
     def __init__(self, registry: Registry) -> None:
-        self._scope = whereabouts(registry._app, registry._bound)
+        self._tenant_secrets = registry._app.reporter.tenant_secrets
+        self._scope = locate(registry._app, registry._bound).untied
         self._held = ""
 
     def whole(self, value: Any) -> Any:
@@ -42,7 +43,7 @@ class AnswerScrubber:
         return str(self.whole(held))
 
     def _secrets(self) -> list[str]:
-        known = redaction_for(self._scope, self._scope.last_table(), wide=True).secrets
+        known = redaction_for(self._scope, self._scope.last_table(), self._tenant_secrets).secrets
         return sorted((secret for secret in known if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 

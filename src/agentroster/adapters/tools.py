@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
+from agentroster._names.tables import LIST, Lookup, listed
 from agentroster.components.access import covers, parse_patterns
 from agentroster.components.faults import word_faults
 from agentroster.components.foreign import ForeignTool
 from agentroster.components.frozen import EMPTY, freeze_strings
 from agentroster.components.ids import MAX_LENGTH, ComponentId
 from agentroster.errors import ToolFailed, TypeMismatch
+from agentroster.registry.app import App
 from agentroster.registry.describe import declared_interface, describe, interface_of
 from agentroster.registry.invoke import Invocation
 from agentroster.registry.registry import Registry
 from agentroster.registry.spans import PAUSES
 from agentroster.registry.tool_calls import Native
 from agentroster.registry.validation import any_layer_has, declared_by_tenants
-from agentroster.scopes.lookup import ask
-from agentroster.scopes.position import locate_use
+from agentroster.scopes.position import locate
 from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import LIST, Lookup, listed
 
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 
@@ -61,15 +61,15 @@ def parse_names(names: Iterable[str]) -> tuple[str, ...]:
 
 async def offered_tools(registry: Registry, names: Iterable[str] | None = None) -> dict[str, OfferedTool]:
     """By wire name, those of `names` that the current scope has: refs or `namespace/*`. `None` is all that it lists."""
-    scope, build = locate_use(registry._app, registry._bound, "the tools to offer")
+    position = locate(registry._app, registry._bound, "the tools to offer")
     found: list[Lookup] = []
     for name in ["*"] if names is None else freeze_strings("tools", names):
         if "*" in name:
-            found += _matching(parse_names([name]), ask(LIST + "tool", scope, build))
-        elif (lookup := ask(id := ComponentId(name, "tool"), scope, build)).definition:
+            found += _matching(parse_names([name]), position.ask(LIST + "tool"))
+        elif (lookup := position.ask(id := ComponentId(name, "tool"))).definition:
             found.append(lookup)
         else:
-            _warn_if_unknown(scope, id)
+            _warn_if_unknown(registry._app, position.untied, id)
     offers = [await _offer(registry, each) for each in found if each.definition and not each.definition.required]
     # A framework may edit a schema in place, so each offer has a copy of its own.
     return {each.name: each.tool._replace(schema=from_json(each.schema)) for each in offers}
@@ -85,12 +85,12 @@ def _matching(patterns: tuple[str, ...], listing: Lookup) -> Iterable[Lookup]:
     }.values()
 
 
-def _warn_if_unknown(scope: Scope, id: ComponentId) -> None:
+def _warn_if_unknown(app: App, scope: Scope, id: ComponentId) -> None:
     """Once for each set of layers. A tool that is denied here, or that only another tenant has, is no mistake."""
     checked = scope.current_table().memo.setdefault("offers", set())
     if id not in checked:
         checked.add(id)
-        if not any_layer_has(id, [scope]) and id.key not in declared_by_tenants(scope.owner):
+        if not any_layer_has(id, [scope]) and id.key not in declared_by_tenants(app):
             scope.owner.report(scope, "tool.unknown", id, {"agent": scope.run.agent if scope.run else None})
 
 
@@ -138,7 +138,9 @@ async def call_tool(
     """
     id = ComponentId(ref, "tool")
     try:
-        return await Invocation(id, arguments, injected=injected, collect=True, call_id=call_id).run(registry)
+        return await Invocation(id, arguments, injected=injected, collect=True, call_id=call_id).run(
+            registry._app, registry._bound
+        )
     except ValidationError as error:
         if id.label not in error.title:  # the tool's own, which may quote data that is not for the model
             raise RuntimeError(f"{id.label} raised a ValidationError for {error.title}") from error
@@ -152,9 +154,7 @@ def native_id(name: str) -> ComponentId:
 
 def permits(registry: Registry, name: str) -> bool:
     """Whether the scope's `allow` and `deny` lists let a framework's own tool through."""
-    scope, build = locate_use(registry._app, registry._bound, id := native_id(name))
-    if build:
-        build.confine()  # reading the filters is no lookup, and so leaves no record
+    scope = locate(registry._app, registry._bound, id := native_id(name)).scope
     return scope.current_table().admits(id)
 
 
@@ -167,7 +167,9 @@ async def invoke_native(
     call_id: str | None = None,
 ) -> Any:
     """Call a framework's own tool as `invoke` would a registered one: with filters, fakes, middleware and events."""
-    return await Invocation(native_id(name), arguments, native=Native(call), call_id=call_id).run(registry)
+    return await Invocation(native_id(name), arguments, native=Native(call), call_id=call_id).run(
+        registry._app, registry._bound
+    )
 
 
 def declare_pauses(*exceptions: type[BaseException]) -> None:

@@ -24,9 +24,14 @@ def is_async(target: Any) -> bool:
     return inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(function_of(target))
 
 
+def is_plain_class(target: Any) -> bool:
+    """Whether calling it only passes the arguments to `__init__`, and returns the instance."""
+    return type(target) is type and inspect.getattr_static(target, "__new__") is object.__new__
+
+
 def positional_names(target: Any) -> tuple[str, ...]:
     """The parameters that certainly mean the same by position as by name: those of a plain function or class."""
-    is_class = type(target) is type and inspect.getattr_static(target, "__new__") is object.__new__
+    is_class = is_plain_class(target)
     function = target.__init__ if is_class else target
     if not inspect.isfunction(function) or function.__code__.co_posonlyargcount:
         return ()

@@ -18,7 +18,7 @@ from agentroster.providers.sources import copy_source
 from agentroster.registry.blocks import OverrideBlock
 from agentroster.registry.registry import Registry
 from agentroster.registry.view import View
-from agentroster.scopes.position import ambient
+from agentroster.scopes.position import locate
 
 
 @dataclass(eq=False)
@@ -139,7 +139,7 @@ class Components(Anchor, HoldsSources):
         override = _Override(self, sources, given, create)
         if self.link.connect:
             app = self._registry()._app
-            if ambient(app, None)[0].run:
+            if locate(app, None).untied.run:
                 view = VIEWS[self.kind]
                 raise ScopeError(
                     f"{view}[...].override() changes it for every request, so it is refused inside a run. "
@@ -150,7 +150,9 @@ class Components(Anchor, HoldsSources):
         return override
 
     def _open(self, override: _Override) -> None:
-        block = OverrideBlock(self._registry().root, override.sources, everywhere=True, create=override.create)
+        block = OverrideBlock(
+            app := self._registry()._app, app, override.sources, everywhere=True, create=override.create
+        )
         block.__enter__()
         override.block = block
 

@@ -37,6 +37,16 @@ class _Instance(containers.DynamicContainer):
                 value.assign_parent(self)
         else:
             super().__setattr__(name, value)
+        self._tell_registry()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._tell_registry()
+
+    def _tell_registry(self) -> None:
+        """A provider has come or gone, or the container has been given a parent."""
+        if isinstance(registry := vars(self).get("registry"), RegistryProvider):
+            registry.outdate()
 
     def __deepcopy__(self, memo: Any) -> Any:
         copied = super().__deepcopy__(memo)

@@ -11,10 +11,12 @@ from typing import Any
 from dependency_injector import providers
 
 from agentroster.container.watch import outermost
+from agentroster.loops import block_on, wait_on
 from agentroster.providers.closing import StandInResource
 from agentroster.providers.graph import AnyProvider, Handle, declared, walk
 from agentroster.providers.link import HoldsSources
-from agentroster.scopes.app import AppScope
+from agentroster.scopes import reaper
+from agentroster.scopes.scope import AppScope
 from agentroster.scopes.teardown import Teardown, report
 
 
@@ -55,7 +57,7 @@ class _ResetHook(providers.BaseSingleton[None]):
 
     def reset(self) -> Any:
         if app := self._app():
-            app.reaper.sweep(lambda build: True)
+            reaper.retire_all(app)
 
 
 class _ShutdownHook(StandInResource):
@@ -70,19 +72,19 @@ class _ShutdownHook(StandInResource):
             yield from self._resources
 
     def has_work(self) -> bool:
-        return (app := self._app()) is not None and app.reaper.holds_instances()
+        return (app := self._app()) is not None and reaper.holds_instances(app)
 
     def is_async_mode_enabled(self) -> bool:
-        return (app := self._app()) is not None and app.reaper.needs_loop()
+        return (app := self._app()) is not None and reaper.needs_loop(app)
 
     def shutdown(self) -> Any:
         if not self.container_is_shutting_down or (app := self._app()) is None:
             return None
-        batch = app.reaper.everything(for_good=False)
+        batch = reaper.everything(app, for_good=False)
         if batch.needs_loop:
-            return _close(batch)
-        return report(batch.run())
+            return _close(app, batch)
+        return report(app, block_on(batch.steps(blocking=True)))
 
 
-async def _close(batch: Teardown) -> None:
-    report(await batch.arun())
+async def _close(app: AppScope, batch: Teardown) -> None:
+    report(app, await wait_on(batch.steps(blocking=False)))

@@ -7,6 +7,7 @@ from typing import Any
 
 from dependency_injector import providers
 
+from agentroster._names.model_rules import refuse_label_clash
 from agentroster.components.config import RunConfig
 from agentroster.components.ids import KINDS
 from agentroster.container.watch import Watch, nested, outermost
@@ -14,9 +15,9 @@ from agentroster.errors import InvalidDefinition
 from agentroster.providers.graph import Handle, declared, root_of, walk
 from agentroster.providers.link import UNBOUND, FollowsScope
 from agentroster.providers.refs import Anchor
+from agentroster.registry.app import App
 from agentroster.registry.registry import Registry
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.model_rules import refuse_label_clash
+from agentroster.scopes.scope import AppScope
 
 
 class NoTenants(providers.Object[Any]):
@@ -77,8 +78,14 @@ class RegistryProvider(Handle):
         """Connect the container's providers to this registry."""
         if self._container is None:
             self._container, self._watch = container, Watch(container, self.link, self._changed)
+            self.notice_changes = self._watch.look
             container._registry_hooks.bind(container, self._app_if_made)
             self.connect()
+
+    def outdate(self) -> None:
+        """Have the next run check the container."""
+        if self._container is not None:
+            self._watch.outdate()
 
     def connect(self) -> None:
         """Make the container's refs look in this registry."""
@@ -107,14 +114,12 @@ class RegistryProvider(Handle):
                 return
             container = self._container
             try:
-                self._making = registry = Registry(**container.registry_options())
-                app, define = registry._app, registry._app.define
-                app.define = lambda id, source, scope: define(id, self._adopted(source), scope)
-                app.before_run = self._watch.look
+                self._making = registry = Registry._hosted_by(self, container.registry_options())
+                app = registry._app
                 for view in KINDS:
                     for id, source in getattr(container, view).sources().items():
-                        app.own().put(define(id, source, app))
-                refuse_label_clash([app])
+                        app.own().put(app.define(id, source, app))
+                refuse_label_clash([app.own()])
                 for view in KINDS:
                     getattr(container, view).open_overrides()
                 self._follow_tenants(app)
@@ -126,16 +131,16 @@ class RegistryProvider(Handle):
         self._follow_tenants(self()._app)
         self.check()
 
-    def _follow_tenants(self, app: AppScope) -> None:
+    def _follow_tenants(self, app: App) -> None:
         tenants = self._container.tenants
         source = tenants.last_overriding or tenants
         if source is not self._tenants_from:
             self._tenants_from = source
             app.tenants.use(None if isinstance(source, NoTenants) else tenants)
 
-    def _adopted(self, source: Any) -> Any:
+    def adopt(self, source: Any) -> Any:
         """A source that names the class's providers, as a `Tenant` in the class body does, gets this instance's."""
-        if not providers.is_provider(source):
+        if not providers.is_provider(source) or self._making:  # the container's own are its instance's already
             return source
         memo = {
             id(provider): self._container.providers[name]

@@ -34,15 +34,20 @@ class Watch:
         self._container = container
         self._link = link
         self._changed = changed
-        self._seen: tuple[Any, ...] = (None, None, None, None, ())
+        self._states: list[tuple[Any, Any, Any]] = []
+        self._linked: object = None  # until the first check, and whenever the container says that it has changed
+        self._tables: list[dict[str, Any]] = []
+        self._copies: list[dict[str, Any]] = []
+
+    def outdate(self) -> None:
+        self._linked = None
 
     def look(self) -> None:
         """Call `changed` unless all is as at the last check."""
-        parent, linked, tables, copies, states = self._seen
-        for provider, overriding, overrides in states:
+        for provider, overriding, overrides in self._states:
             if provider.last_overriding is not overriding or provider.overrides is not overrides:
                 return self._changed()
-        if parent is not self._container.parent or linked is not self._link.overrides or tables != copies:
+        if self._linked is not self._link.overrides or (self._tables and self._tables != self._copies):
             self._changed()
         return None
 
@@ -60,8 +65,10 @@ class Watch:
         secure(named, names)
         options = self._container.registry_options  # read once, so not worth watching
         watched = (p for p in named if not isinstance(p, Anchor | Handle) and p is not options)
-        states = [(provider, provider.last_overriding, provider.overrides) for provider in watched]
-        self._seen = self._container.parent, self._link.overrides, tables, [dict(table) for table in tables], states
+        self._linked = self._link.overrides
+        self._tables = [table for table in tables if table is not self._container.providers]  # which calls `outdate`
+        self._copies = [dict(table) for table in self._tables]
+        self._states = [(provider, provider.last_overriding, provider.overrides) for provider in watched]
 
 
 def _container_of(provider: Any) -> Any:

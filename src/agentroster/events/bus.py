@@ -99,8 +99,7 @@ class Bus:
     def __init__(self) -> None:
         self.heard = _Heard(self._is_heard)
         """By kind: `False` if certainly nobody hears it at its usual level. This is all that idle events cost."""
-        self.tracing = self.hears_runs_end = False
-        self.on_change: Callable[[], None] = lambda: None
+        self.tracing = self.hears_runs = False
         self.now: Callable[[], datetime] = partial(datetime.now, UTC)
         self.hooks: list[Hook] = []
         self.dropped = self.failures = 0
@@ -253,8 +252,7 @@ class Bus:
         with self._lock:
             self.heard = heard = _Heard(self._is_heard)
             self.tracing = any(heard[kind] for kind in TRACED)
-            self.hears_runs_end = heard["run.completed"] or heard["run.failed"]
-            self.on_change()
+            self.hears_runs = heard["run.started"] or heard["run.completed"] or heard["run.failed"]
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()

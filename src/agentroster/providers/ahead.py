@@ -9,13 +9,14 @@ from typing import Any
 
 from dependency_injector import providers
 
+from agentroster._names.recipes import Arguments
 from agentroster.providers.graph import CACHING, AnyProvider, called, fixed_option, is_handed_on, walk
 from agentroster.providers.keywords import split_keywords
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
 from agentroster.scopes.build import Build
-from agentroster.scopes.definition import Arguments
 from agentroster.scopes.lookup import await_early, find
+from agentroster.scopes.position import Position
 
 _Choices = defaultdict[AnyProvider, deque[Any]]
 _CHOICES: ContextVar[_Choices | None] = ContextVar("agentroster.choices", default=None)
@@ -44,10 +45,10 @@ async def _prepare(provider: AnyProvider, call: Arguments, build: Build, choices
         await _prepare(provider.last_overriding, call, build, choices)
     elif isinstance(provider, Ref):
         if provider.link.leads_to(app) and provider.request.gives == "instance" and not (args or keywords):
-            await await_early(find(provider.label, build.scope, build), build)
+            await await_early(build, find(Position(build.scope, build), provider.label))
     elif isinstance(provider, Component):
         if provider.link.leads_to(app) and not (args or keywords):
-            await await_early(provider.definition(app, build), build)
+            await await_early(build, provider.definition(app, build))
     elif isinstance(provider, CACHING) or not takes_components(provider):
         return
     elif isinstance(provider, providers.Selector):

@@ -71,11 +71,8 @@ def _captive(holder: str, offence: str) -> CaptiveDependency:
 class _Barrier(Frame):
     """The frame of one singleton's construction."""
 
-    __slots__ = ("holder",)
-
     def __init__(self, holder: str) -> None:
-        self.owner = None
-        self.outer = CURRENT.get()
+        self.outer: Frame | None = CURRENT.get()
         self.holder: str | None = holder
 
     def passed(self, asked: str | None) -> None:

@@ -12,11 +12,11 @@ from typing import Any
 
 from dependency_injector import providers
 
+from agentroster._names.layers import Definition
 from agentroster.components.ids import ComponentId
 from agentroster.providers.link import Link
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.definition import Definition
-from agentroster.scopes.position import ambient
+from agentroster.scopes.position import locate
+from agentroster.scopes.scope import AppScope
 
 SHARED_LIFETIMES = ("tenant", "app")
 """An instance with one of these outlives the request, and so do the resources that it holds."""
@@ -65,10 +65,10 @@ class ResourcesBehind(StandInResource):
 
 def request_definition(app: AppScope, id: ComponentId) -> Definition | None:
     """What `id` means here, if that is built anew for each request."""
-    definition = ambient(app, None)[0].last_table().answer(id).definition
-    if definition is None or definition.compile is None or definition.lifetime in SHARED_LIFETIMES:
+    lookup = locate(app, None).untied.last_table().answer(id)
+    if lookup.definition is None or lookup.definition.compile is None or lookup.lifetime in SHARED_LIFETIMES:
         return None
-    return definition
+    return lookup.definition
 
 
 def _resources(app: AppScope, id: ComponentId, seen: set[Definition]) -> Iterator[Any]:

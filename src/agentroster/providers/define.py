@@ -6,6 +6,8 @@ from typing import Any
 
 from dependency_injector import providers
 
+from agentroster._names.layers import Definition
+from agentroster._names.recipes import NOTHING
 from agentroster.components.descriptors import ONLY_FOR
 from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import VIEWS, ComponentId
@@ -16,7 +18,6 @@ from agentroster.providers.captive import secure
 from agentroster.providers.recipe import Fillers, ProviderRecipe, takes_config
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component, Required
-from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.scope import Scope
 
 
@@ -38,20 +39,21 @@ def check_source(id: ComponentId, source: Any) -> None:
 
 def define(id: ComponentId, source: Any, scope: Scope, fillers: Fillers) -> Definition:
     check_source(id, source)
+    layer, app = scope.editable_layer(), scope.owner
     source, options = (source.source, source.options) if isinstance(source, Component) else (source, EMPTY)
     if _is_required(source):
-        return Definition(id, scope, options=options)
+        return Definition(id, layer, options=options)
     if not isinstance(source, providers.Provider):
-        return Definition(id, scope, value=source, options=options)
+        return Definition(id, layer, value=source, options=options)
 
     def compile() -> ProviderRecipe:
         # Each time, since an override may have brought in a new singleton.
         refuse_cached(id, source, options.get("lifetime"))
         secure([source], {})
-        return ProviderRecipe(source, scope.owner, fillers)
+        return ProviderRecipe(source, app, fillers)
 
     secure([source], {})
-    return Definition(id, scope, compile=compile, options=options)
+    return Definition(id, layer, compile=compile, options=options)
 
 
 def _is_required(source: Any) -> bool:

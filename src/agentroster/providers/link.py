@@ -8,9 +8,9 @@ from typing import Any
 from dependency_injector import providers
 
 from agentroster.errors import ScopeError
-from agentroster.scopes.app import AppScope
 from agentroster.scopes.build import Build
 from agentroster.scopes.context import CURRENT, outward
+from agentroster.scopes.scope import AppScope
 
 
 class Link:
@@ -36,7 +36,8 @@ class Link:
         # since it may be part of a container that no registry checks for captive singletons.
         for frame in outward(CURRENT.get()):
             if frame.owner and (self is UNBOUND or isinstance(frame, Build)):
-                return frame.owner
+                app: AppScope = frame.owner
+                return app
         raise ScopeError(
             f"{asked} belongs to no registry. Declare it in a RegistryContainer, "
             "and call it on an instance of the container, not on the class"

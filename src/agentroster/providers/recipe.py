@@ -9,11 +9,12 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from functools import partial
+from types import CoroutineType
 from typing import Any
 
 from dependency_injector import errors, providers
 
+from agentroster._names.recipes import NOTHING, Argument, Arguments, Call, Computed, Given, Need
 from agentroster.components.config import RunConfig
 from agentroster.components.signatures import annotated_as, function_of, is_async, positional_names, signature_of
 from agentroster.providers.ahead import call_prepared, takes_components
@@ -31,80 +32,53 @@ from agentroster.providers.keywords import split_keywords
 from agentroster.providers.link import FollowsScope
 from agentroster.providers.refs import Ref
 from agentroster.providers.sources import Component
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.build import Build
-from agentroster.scopes.definition import NOTHING, Arguments, Given
-from agentroster.scopes.lookup import aprovide, find, needs_aget, provide
+from agentroster.scopes.build import Build, needs_aget
+from agentroster.scopes.lookup import alook_up, look_up
+from agentroster.scopes.scope import AppScope
 
-Fillers = Mapping[type, Callable[[Build], Any]]
+Fillers = Mapping[type, Callable[[Any], Any]]
 """How to fill a factory's parameter, by its annotation."""
 
 _NO_ARGUMENTS: Arguments = ((), {})
+_Packed = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
 
 
-class _Filled:
-    """An argument that needs no waiting, and takes no arguments itself."""
+def _provided(provider: AnyProvider, call: Arguments = _NO_ARGUMENTS) -> Computed:
+    """Any provider but a ref. DI calls it, and calls the refs inside it synchronously."""
+    (args, kwargs), needs_preparing = call, takes_components(provider)
 
-    def __init__(self, fill: Callable[[Build], Any]) -> None:
-        self.fill = fill
-
-    def get(self, build: Build, call: Arguments | None = None) -> Any:
-        return self.fill(build)
-
-    async def aget(self, build: Build, call: Arguments | None = None) -> Any:
-        return self.fill(build)
-
-
-class _Referenced:
-    """An argument that is a component."""
-
-    def __init__(self, ref: Ref) -> None:
-        self.question = ref.label
-
-    def get(self, build: Build, call: Arguments | None = None) -> Any:
-        return provide(find(self.question, build.scope, build), build.scope, build, call)
-
-    async def aget(self, build: Build, call: Arguments | None = None) -> Any:
-        return await aprovide(find(self.question, build.scope, build), build.scope, build, call)
-
-
-class _Provided:
-    """Any other provider. DI calls it, and calls the refs inside it synchronously."""
-
-    def __init__(self, provider: AnyProvider) -> None:
-        self.provider = provider
-
-    def get(self, build: Build, call: Arguments | None = None) -> Any:
-        args, kwargs = call or _NO_ARGUMENTS
-        value = self.provider(*args, **kwargs)
-        if inspect.iscoroutine(value) or asyncio.isfuture(value):
+    def get(build: Build) -> Any:
+        value = provider(*args, **kwargs)
+        if _is_pending(value):
             getattr(value, "close", bool)()
-            raise needs_aget(build.definition)
+            assert build.node is not None
+            raise needs_aget(build.node.definition)
         return value
 
-    async def aget(self, build: Build, call: Arguments | None = None) -> Any:
-        value = await call_prepared(self.provider, call or _NO_ARGUMENTS, build)
-        if inspect.iscoroutine(value) or asyncio.isfuture(value):
-            build.awaited()
-            # A future may be an async `Singleton`'s, which other requests are waiting for too.
-            return await (asyncio.shield(value) if asyncio.isfuture(value) else value)
-        return value
+    async def aget(build: Build) -> Any:
+        value = await call_prepared(provider, call, build) if needs_preparing else provider(*args, **kwargs)
+        if not _is_pending(value):
+            return value
+        build.awaited()
+        # A future may be an async `Singleton`'s, which other requests are waiting for too.
+        return await (asyncio.shield(value) if asyncio.isfuture(value) else value)
+
+    return Computed(get, aget)
 
 
-_Argument = _Filled | _Referenced | _Provided
+def _is_pending(value: Any) -> bool:
+    return type(value) is CoroutineType or asyncio.isfuture(value)
 
 
-def _given(argument: _Filled | _Provided) -> Given:
-    if isinstance(argument, _Filled):
-        return Given(argument.fill, is_new=False)
-    kept = (*CACHING, providers.Object, providers.ConfigurationOption)
-    return Given(argument.get, is_new=not isinstance(_handed_to(argument.provider)[-1], kept))
+class _Setting:
+    """A configuration option, watched like any provider. It is overridden through its root, so its value tells."""
 
+    def __init__(self, option: providers.ConfigurationOption) -> None:
+        self._option, self._value = option, _value_of(option)
 
-def _defies_planning(provider: AnyProvider) -> bool:
-    """A plan knows only the components among the arguments. And it may start again, which would select twice."""
-    selectors = (p for p in walk([provider], called) if isinstance(p, providers.Selector))
-    return takes_components(provider) or not all(map(fixed_option, selectors))
+    @property
+    def last_overriding(self) -> object:
+        return None if _same(_value_of(self._option), self._value) else self
 
 
 class ProviderRecipe:
@@ -116,8 +90,8 @@ class ProviderRecipe:
         watched = [provider for provider in walk([source], reached) if not isinstance(provider, Ref)]
         options = [p for p in watched if isinstance(p, providers.ConfigurationOption)]
         self._overridings = [(provider, provider.last_overriding) for provider in watched]
-        # An option is overridden through its root, so its value tells whether it has changed.
-        self._settings = [(option, _value_of(option)) for option in options if not list(reached(option))]
+        self._settings = [(_Setting(option), None) for option in options if not list(reached(option))]
+        self.watched: list[tuple[Any, Any]] = [*self._overridings, *self._settings]
         self._roots = [(root, root.last_overriding) for root in map(root_of, options)]
         self.references = [
             provider.id
@@ -130,17 +104,11 @@ class ProviderRecipe:
         self._types = [p.instance_of for p in passed if isinstance(p, providers.Dependency)]
         self._types = [cls for cls in self._types if cls is not object]
         self.target: Any = source.provides if _is_plain_factory(source) else None
-        # Where one factory is built on another, as in `Factory(base_factory, size=1)`.
-        self._inner = self._called(self.target) if isinstance(self.target, providers.Provider) else None
         self.is_async = self.target is not None and (
             is_async(self.target) or inspect.isasyncgenfunction(function_of(self.target))
         )
-        self._args: list[_Argument] = []
-        self._kwargs: dict[str, _Argument] = {}
-        self._attributes: dict[str, _Argument] = {}
-        self._positions: list[str] = []
-        if self.target is not None:
-            self._take_apart(self._source, fillers)
+        self._fillers = fillers
+        self._call = self._make_call(_NO_ARGUMENTS)
 
     @property
     def reads_config(self) -> bool:
@@ -148,15 +116,8 @@ class ProviderRecipe:
             isinstance(provider, FollowsScope) and provider.label == "run_config" for provider, _ in self._overridings
         )
 
-    @property
-    def overridings(self) -> list[tuple[AnyProvider, Any]] | None:
-        return None if self._settings else self._overridings
-
     def holds(self) -> bool:
-        for provider, overriding in self._overridings:
-            if provider.last_overriding is not overriding:
-                return False
-        return not self._settings or all(_same(_value_of(option), value) for option, value in self._settings)
+        return all(provider.last_overriding is overriding for provider, overriding in self.watched)
 
     def lapsed(self) -> bool:
         used = (*self._overridings, *self._roots)
@@ -168,59 +129,77 @@ class ProviderRecipe:
             return _value_of(source) if self._settings else NOTHING
         return source() if type(source) is providers.Object else NOTHING
 
-    def make(self, build: Build, call: Arguments | None) -> Any:
-        if self.target is None:
-            return self._checked(self._whole(call).get(build, call))
-        args = [argument.get(build) for argument in self._args]
-        needed, kwargs = self._keywords(call)
-        kwargs = {name: argument.get(build, its_call) for name, argument, its_call in needed} | kwargs
-        attributes = {name: argument.get(build) for name, argument in self._attributes.items()}
-        args += call[0] if call else ()
-        value = self._inner.get(build, _call_of(args, kwargs)) if self._inner else self.target(*args, **kwargs)
-        return self._finished(value, attributes)
+    def call(self, added: Arguments | None) -> Call:
+        return self._call if added is None else self._make_call(added)
 
-    async def amake(self, build: Build, call: Arguments | None) -> Any:
-        if self.target is None:
-            return self._checked(await self._whole(call).aget(build, call))
-        args = [await argument.aget(build) for argument in self._args]
-        needed, kwargs = self._keywords(call)
-        kwargs = {name: await argument.aget(build, its_call) for name, argument, its_call in needed} | kwargs
-        attributes = {name: await argument.aget(build) for name, argument in self._attributes.items()}
-        args += call[0] if call else ()
-        value = await self._inner.aget(build, _call_of(args, kwargs)) if self._inner else self.target(*args, **kwargs)
-        return self._finished(value, attributes)
+    def _make_call(self, added: Arguments) -> Call:
+        source, target = self._source, self.target
+        if target is None:
+            # DI injects an aggregate as it is, since calling one takes a key.
+            is_injected = added is _NO_ARGUMENTS and isinstance(source, providers.Aggregate)
+            return Call(self._checked, [Given(source) if is_injected else self._called(source, added)], {})
 
-    def as_call(self) -> tuple[Callable[..., Any], dict[int | str, str | Given]] | None:
-        if self.is_async:
-            return None
-        if self.target is None or self._attributes or self._inner or self._types:
-            if _defies_planning(self._source):
-                return None
-            return lambda made: made, {0: Given(partial(self.make, call=None), is_new=True)}
-        args, kwargs = list(self._args), dict(self._kwargs)
-        for name in positional_names(self.target)[len(args) :]:  # a call by position is the quicker one
-            if name not in kwargs:
+        args, kwargs = self._arguments(added)
+        attributes = source.attributes if isinstance(source, providers.Factory) else {}
+        if attributes or self._types or isinstance(target, providers.Provider):
+            kwargs |= {f".{name}": self._argument(value) for name, value in attributes.items()}
+            return Call(_packed, args, kwargs, Computed(self._finish, self._afinish))
+        for name in positional_names(target)[len(args) :]:  # a call by position is the quicker one
+            if name not in kwargs or name != next(iter(kwargs)):
                 break
             args.append(kwargs.pop(name))
-        named: list[tuple[int | str, _Argument]] = [*enumerate(args), *kwargs.items()]
-        if any(isinstance(a, _Provided) and _defies_planning(a.provider) for _, a in named):
-            return None
-        return self.target, {name: a.question if isinstance(a, _Referenced) else _given(a) for name, a in named}
+        return Call(target, args, kwargs)
 
-    def _whole(self, call: Arguments | None) -> _Argument:
-        """A source that cannot be taken apart. DI injects an aggregate as it is, since calling one takes a key."""
-        if call is None and isinstance(self._source, providers.Aggregate):
-            return _Filled(lambda _: self._source)
-        return _Provided(self._source) if call is None else self._called(self._source)
+    def _arguments(self, added: Arguments) -> tuple[list[Argument], dict[str, Argument]]:
+        """The factory's injections that `added` leaves to be made, what is filled by its annotation, and `added`."""
+        factory, parameters = self._source, _parameters(self._source)
+        args = [self._argument(value) for value in factory.args]
+        injected = dict(factory.kwargs)
+        for parameter in _not_given(factory, parameters):
+            if cls := annotated_as(parameter.annotation, self._fillers):
+                if parameter.kind is parameter.POSITIONAL_ONLY:
+                    args.append(Computed(self._fillers[cls]))
+                else:
+                    injected[parameter.name] = Computed(self._fillers[cls])
 
-    def _keywords(self, call: Arguments | None) -> tuple[list[tuple[str, _Argument, Arguments | None]], dict[str, Any]]:
-        """The injections that `call` leaves to be made, each with its own call, and the keywords for the target."""
-        if call is None:
-            return [(name, argument, None) for name, argument in self._kwargs.items()], {}
-        plain, passed_on = split_keywords(call[1], self._kwargs)
-        given = {*self._positions[len(self._args) :][: len(call[0])], *plain}
-        needed = (name for name in self._kwargs if name not in given)
-        return [(name, self._kwargs[name], _call_of([], passed_on.get(name, {}))) for name in needed], plain
+        plain, passed_on = split_keywords(added[1], injected)
+        by_position = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        given = {*by_position[len(args) :][: len(added[0])], *plain}
+        kwargs = {
+            name: self._argument(value, ((), passed_on[name]) if name in passed_on else _NO_ARGUMENTS)
+            for name, value in injected.items()
+            if name not in given
+        }
+        return [*args, *map(Given, added[0])], kwargs | {name: Given(value) for name, value in plain.items()}
+
+    def _argument(self, value: Any, call: Arguments = _NO_ARGUMENTS) -> Argument:
+        if isinstance(value, Computed):
+            return value
+        if not providers.is_provider(value) or providers.is_delegated(value):
+            return Given(value)
+        return self._called(value, call)
+
+    def _called(self, provider: AnyProvider, call: Arguments) -> Need | Computed:
+        if isinstance(provider, Ref) and provider.request.gives != "provider" and provider.link.leads_to(self._app):
+            return Need(provider.label) if call is _NO_ARGUMENTS else _looked_up(provider.label, call)
+        return _provided(provider, call)
+
+    def _inner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Computed:
+        """Where one factory is built on another, as in `Factory(base_factory, size=1)`."""
+        step = self._called(self.target, (args, kwargs) if args or kwargs else _NO_ARGUMENTS)
+        return _looked_up(step.question, None) if isinstance(step, Need) else step
+
+    def _finish(self, build: Build, packed: _Packed) -> Any:
+        args, kwargs, attributes = packed
+        if isinstance(self.target, providers.Provider):
+            return self._finished(self._inner(args, kwargs).get(build), attributes)
+        return self._finished(self.target(*args, **kwargs), attributes)
+
+    async def _afinish(self, build: Build, packed: _Packed) -> Any:
+        args, kwargs, attributes = packed
+        if isinstance(self.target, providers.Provider) and (aget := self._inner(args, kwargs).aget):
+            return self._finished(await aget(build), attributes)
+        return self._finish(build, packed)
 
     def _finished(self, value: Any, attributes: dict[str, Any]) -> Any:
         if inspect.iscoroutine(value) and (attributes or self._types):
@@ -239,33 +218,15 @@ class ProviderRecipe:
                 raise errors.Error(f"{type(value).__name__} is not an instance of {cls}")
         return value
 
-    def _take_apart(self, factory: Any, fillers: Fillers) -> None:
-        self._args = [self._argument(value) for value in factory.args]
-        self._kwargs = {name: self._argument(value) for name, value in factory.kwargs.items()}
-        if isinstance(factory, providers.Factory):
-            self._attributes = {name: self._argument(value) for name, value in factory.attributes.items()}
-        parameters = _parameters(factory)
-        self._positions = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        for parameter in _not_given(factory, parameters):
-            if cls := annotated_as(parameter.annotation, fillers):
-                if parameter.kind is parameter.POSITIONAL_ONLY:
-                    self._args.append(_Filled(fillers[cls]))
-                else:
-                    self._kwargs[parameter.name] = _Filled(fillers[cls])
 
-    def _argument(self, value: Any) -> _Argument:
-        if not providers.is_provider(value) or providers.is_delegated(value):
-            return _Filled(lambda _: value)
-        return self._called(value)
-
-    def _called(self, provider: AnyProvider) -> _Argument:
-        if isinstance(provider, Ref) and provider.request.gives != "provider" and provider.link.leads_to(self._app):
-            return _Referenced(provider)
-        return _Provided(provider)
+def _packed(*args: Any, **kwargs: Any) -> _Packed:
+    """A call's arguments, and apart from them the attributes to set, whose names start with a dot."""
+    attributes = {name[1:]: kwargs.pop(name) for name in list(kwargs) if name.startswith(".")}
+    return args, kwargs, attributes
 
 
-def _call_of(args: list[Any], kwargs: dict[str, Any]) -> Arguments | None:
-    return (tuple(args), kwargs) if args or kwargs else None
+def _looked_up(question: str, call: Arguments | None) -> Computed:
+    return Computed(lambda build: look_up(build, question, call), lambda build: alook_up(build, question, call))
 
 
 def _is_plain_factory(provider: Any) -> bool:

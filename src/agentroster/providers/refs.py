@@ -8,15 +8,14 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from dependency_injector import providers
 
+from agentroster._names.layers import Definition
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.errors import InvalidDefinition, ScopeError
 from agentroster.providers.closing import ResourcesBehind, request_definition
 from agentroster.providers.link import UNBOUND, FollowsScope, Link
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import aprovide, find, provide
-from agentroster.scopes.plans import afetch, fetch, recall
-from agentroster.scopes.position import locate_use
+from agentroster.scopes.position import locate
+from agentroster.scopes.scope import AppScope
 
 
 class Request(NamedTuple):
@@ -115,7 +114,7 @@ class Ref(providers.ItemGetter, FollowsScope):
         if self.request.gives == "awaitable":
             if not (args or kwargs):
                 app = self._app()
-                locate_use(app, None, self.label)
+                locate(app, None, self.label)
                 self._start_context_locals(app, set())
             return self.async_(*args, **kwargs)
         app = self._app()
@@ -124,18 +123,16 @@ class Ref(providers.ItemGetter, FollowsScope):
             ref.link, ref._called = Link(lambda: app), True
             return ref
         if args or kwargs:
-            scope, build = locate_use(app, None, self.label)
-            return provide(find(self.label, scope, build), scope, build, (args, kwargs))
-        instance = recall(app, None, self.anchor.kind, self._ref, False)
-        return fetch(self.label, *locate_use(app, None, self.label)) if instance is NOTHING else instance
+            position = locate(app, None, self.label)
+            return provide(position, find(position, self.label), (args, kwargs))
+        return getattr(app.registry, VIEWS[self.anchor.kind]).get(self._ref)
 
     async def async_(self, *args: Any, **kwargs: Any) -> Any:
         app = self._app()
         if args or kwargs:
-            scope, build = locate_use(app, None, self.label)
-            return await aprovide(find(self.label, scope, build), scope, build, (args, kwargs))
-        instance = recall(app, None, self.anchor.kind, self._ref, True)
-        return await afetch(self.label, *locate_use(app, None, self.label)) if instance is NOTHING else instance
+            position = locate(app, None, self.label)
+            return await aprovide(position, find(position, self.label), (args, kwargs))
+        return await getattr(app.registry, VIEWS[self.anchor.kind]).aget(self._ref)
 
     @property
     def provider(self) -> Any:
@@ -178,7 +175,6 @@ class Ref(providers.ItemGetter, FollowsScope):
     def _app(self) -> AppScope:
         app = self.link.connect() if self.link.connect else self.link.app(repr(self))
         if not self._called:  # a singleton that the container has not seen yet may be calling
-            if app.before_run:
-                app.before_run()
+            app.notice_changes()
             self._called = True
         return app

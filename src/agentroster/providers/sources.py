@@ -7,17 +7,16 @@ from typing import Any, Generic, NoReturn, TypeVar, Unpack, overload
 
 from dependency_injector import providers
 
+from agentroster._names.layers import Definition
 from agentroster.components.descriptors import ComponentOptions, check_options
 from agentroster.components.ids import ComponentId
 from agentroster.errors import MissingDependency
 from agentroster.providers.closing import SHARED_LIFETIMES
 from agentroster.providers.link import UNBOUND, FollowsScope, HoldsSources
-from agentroster.scopes.app import AppScope
 from agentroster.scopes.build import Build
-from agentroster.scopes.definition import Definition
 from agentroster.scopes.lookup import aprovide, provide
-from agentroster.scopes.position import locate_use
-from agentroster.scopes.scope import Scope
+from agentroster.scopes.position import locate
+from agentroster.scopes.scope import AppScope, Scope
 
 T = TypeVar("T")
 
@@ -74,8 +73,8 @@ class Component(providers.Provider[T], FollowsScope, HoldsSources, Generic[T]):
 
     def _provide(self, args: Any, kwargs: Any) -> Any:
         app = self.link.app(self.label)
-        scope, build = locate_use(app, None, self.label)
-        return provide(self.definition(app, build), scope, build, (args, kwargs) if args or kwargs else None)
+        position = locate(app, None, self.label)
+        return provide(position, self.definition(app, position.build), (args, kwargs) if args or kwargs else None)
 
     async def async_(self, *args: Any, **kwargs: Any) -> T:
         """The instance, where it or one of its dependencies is async."""
@@ -83,14 +82,16 @@ class Component(providers.Provider[T], FollowsScope, HoldsSources, Generic[T]):
             result = self.last_overriding(*args, **kwargs)
             return await result if hasattr(result, "__await__") else result  # type: ignore[no-any-return]
         app = self.link.app(self.label)
-        scope, build = locate_use(app, None, self.label)
+        position = locate(app, None, self.label)
         call = (args, kwargs) if args or kwargs else None
-        instance: T = await aprovide(self.definition(app, build), scope, build, call)
+        instance: T = await aprovide(position, self.definition(app, position.build), call)
         return instance
 
     def definition(self, app: AppScope, build: Build | None = None) -> Definition:
         """Inside a tenant's or a run's source, it is that scope's, and goes when the scope goes."""
-        scope = build.definition.scope if build and not self.link.connect else app
+        scope: Scope = app
+        if build and build.node and not self.link.connect:
+            scope = build.scope.holder_of(build.node.definition.layer)
         with app.lock:
             if scope not in self._definitions:
                 self._definitions = {s: d for s, d in self._definitions.items() if not s.closed}

@@ -16,6 +16,7 @@ from agentroster.loops import Latch
 from agentroster.registry.middleware import Call, Middleware, Next, middleware_of, through
 from agentroster.registry.tasks import Task
 from agentroster.scopes.lookup import aprovide
+from agentroster.scopes.position import Position
 from agentroster.scopes.scope import Scope
 
 _DEPTH: ContextVar[int] = ContextVar("agentroster.admissions", default=0)
@@ -63,7 +64,7 @@ class Admission:
             )
         step: Next = self._innermost
         for middleware in middleware_of(self._scope):
-            step = partial(self._once, await aprovide(middleware, self._scope, None), step)
+            step = partial(self._once, await aprovide(Position(self._scope), middleware), step)
         await step(self._call)
 
     async def _once(self, middleware: Middleware, step: Next, call: Call) -> Any:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from agentroster._names.layers import Definition
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.providers.arguments import check_type
 from agentroster.registry.registry import Registry
 from agentroster.scopes import changes
-from agentroster.scopes.definition import Definition
-from agentroster.scopes.table import Table
 
 
 class Batches:
@@ -19,7 +18,7 @@ class Batches:
     def __init__(self, registry: Registry) -> None:
         check_type("registry", registry, Registry)
         self._scope = registry.tools._own("register")
-        self.registry = registry._main
+        self.registry = registry._app.registry
         """The registry that follows the context, for factories."""
         self._own: dict[ComponentId, Definition] = {}
 
@@ -36,7 +35,7 @@ class Batches:
         return False
 
     def sees(self, id: ComponentId) -> bool:
-        return Table(self._scope.owner, self._scope.chain(), ()).answer(id).definition is not None
+        return self._scope.plain_table().answer(id).definition is not None
 
     def commit(self, sources: Mapping[ComponentId, Any], remove: Collection[ComponentId] = ()) -> None:
         """Add `sources`, in place of this batch's own earlier ones, and take out those of `remove` that it owns."""

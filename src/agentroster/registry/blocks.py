@@ -2,136 +2,125 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from sys import _getframe
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+from dependency_injector.providers import Provider
 
 from agentroster.components.ids import ComponentId
-from agentroster.components.settings import Sources
+from agentroster.components.settings import RunOptions, Sources, split_options
 from agentroster.errors import ComponentNotFound, ScopeError
 from agentroster.events.bus import Blocked, wait_for_room
+from agentroster.loops import Steps, block_on, wait_on
+from agentroster.providers.sources import Required
+from agentroster.registry.app import App
 from agentroster.registry.spans import Pair
-from agentroster.scopes.generators import Closer
+from agentroster.scopes import reaper
+from agentroster.scopes.build import close_earlier
+from agentroster.scopes.closers import Closer
+from agentroster.scopes.context import NOWHERE, get_current
 from agentroster.scopes.lookup import not_found
-from agentroster.scopes.overrides import OverrideScope
+from agentroster.scopes.overrides import end_override, open_override
 from agentroster.scopes.placement import ENTERING, GENERATOR, check_placement
-from agentroster.scopes.position import ambient, locate
-from agentroster.scopes.runs import RunScope
-from agentroster.scopes.teardown import log, report
+from agentroster.scopes.position import locate
+from agentroster.scopes.runs import Run
+from agentroster.scopes.scope import OverrideScope, Scope
+from agentroster.scopes.teardown import report
 
-if TYPE_CHECKING:
-    from agentroster.registry.registry import Registry
+R = TypeVar("R")
+
+_VIEWS_OF_VALUES = ("credentials", "stores")
+"""The kinds whose plain objects the registry never looks into, so that a run's can go in slots."""
 
 
-class RunBlock:
-    """What `registry.run(...)` returns. Entering it gives the run's own registry."""
+class RunBlock(Run, Generic[R]):
+    """What `registry.run(...)` returns. Entering it opens the run, and gives the run's own registry."""
 
-    __slots__ = (
-        "_is_concluded",
-        "_outcome",
-        "_pair",
-        "_parent",
-        "_registry",
-        "_settings",
-        "_sources",
-        "_tenant",
-        "agent",
-        "result",
-        "scope",
-    )
+    __slots__ = ()
 
-    def __init__(
-        self,
-        registry: Registry,
-        tenant: Any,
-        parent: Any,
-        settings: Mapping[str, Any],
-        sources: Sources | None,
-    ) -> None:
-        self._registry, self._tenant, self._parent = registry, tenant, parent
-        self._settings, self._sources = settings, sources
-        self.scope: Any = None
-        self._pair: Pair | None = None
-        self._is_concluded = False
-        self._outcome: BaseException | None = None
-        self.agent: tuple[ComponentId, Any] | None = None
-        """The agent or graph that the run is for, with the payload of its `started` event."""
-        self.result: Any = None
-        """The payload of the `completed` event."""
+    owner: App
+    invocation: tuple[ComponentId, Any] | None = None
+    """The agent or graph that the run is for, with the payload of its `started` event."""
+    result: Any = None
+    """The payload of the `completed` event."""
+    is_quiet = False
+    """Whether it reports neither its start nor its end."""
+    _pair: Pair | None = None
+    _outcome: BaseException | None = None
+    _is_concluded = False
 
-    def __enter__(self) -> Registry:
-        scope = self._prepare(False)
-        if not scope.join():
-            scope.owner.tenants.load(scope, cast(str, scope.tenant_id))
-        scope.enter()
-        if self.agent or self._registry._reporter.bus.heard["run.started"]:
+    def take(self, options: dict[str, Any]) -> None:
+        """Apply the keywords of `registry.run`. It uses `options` up."""
+        for view in _VIEWS_OF_VALUES:
+            if view in options and type(named := options[view]) is dict:
+                values = tuple(named.values())
+                for value in values:
+                    if type(value) is not str and (isinstance(value, Provider) or value is Required):
+                        break
+                else:
+                    self.slot_names += ((view, *named),)
+                    self.values += values
+                    del options[view]
+                    if not options:
+                        return
+        self.settings, self.sources = split_options("run()", options, RunOptions)
+        self.user, self.has_options = self.settings.get("user"), True
+
+    def __enter__(self) -> R:
+        if not self._open(_getframe(1)):
+            block_on(self._load())
+        self.enter()
+        if self.owner.bus.hears_runs or (self.has_options and self.invocation):
             try:
-                self._start(None)
+                self._report_start(None)
             except BaseException as error:
                 self.__exit__(None, error, None)
                 raise
-        return self._registry._bound_to(scope)
+        registry: R = self.owner.bind(self)
+        return registry
 
-    async def __aenter__(self) -> Registry:
-        scope = self._prepare(True)
-        if not scope.join():
-            await scope.owner.tenants.aload(scope, cast(str, scope.tenant_id))
-        scope.enter()
-        if self.agent or self._registry._reporter.bus.heard["run.started"]:
+    async def __aenter__(self) -> R:
+        self.is_async = True
+        if not self._open(_getframe(1)):
+            await wait_on(self._load())
+        self.enter()
+        if self.owner.bus.hears_runs or (self.has_options and self.invocation):
             blocked: Blocked = []
             try:
                 try:
-                    self._start(blocked)
+                    self._report_start(blocked)
                 finally:
                     await wait_for_room(blocked)
             except BaseException as error:
                 await self.__aexit__(None, error, None)
                 raise
-        return self._registry._bound_to(scope)
+        registry: R = self.owner.bind(self)
+        return registry
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        scope, failed = self.scope, []
+        if self._end_at_once(error):
+            return
         try:
-            if scope.to_close or scope.children:
-                failed = scope.wind_down(error or scope.failure).run()
-            if self._pair or self._registry._reporter.bus.hears_runs_end:
-                self._finish(error, failed, None)
+            failed = block_on(self._end(error, None))
         finally:
-            if batch := scope.end(error or scope.failure):
-                failed += batch.run()
-            scope.leave()
-            for close in scope.at_end:
+            for close in self.at_end:
                 close()
-            reaper = scope.owner.reaper
-            if reaper.retired or reaper.evicted:
-                reaper.reap()
-        if failed or scope.failure:
+        if failed or self.failure:
             self._raise(error, failed)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        scope, failed = self.scope, []
+        if self._end_at_once(error):
+            return
         blocked: Blocked = []
         try:
-            if scope.earlier:
-                log(await scope.take_earlier().arun())
-            if scope.to_close or scope.children or scope.closing_elsewhere:
-                try:
-                    failed = await scope.wind_down(error or scope.failure).arun()
-                except BaseException as cancelled:
-                    self._finish(cancelled, failed, None)
-                    raise
-            if self._pair or self._registry._reporter.bus.hears_runs_end:
-                self._finish(error, failed, blocked)
+            failed = await wait_on(self._end(error, blocked))
+            if blocked:
+                await wait_for_room(blocked)
         finally:
-            try:
-                if batch := scope.end(error or scope.failure):
-                    failed += await batch.arun()
-            finally:
-                scope.leave()
-                reaper = scope.owner.reaper
-                if reaper.retired or reaper.evicted or blocked or scope.at_end:
-                    await self._after_end(blocked)
-        if failed or scope.failure:
+            for close in self.at_end:
+                close()
+        if failed or self.failure:
             self._raise(error, failed)
 
     def conclude(self, error: BaseException | None) -> None:
@@ -141,70 +130,147 @@ class RunBlock:
         """
         if not self._is_concluded:
             self._is_concluded, self._outcome = True, error
-            self.scope.set_aside(error or self.scope.failure)
+            self.set_aside(error or self.failure)
 
     async def settle(self, error: BaseException | None) -> None:
         """Conclude, and close those instances now. Unless the work had failed already, their failures are raised."""
         self.conclude(error)
-        failed = await self.scope.take_earlier().arun() if self.scope.earlier else []
-        if failed or self.scope.failure:
+        failed = await wait_on(close_earlier(self, False)) if self.earlier else []
+        if failed or self.failure:
             error = self._outcome
-            self._outcome = error or self.scope.failure or failed[0].failure
+            self._outcome = error or self.failure or failed[0].failure
             self._raise(error, failed)
 
-    async def _after_end(self, blocked: Blocked) -> None:
-        try:
-            self.scope.owner.reaper.reap()
-            await wait_for_room(blocked)
-        finally:
-            for close in self.scope.at_end:
-                close()
-
-    def _prepare(self, is_async: bool) -> RunScope:
-        if self.scope is not None:
+    def _open(self, caller: FrameType) -> bool:
+        """Open the run, unless its tenant must be loaded first. Returns whether it did."""
+        if self.is_entered:
             raise ScopeError("what run() returns is entered once. Call run() again for another run")
-        registry = self._registry
-        app = registry._app
-        if app.before_run:
-            app.before_run()
-        scope = RunScope(app, registry._bound, self._tenant, self._parent, self._settings, self._sources, is_async)
-        caller = sys._getframe(2)
-        if caller.f_code.co_flags & GENERATOR or caller.f_code.co_name in ENTERING:
-            if scope.up is None or scope.settings or scope.layer:  # a plain child shows its consumer nothing new
+        self.is_entered = True
+        app = self.owner
+        if get_current() is not NOWHERE or self.bound is not None or self.has_options:
+            self.find_parent()
+        code = caller.f_code
+        if code.co_flags & GENERATOR or code.co_name in ENTERING:
+            is_plain_child = self.up and not (self.settings or self.sources or self.slot_names)
+            if not is_plain_child:  # which shows its consumer nothing new
                 check_placement("a run", caller)
-        self.scope = scope
-        return scope
+        try:
+            if self.up is not None:
+                with app.lock:  # or a change to the parent's layer could pass it by
+                    self.register()
+                    self.attach(self.up)
+                return True
+            if app.host is not None:
+                app.host.notice_changes()
+            if self.tenant_id is not None:
+                return app.tenants.join(self, self.tenant_id)
+            self.register()
+            self.attach(app)
+            return True
+        except BaseException:
+            self._abandon()
+            raise
 
-    def _start(self, blocked: Blocked | None) -> None:
-        if self.agent:
-            self.scope.calls += 1
-            if self.agent[0].kind == "agent":
-                self.scope.agent = self.agent[0]
-        self._events().start(self.agent and self.agent[1], blocked)
+    def _load(self) -> Steps[None]:
+        try:
+            yield from self.owner.tenants.load(self, self.tenant_id or "")
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
+        """It could not be opened, but may have been counted as open."""
+        self.owner.open_runs.discard(self)
+        if self.up and self.up.children:
+            self.up.children.discard(self)
+        self.closed = True
+        self.leave_opener()
+        reaper.reap(self.owner)
+
+    def _end_at_once(self, error: BaseException | None) -> bool:
+        """End the run, as far as that takes no waiting and no event. Returns whether it has ended."""
+        is_unusual = bool(self.__dict__)
+        if self.children or self.earlier or self.owner.bus.hears_runs or (is_unusual and self._has_loose_ends()):
+            return False
+        if self.closers and (error is not None or not self.close_at_once()):
+            return False
+        self.closing = True
+        if self.closers or self.children:  # read second, as another thread adds to them first
+            return False
+        self.seal()
+        self.leave()
+        if is_unusual or self.is_awaited:
+            self._let_go()
+        return True
+
+    def _has_loose_ends(self) -> bool:
+        return bool(self._pair or self.at_end or self.failure or self.closing_elsewhere or self.records)
+
+    def _end(self, error: BaseException | None, blocked: Blocked | None) -> Steps[list[Closer]]:
+        """`blocked` is given if the caller can wait."""
+        blocking, failed = blocked is None, []
+        try:
+            try:
+                if self.earlier:
+                    failed += yield from close_earlier(self, blocking)
+                if self.closers or self.children or self.closing_elsewhere:
+                    failed += yield from self.wind_down(error or self.failure, blocking)
+            except BaseException as cancelled:
+                self._report_end(cancelled, failed, None)
+                raise
+            if self._pair or self.owner.bus.hears_runs:
+                self._report_end(error, failed, blocked)
+        finally:
+            try:
+                self.closing = True
+                if self.closers or self.children:
+                    failed += yield from self.close_the_rest(error or self.failure, blocking)
+                else:
+                    self.seal()
+            finally:
+                self.leave()
+                self._let_go()
+        return failed
+
+    def _let_go(self) -> None:
+        vars(self).pop("records", None)
+        if self.opened_in is not None:
+            self.leave_opener()
+        if self.is_awaited:
+            reaper.reap(self.owner)
+
+    def _report_start(self, blocked: Blocked | None) -> None:
+        if self.invocation:
+            self.calls += 1
+            if self.invocation[0].kind == "agent":
+                self.agent = self.invocation[0]
+        if not self.is_quiet:
+            self._events().start(self.invocation and self.invocation[1], blocked)
+
+    def _report_end(self, error: BaseException | None, failed: list[Closer], blocked: Blocked | None) -> None:
+        """A run whose teardown failed, as when its commit did, has failed."""
+        error = self._outcome or error or self.failure or (failed[0].failure if failed else None)
+        if not self.is_quiet:
+            self._events().end(error, self.result, blocked)
 
     def _events(self) -> Pair:
-        id = self.agent[0] if self.agent else None
-        self._pair = self._pair or Pair(self._registry._reporter, self.scope, f"{id.kind if id else 'run'}.", id, None)
+        id = self.invocation[0] if self.invocation else None
+        self._pair = self._pair or Pair(self.owner.reporter, self, f"{id.kind if id else 'run'}.", id, None)
         return self._pair
 
-    def _finish(self, error: BaseException | None, failed: list[Closer], blocked: Blocked | None) -> None:
-        """A run whose teardown failed, as when its commit did, has failed."""
-        error = self._outcome or error or self.scope.failure or (failed[0].failure if failed else None)
-        self._events().end(error, self.result, blocked)
-
     def _raise(self, error: BaseException | None, failed: list[Closer]) -> None:
-        report(failed, error or self.scope.failure)
-        if error is None:
-            raise self.scope.failure
+        report(self.owner, failed, error or self.failure)
+        if error is None and self.failure:
+            raise self.failure
 
 
 class OverrideBlock:
     """What `registry.override(...)` returns."""
 
     def __init__(
-        self, registry: Registry, sources: Sources, policy: Any = None, *, everywhere: bool, create: bool
+        self, app: App, bound: Scope | None, sources: Sources, policy: Any = None, *, everywhere: bool, create: bool
     ) -> None:
-        self._registry, self._sources, self._policy = registry, sources, policy
+        self._app, self._bound, self._sources, self._policy = app, bound, sources, policy
         self._everywhere, self._create = everywhere, create
         self._scope: OverrideScope | None = None
 
@@ -212,26 +278,26 @@ class OverrideBlock:
         if self._scope is not None:
             raise ScopeError("what override() returns is entered once. Call override() again")
         if not self._everywhere:
-            check_placement("an override", sys._getframe())
-        app, bound = self._registry._app, self._registry._bound
-        scope, build = locate(app, bound, "registry.override()")
+            check_placement("an override", _getframe())
+        app = self._app
+        scope = locate(app, self._bound, "registry.override()", needs_run=False).tie()
         if scope.run:  # a closed registry may be entered again, with the fakes in place
             scope.check_open()
-        if build:
-            build.confine()
         for id in () if self._create else self._sources:
             if scope.last_table().answer(id.key).definition is None:
                 raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True")
-        self._scope = OverrideScope(app if self._everywhere else ambient(app, None)[0], self._sources, self._policy)
-        self._scope.open(everywhere=self._everywhere)
+        parent = app if self._everywhere else locate(app, None).untied
+        self._scope = open_override(parent, self._sources, self._policy, everywhere=self._everywhere)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        assert self._scope is not None
-        report(self._scope.end(error).run(), error)
+        block_on(self._end(error, blocking=True))
 
     async def __aenter__(self) -> None:
         self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await wait_on(self._end(error, blocking=False))
+
+    def _end(self, error: BaseException | None, *, blocking: bool) -> Steps[None]:
         assert self._scope is not None
-        report(await self._scope.end(error).arun(), error)
+        report(self._app, (yield from end_override(self._scope, error).steps(blocking)), error)

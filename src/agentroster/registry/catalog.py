@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
+from agentroster._names.tables import MODEL_RULES
 from agentroster.errors import CatalogStale, InvalidDefinition, RegistryLocked, ScopeError
 from agentroster.events.failures import logger
 from agentroster.events.payloads import failure
@@ -19,12 +20,9 @@ from agentroster.models.entries import CatalogEntry, ModelInfo, Source, index, k
 from agentroster.models.litellm import ImportReport, import_litellm
 from agentroster.models.snapshots import CatalogSnapshot, FilePath
 from agentroster.registry.reporter import Reporter
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.build import Build
-from agentroster.scopes.lookup import ask
-from agentroster.scopes.position import is_for_all, locate_use
-from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import MODEL_RULES
+from agentroster.scopes import reaper
+from agentroster.scopes.position import Position, locate
+from agentroster.scopes.scope import AppScope, Scope
 
 OnStale = Literal["warn", "fail"]
 
@@ -46,12 +44,12 @@ class Catalog:
 
     @property
     def snapshot(self) -> CatalogSnapshot | None:
-        loaded: Loaded | None = self._app.loaded_catalog
+        loaded: Loaded | None = self._app.names.loaded_catalog
         return loaded.snapshot if loaded else None
 
     def entry(self, provider: str, model_id: str) -> ModelInfo | None:
         """What is known of the model, with the layer that each field comes from."""
-        found = self.find(provider, model_id, *locate_use(self._app, self._bound, "the catalog"))
+        found = self.find(provider, model_id, locate(self._app, self._bound, "the catalog"))
         return found.info if found else None
 
     def cost(
@@ -60,8 +58,8 @@ class Catalog:
         """In US dollars, or `None` if a price is unknown. `input_tokens` includes the cached ones."""
         if not isinstance(at, datetime.datetime | None):
             raise InvalidDefinition(f"at is a datetime, not a {type(at).__name__}")
-        position = locate_use(self._app, self._bound, "the catalog")
-        found = self.find(provider, model_id, *position, at=at) if provider and model_id else None
+        position = locate(self._app, self._bound, "the catalog")
+        found = self.find(provider, model_id, position, at=at) if provider and model_id else None
         return prices.calculate(found.price if found else None, usage, text_only=not found or found.text_only)
 
     def override(self, entry: CatalogEntry, *, replace: bool = False) -> None:
@@ -74,7 +72,7 @@ class Catalog:
             old = layer.catalog.get(key_of(entry.provider, entry.model_id)) if replace else None
             layer.catalog = index([*{id(e): e for e in layer.catalog.values() if e is not old}.values(), entry])
             self._changed()
-        app.reaper.sweep()
+        reaper.sweep(app)
 
     def load(
         self,
@@ -94,9 +92,9 @@ class Catalog:
             loaded = Loaded(snapshot, index(snapshot.entries), max_age, on_stale)
             self._check_age(loaded)
         with app.lock:
-            app.loaded_catalog = loaded
+            app.names.loaded_catalog = loaded
             self._changed()
-        app.reaper.sweep()
+        reaper.sweep(app)
         self._emit("catalog.snapshot_loaded", {**_about(snapshot), "models": len(snapshot.entries)})
         return snapshot
 
@@ -104,7 +102,7 @@ class Catalog:
         self, path: FilePath, *, date: datetime.date | None = None, save_as: FilePath | None = None
     ) -> ImportReport:
         """Refresh from LiteLLM's file, under the staleness policy in force. By default its date is the file's."""
-        old: Loaded | None = self._require_app("import_litellm").loaded_catalog
+        old: Loaded | None = self._require_app("import_litellm").names.loaded_catalog
         with self._reporting_failure("catalog.refresh_failed"):
             self._emit("catalog.refresh_started", None)
             report = import_litellm(path, self.snapshot, date)
@@ -124,13 +122,13 @@ class Catalog:
         self,
         provider: str,
         model_id: str,
-        scope: Scope,
-        build: Build | None,
+        position: Position,
         *,
         at: datetime.datetime | None = None,
         quietly: bool = False,
     ) -> Found | None:
-        ask(MODEL_RULES, scope, build)
+        position.ask(MODEL_RULES)
+        scope = position.untied
         return self.read(scope, provider, model_id, at=at, quietly=quietly)
 
     def read(
@@ -144,7 +142,7 @@ class Catalog:
         quietly: bool = False,
     ) -> Found | None:
         """Like `find`, but it is no lookup. So it also prices a request that has outlived its run."""
-        if loaded := self._app.loaded_catalog:
+        if loaded := self._app.names.loaded_catalog:
             self._check_age(loaded)
         around: list[tuple[Source, Scope | None]] = [("app", self._app), ("tenant", scope.tenant)]
         overrides = [(source, each.own().catalog) for source, each in around if each]
@@ -163,7 +161,7 @@ class Catalog:
 
     def _changed(self) -> None:
         """Call under the lock, and then sweep."""
-        self._app.catalog_edition += 1
+        self._app.names.catalog_edition += 1
         self._app.changed()
 
     def _check_age(self, loaded: Loaded) -> None:
@@ -192,7 +190,7 @@ class Catalog:
         self._reporter.emit(self._app, kind, None, payload)
 
     def _require_app(self, method: str) -> AppScope:
-        if not is_for_all(self._app, self._bound):
+        if locate(self._app, self._bound).untied.keeper is not self._app:
             raise ScopeError(
                 f"catalog.{method}() is for every tenant, so inside a run it takes registry.root.catalog. "
                 "For one tenant, use Tenant(catalog=[...])"

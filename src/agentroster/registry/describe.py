@@ -9,19 +9,22 @@ import inspect
 import weakref
 from typing import Any
 
-from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
+from agentroster._names.layers import Definition
+from agentroster._names.recipes import NOTHING
+from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata, Lifetime
 from agentroster.components.foreign import ForeignTool, converter_for
 from agentroster.components.frozen import thaw
 from agentroster.components.schemas import ToolInterface, description_of
 from agentroster.components.signatures import is_async, signature_of
 from agentroster.errors import InvalidSchema
 from agentroster.events.filters import EventFilter
-from agentroster.scopes.definition import NOTHING, Definition
 
 _COPIED = {field.name for field in dataclasses.fields(ComponentMetadata)} - {"filter"}
 
 
-def describe(declared: Definition, supplier: Definition | None = None) -> ComponentDescriptor:
+def describe(
+    declared: Definition, supplier: Definition | None = None, lifetime: Lifetime = "call"
+) -> ComponentDescriptor:
     """`supplier` is the fake that stands in for `declared`, if there is one."""
     supplier, options = supplier or declared, declared.options
     fields = {"display_name": declared.id.spelling, **_from_signature(declared)}
@@ -37,8 +40,8 @@ def describe(declared: Definition, supplier: Definition | None = None) -> Compon
         metadata=ComponentMetadata(id=declared.id, **fields),
         dependencies=supplier.dependencies(),
         event_kinds=options.get("event_kinds", ()),
-        lifetime=supplier.lifetime if supplier.compile else None,
-        layer=supplier.scope.role,
+        lifetime=lifetime if supplier.compile else None,
+        layer=supplier.layer.role,
         required=supplier.required,
     )
 

@@ -5,28 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from agentroster._names.tables import Table
 from agentroster.components.ids import ComponentId
 from agentroster.errors import RedactionFailed
 from agentroster.events.bus import Bus, redacted
 from agentroster.events.envelope import RegistryEvent, RunInfo, trusted_event, trusted_run
 from agentroster.events.kinds import Level, is_bookkeeping
 from agentroster.events.payloads import convert_payload
-from agentroster.registry.redaction import Redaction, raw_labels, redaction_for
+from agentroster.registry.redaction import Redaction, TenantSecrets, raw_labels, redaction_for
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.spans import Span
-from agentroster.scopes.table import Table
 
 
 class ScopedDraft:
     __slots__ = (
         "_built", "_bus", "_envelope", "_opens", "_payload", "_redaction", "_scope", "_span", "_table",
-        "component", "kind", "level", "tenant",
+        "_tenant_secrets", "component", "kind", "level", "tenant",
     )  # fmt: skip
 
     _redaction: Redaction
 
     def __init__(
         self,
+        tenant_secrets: TenantSecrets,
         bus: Bus,
         scope: Scope,
         table: Table,
@@ -38,6 +39,7 @@ class ScopedDraft:
         opens: bool,
     ) -> None:
         """With `opens`, it is the `started` event of `span` or, if there is none, of the scope's run."""
+        self._tenant_secrets = tenant_secrets
         self._bus, self._scope, self._table = bus, scope, table
         self._payload, self._span, self._opens = payload, span, opens
         self.kind, self.level, self.component = kind, level, component
@@ -90,7 +92,8 @@ class ScopedDraft:
     def _make_envelope(self) -> dict[str, Any]:
         scope, span, run, info = self._scope, self._span, self._scope.run, self.run
         # Without a run, the emitter may be any run's code that has lost its context.
-        redaction = self._redaction = redaction_for(scope, self._table, wide=not run and not is_bookkeeping(self.kind))
+        is_wide = not run and not is_bookkeeping(self.kind)
+        redaction = self._redaction = redaction_for(scope, self._table, self._tenant_secrets if is_wide else None)
         if not self._opens:
             id, parent = scope.owner.new_id(), span.id if span else info and info.run_id
         elif span:

@@ -13,9 +13,8 @@ from agentroster.events.log import EventLog
 from agentroster.events.queues import DEFAULT_BUFFER, Overflow
 from agentroster.events.subscriptions import Subscription
 from agentroster.registry.reporter import Reporter, audiences
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.position import is_for_all, locate
-from agentroster.scopes.scope import Scope
+from agentroster.scopes.position import locate
+from agentroster.scopes.scope import AppScope, Scope
 
 
 class Events:
@@ -73,7 +72,7 @@ class Events:
             if senders := audiences(here):
                 return senders[0 if scope == "tenant" else -1]
             chosen = subscription.filter.tenant or subscription.filter.run_id
-            if content and not chosen and self._bound is None and self._app.tenants.declared:
+            if content and not chosen and self._bound is None and self._app.has_tenants:
                 raise ScopeError(
                     "outside any run, this would get every tenant's content. If that is meant, use "
                     "registry.root.events. In a thread that lacks the context, use run.events"
@@ -83,13 +82,10 @@ class Events:
         return Subscription(self._bus, bind, filter, buffer=buffer, overflow=overflow, content=content, redact=redact)
 
     def _position(self) -> Scope:
-        here, build = locate(self._app, self._bound, "a subscription")
-        if build and self._bound is not self._app:
-            build.confine()
-        return here
+        return locate(self._app, self._bound, "a subscription", needs_run=False).scope
 
     def _require_app(self, call: str) -> None:
-        if not is_for_all(self._app, self._bound):
+        if locate(self._app, self._bound).untied.keeper is not self._app:
             raise ScopeError(
                 f"events.{call} covers every tenant, so inside a run it takes registry.root.events. "
                 "For this run alone, use run.listeners.register() or run.events.subscribe()"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from agentroster._names.layers import Definition
+from agentroster._names.tables import Table
 from agentroster.components.ids import ComponentId
-from agentroster.scopes.definition import Definition
 from agentroster.scopes.lookup import not_found
 from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import Table
 
 SharedBy = Literal["everyone", "tenant", "run", "nobody"]
 _NARROWING: tuple[SharedBy, ...] = ("everyone", "tenant", "run", "nobody")
@@ -33,19 +33,19 @@ def explain(id: ComponentId, scope: Scope) -> Explanation:
     lookup = table.answer(id)
     if (definition := lookup.definition) is None or lookup.declared is None:
         raise not_found(id, scope)
-    others = (d for d in table.definitions() if d.id.key == lookup.declared.id.key and d.scope is not definition.scope)
+    others = (d for d in table.definitions() if d.id.key == lookup.declared.id.key and d.layer is not definition.layer)
     shared_by: SharedBy = "nobody"
     if definition.required:
         why = "it is Required(), and no layer supplies it"
-    elif definition.compile and definition.lifetime == "call":
+    elif definition.compile and lookup.lifetime == "call":
         why = 'its lifetime is "call", so each lookup builds a new one'
     else:
         shared_by, why = _narrowest(definition, table, "run", set())
-    shadows = tuple(dict.fromkeys(other.scope.role for other in others))
+    shadows = tuple(dict.fromkeys(other.layer.role for other in others))
     return Explanation(
         lookup.declared.id,
         tuple(table.follow(id)[:-1]),
-        definition.scope.role,
+        definition.layer.role,
         shadows,
         shared_by,
         f"it {why}" if shared_by != "nobody" else why,
@@ -55,7 +55,7 @@ def explain(id: ComponentId, scope: Scope) -> Explanation:
 def _narrowest(definition: Definition, table: Table, config: SharedBy, seen: set[Definition]) -> tuple[SharedBy, str]:
     """The widest scope that can share what is built from `definition`. `config` is whose config its build sees."""
     seen.add(definition)
-    role, lifetime = definition.scope.role, definition.lifetime
+    role, lifetime = definition.layer.role, table.lifetime_of(definition)
     plain = "is a plain object, " if definition.compile is None else "is "
     ties: list[tuple[SharedBy, str]] = []
     if definition.compile and lifetime != "call":

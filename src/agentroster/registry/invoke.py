@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from agentroster._names.layers import Definition
 from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import ComponentId
 from agentroster.components.signatures import is_async
 from agentroster.errors import LimitExceeded, TypeMismatch
+from agentroster.registry.app import App
 from agentroster.registry.blocks import RunBlock
 from agentroster.registry.generators import GENERATORS, Handover, collect, drain
 from agentroster.registry.middleware import Call, Next, middleware_of, through
@@ -19,15 +21,11 @@ from agentroster.registry.spans import SpanBlock, bracket
 from agentroster.registry.streams import Send, is_reading_a_stream
 from agentroster.registry.tool_calls import Native, ToolCall, in_thread
 from agentroster.scopes.context import CURRENT, within
-from agentroster.scopes.definition import NOTHING, Definition
-from agentroster.scopes.lookup import aprovide, ask, not_found
-from agentroster.scopes.position import locate_use
+from agentroster.scopes.lookup import aprovide, not_found
+from agentroster.scopes.position import Position, locate
 from agentroster.scopes.scope import Scope
 from agentroster.scopes.spans import current_span
 from agentroster.threads import Slots
-
-if TYPE_CHECKING:
-    from agentroster.registry.registry import Registry
 
 
 class Invocation:
@@ -54,13 +52,12 @@ class Invocation:
         self._started = {"input": input} if call_id is None else {"input": input, "call_id": call_id}
         self._handover = Handover()
 
-    async def run(self, registry: Registry) -> Any:
-        scope, build = locate_use(registry._app, registry._bound, self._ref)
-        if (run := scope.run) is None:
-            async with self._handover.around(registry.run()) as opened:
-                return await self.run(opened)
-        if build:
-            build.confine()
+    async def run(self, app: App, bound: Scope | None) -> Any:
+        position = locate(app, bound, self._ref)
+        if (run := (scope := position.scope).run) is None:
+            block: RunBlock[Any] = RunBlock(app, bound, None)
+            async with self._handover.around(block):
+                return await self.run(app, block)
         self._look_up(scope)
         config, calls = run.config, (current_span(run) or run).calls
         if calls >= config.recursion_limit:
@@ -71,58 +68,58 @@ class Invocation:
         if config.max_concurrency and run.slots is None:
             with run.owner.lock:
                 run.slots = run.slots or Slots(config.max_concurrency)
-        is_elsewhere = build is None and CURRENT.get() is not scope  # a run's own registry may be used from anywhere
+        is_elsewhere = (
+            position.build is None and CURRENT.get() is not scope
+        )  # a run's own registry may be used from anywhere
         with within(scope) if is_elsewhere else nullcontext():
             # A nested call takes no slot: its caller holds one, and would wait for it for ever. So would a stream.
             if run.slots and calls == run.calls and not is_reading_a_stream():
                 async with run.slots:
-                    return await self._reported(registry, scope)
-            return await self._reported(registry, scope)
+                    return await self._reported(app, scope)
+            return await self._reported(app, scope)
 
     def _look_up(self, scope: Scope) -> None:
-        lookup = ask(self._ref, scope, None)
+        lookup = Position(scope).ask(self._ref)
         definition, declared = lookup.definition, lookup.declared
         if self._native and not (definition and lookup.fakes):
             id = ComponentId(self._ref)
             is_admitted = scope.current_table().admits(id)
-            definition = declared = Definition(id, scope, value=self._native) if is_admitted else None
+            definition = declared = Definition(id, scope.owner.own(), value=self._native) if is_admitted else None
         if definition is None or declared is None:
             raise not_found(ComponentId(self._ref), scope)
         self._definition, self._declared = definition, declared
 
-    def _reported(self, registry: Registry, scope: Scope) -> Awaitable[Any]:
+    def _reported(self, app: App, scope: Scope) -> Awaitable[Any]:
         kind = self._declared.id.kind
         if kind == "model":
-            return self._as_model_request(registry, scope)
+            return self._as_model_request(app, scope)
         if kind in ("agent", "graph"):
-            return self._in_child_run(registry, scope)
-        return self._in_span(registry, scope)
+            return self._in_child_run(app, scope)
+        return self._in_span(app, scope)
 
-    async def _in_span(self, registry: Registry, scope: Scope) -> Any:
+    async def _in_span(self, app: App, scope: Scope) -> Any:
         id = self._declared.id
-        span = SpanBlock(registry._reporter, scope, id, self._started, f"{id.kind}.", 1)
+        span = SpanBlock(app.reporter, scope, id, self._started, f"{id.kind}.", 1)
         async with self._handover.around(span):
             span.payload["output"] = output = await self._through_middleware(scope)
         return output
 
-    async def _in_child_run(self, registry: Registry, scope: Scope) -> Any:
+    async def _in_child_run(self, app: App, scope: Scope) -> Any:
         id = self._declared.id
-        block = RunBlock(registry._main, NOTHING, NOTHING, EMPTY, None)
-        block.agent = id, self._started
+        block: RunBlock[Any] = RunBlock(app, None, None)
+        block.invocation, block.has_options = (id, self._started), True
         caller = scope.run.agent if scope.run and id.kind == "agent" else None
         with bracket(scope, "agent.child", caller, {"child": id}) if caller else nullcontext():
             async with self._handover.around(block):
-                output = await self._through_middleware(block.scope)
+                output = await self._through_middleware(block)
                 block.result = {"output": output}
         return output
 
-    async def _as_model_request(self, registry: Registry, scope: Scope) -> Any:
-        model = await aprovide(self._definition, scope, None)
+    async def _as_model_request(self, app: App, scope: Scope) -> Any:
+        model = await aprovide(Position(scope), self._definition)
         choice, input, send = ModelChoice.of(self._declared, model), self._input, self._send
         start = self._starter(model, scope)
-        async with ModelCall(
-            registry, scope, choice, request=input, prompt=input, streamed=bool(send), calls=1
-        ) as call:
+        async with ModelCall(app, scope, choice, request=input, prompt=input, streamed=bool(send), calls=1) as call:
             if send:
                 self._send = partial(_with_deltas, call, send)
             output = await self._output(start, input, scope)
@@ -131,7 +128,7 @@ class Invocation:
 
     async def _through_middleware(self, scope: Scope) -> Any:
         id, input = self._declared.id, self._input
-        target = await aprovide(self._definition, scope, None)
+        target = await aprovide(Position(scope), self._definition)
         start: Callable[[Any], Awaitable[Any]]
         if id.kind == "tool":
             tool = ToolCall(target, self._definition, self._declared, scope, input, self._injected)
@@ -148,7 +145,7 @@ class Invocation:
 
         step: Next = innermost
         for middleware in middleware_of(scope):
-            step = partial(through, await aprovide(middleware, scope, None), step)
+            step = partial(through, await aprovide(Position(scope), middleware), step)
         output = await step(Call(id, input, scope.keeper.config, self._send is not None))
         return await self._handover.keep(output) if type(output) in GENERATORS else output
 

@@ -10,9 +10,9 @@ from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.providers.arguments import check_type
 from agentroster.providers.sources import Component
 from agentroster.registry.registry import Registry
+from agentroster.scopes import reaper
 from agentroster.scopes.context import within
-from agentroster.scopes.position import locate_use, whereabouts
-from agentroster.scopes.table import Table
+from agentroster.scopes.position import locate
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class LayerHandle:
 
     def admits(self, id: ComponentId, renamed_from: Sequence[str] = ()) -> bool:
         """Whether the `allow` and `deny` lists here would let `id` through if it were inherited."""
-        return Table(self._scope.owner, self._scope.chain(), ()).admits(id, renamed_from)
+        return self._scope.plain_table().admits(id, renamed_from)
 
     def may_admit(self, kind: str, namespace: str) -> bool:
         """False if the `allow` and `deny` lists here refuse everything in the namespace."""
@@ -73,18 +73,19 @@ class OpenRun:
 
 def current_run(registry: Registry) -> OpenRun | None:
     """The root run that the caller is in, if any. Asking is no lookup, so it ties no instance to that run."""
-    root = whereabouts(registry._app, registry._bound).root
+    root = locate(registry._app, registry._bound).untied.root
     return None if root is None else OpenRun(root)
 
 
 def unbound(registry: Registry) -> Registry:
     """The registry that follows the context, given itself, its `root` or a run."""
-    return registry._main
+    main: Registry = registry._app.registry
+    return main
 
 
 def has_tenants(registry: Registry) -> bool:
     """Whether the registry was given `tenants`."""
-    return bool(registry._app.tenants.declared)
+    return bool(registry._app.has_tenants)
 
 
 class Unnamed(Generic[T]):
@@ -98,7 +99,7 @@ class Unnamed(Generic[T]):
 
     async def aget(self, registry: Registry) -> T:
         """The instance for `registry`, which is the one that follows the context or a run's."""
-        scope, _ = locate_use(self._app, registry._bound, self._component.label)
+        scope = locate(self._app, registry._bound, self._component.label).untied
         if registry._bound is None:
             return await self._component.async_()
         with within(scope):
@@ -109,4 +110,4 @@ class Unnamed(Generic[T]):
         with self._app.lock:
             for definition in self._component._definitions.values():
                 definition.retired = True
-        self._app.reaper.sweep()
+        reaper.sweep(self._app)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from agentroster.errors import ScopeError
-from agentroster.registry.reporter import Reporter
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.teardown import report
+from agentroster.loops import block_on, wait_on
+from agentroster.registry.app import App
+from agentroster.scopes import reaper
+from agentroster.scopes.teardown import Teardown, report
 
 
-def enter(app: AppScope, reporter: Reporter, *, is_async: bool) -> None:
+def enter(app: App, *, is_async: bool) -> None:
     """Entries nest, and entering a closed registry opens it again, as a test client does with its lifespan."""
     with app.lock:
         if app.closed:
@@ -17,10 +18,10 @@ def enter(app: AppScope, reporter: Reporter, *, is_async: bool) -> None:
         app.entered_async += is_async
         starts = is_async and app.entered_async == 1
     if starts:
-        reporter.start()
+        app.reporter.start()
 
 
-def leave(app: AppScope, *, is_async: bool) -> bool:
+def leave(app: App, *, is_async: bool) -> bool:
     """Returns whether that was the last entry."""
     with app.lock:
         app.entered -= 1
@@ -28,30 +29,37 @@ def leave(app: AppScope, *, is_async: bool) -> bool:
         return not app.entered
 
 
-def close(app: AppScope, reporter: Reporter, error: BaseException | None = None) -> None:
-    if app.reaper.needs_loop():
+def close(app: App, error: BaseException | None = None) -> None:
+    if reaper.needs_loop(app):
         raise ScopeError("some instances have an async teardown, so close with `await registry.aclose()`")
-    failed = app.reaper.everything(for_good=True).run()
-    reporter.stop()
-    report(failed, error)
+    failed = block_on(_everything(app, for_good=True).steps(blocking=True))
+    app.reporter.stop()
+    report(app, failed, error)
 
 
-async def aclose(app: AppScope, reporter: Reporter, error: BaseException | None = None) -> None:
-    await _finish(app, reporter, error, for_good=True)
+async def aclose(app: App, error: BaseException | None = None) -> None:
+    await _finish(app, error, for_good=True)
 
 
-async def leave_loop(app: AppScope, reporter: Reporter, error: BaseException | None) -> None:
+async def leave_loop(app: App, error: BaseException | None) -> None:
     """The last `async with` ends inside a plain `with`. Nothing could close async instances later."""
-    await _finish(app, reporter, error, for_good=False)
+    await _finish(app, error, for_good=False)
 
 
-async def _finish(app: AppScope, reporter: Reporter, error: BaseException | None, *, for_good: bool) -> None:
+async def _finish(app: App, error: BaseException | None, *, for_good: bool) -> None:
     try:
-        await reporter.drain()
+        await app.reporter.drain()
     finally:
         try:
-            failed = await app.reaper.everything(for_good=for_good).arun()
-            await reporter.drain()  # what the teardowns have emitted
+            failed = await wait_on(_everything(app, for_good=for_good).steps(blocking=False))
+            await app.reporter.drain()  # what the teardowns have emitted
         finally:
-            reporter.stop()
-    report(failed, error)
+            app.reporter.stop()
+    report(app, failed, error)
+
+
+def _everything(app: App, *, for_good: bool) -> Teardown:
+    with app.lock:
+        if for_good:
+            app.tenants.forget()
+        return reaper.everything(app, for_good=for_good)

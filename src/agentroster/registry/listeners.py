@@ -8,26 +8,29 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import anyio
 import anyio.lowlevel
 
+from agentroster._graph.nodes import node_for
+from agentroster._names.layers import Definition
+from agentroster._names.recipes import NOTHING
 from agentroster.components.signatures import is_async
 from agentroster.errors import EventQueueFull, InvalidDefinition
 from agentroster.events.backlog import TICK, Backlog, Progress, SingleFile
-from agentroster.events.bus import RECEIVING, Blocked, Receiver
+from agentroster.events.bus import RECEIVING, Blocked, Bus, Receiver
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.queues import DEFAULT_BUFFER, check_buffer
 from agentroster.forks import repair_after_fork
 from agentroster.loops import Latch, Loop
+from agentroster.scopes.closers import Closer
 from agentroster.scopes.context import within
-from agentroster.scopes.definition import NOTHING, Definition
-from agentroster.scopes.generators import Closer
+from agentroster.scopes.instances import Instance
 from agentroster.scopes.lookup import provide
-
-if TYPE_CHECKING:
-    from agentroster.registry.reporter import Reporter
+from agentroster.scopes.position import Position
+from agentroster.scopes.scope import Scope
 
 _Item = tuple[Callable[..., Any], RegistryEvent]
 
@@ -37,8 +40,19 @@ _TIME_SLICE = 0.002
 """Seconds after which a listener that never waits lets other tasks run."""
 
 
+class Reporting(Protocol):
+    """What a listener needs of the reporter that calls it."""
+
+    bus: Bus
+    loop: Loop | None
+    drain_timeout: float
+    busy: dict[Listener, None]
+
+    def receiver_failed(self, scope: Scope, name: str, error: BaseException, kind: str) -> None: ...
+
+
 class Listener(Receiver):
-    def __init__(self, definition: Definition, options: Mapping[str, Any], reporter: Reporter) -> None:
+    def __init__(self, definition: Definition, scope: Scope, options: Mapping[str, Any], reporter: Reporting) -> None:
         super().__init__(
             definition.id.label,
             options.get("filter"),
@@ -46,10 +60,11 @@ class Listener(Receiver):
             redact=options.get("redact"),
             required=options.get("required", False) or definition.required,
         )
-        self._definition = definition
+        self._definition, self.scope = definition, scope
         self._reporter = reporter
         self.progress = Progress()
         self.taken = 0
+        self._seen: WeakSet[Instance] = WeakSet()
         buffer = check_buffer(options.get("buffer", DEFAULT_BUFFER))
         self.queue: SingleFile[_Item] | Backlog[_Item]
         if "overflow" in options:
@@ -67,16 +82,16 @@ class Listener(Receiver):
 
     @property
     def ended(self) -> bool:
-        scope = self._definition.scope
+        scope = self.scope
         return self._definition.retired or (scope.closed and scope.role != "app")  # the app may open again
 
     def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
         definition, (fn, queued) = self._definition, self._known
         if definition.value is NOTHING:
-            if (definition.required and event.run is None) or (definition.compile and definition.scope.closed):
+            if (definition.required and event.run is None) or (definition.compile and self.scope.closed):
                 return
             with within(None):
-                if (built := provide(definition, definition.scope, None)) is not fn:
+                if (built := provide(Position(self.scope), definition)) is not fn:
                     self._known = fn, queued = built, self._is_queued(built)
         if not queued:
             if type(result := fn(event)) is CoroutineType:
@@ -107,7 +122,7 @@ class Listener(Receiver):
         self._reporter.busy.pop(self, None)
 
     def _count_drops(self, count: int, reason: str) -> None:
-        tenant = self._definition.scope.tenant
+        tenant = self.scope.tenant
         name = f'{self.name} of tenant "{tenant.id}"' if tenant else self.name
         self._reporter.bus.count_drops(name, count, reason)
 
@@ -175,12 +190,12 @@ class Listener(Receiver):
         try:
             await fn(event)
         except Exception as error:
-            self._reporter.receiver_failed(self._definition.scope, self.name, error, event.kind)
+            self._reporter.receiver_failed(self.scope, self.name, error, event.kind)
         except anyio.get_cancelled_exc_class() as error:
             if _is_being_cancelled(error):
                 self._count_drops(1, "it was cancelled")
                 raise
-            self._reporter.receiver_failed(self._definition.scope, self.name, error, event.kind)
+            self._reporter.receiver_failed(self.scope, self.name, error, event.kind)
         else:
             self.progress.finished += 1
             self.progress.renew()
@@ -204,11 +219,14 @@ class Listener(Receiver):
         definition = self._definition
         if definition.compile is None or (loop := self._reporter.loop) is None:
             return
-        with definition.scope.owner.lock:
-            for build in definition.scope.keeper.instances.get(definition, ()):
-                closes = any(isinstance(condition, Closer) for condition in build.conditions)
-                if closes and not any(isinstance(closer, _Drain) for closer in build.closers):
-                    build.close_first(_Drain(self, definition, loop, self._reporter.drain_timeout))
+        home = self.scope.keeper
+        with home.owner.lock:
+            for instance in home.records.get(node_for(definition, self.scope.last_table()), ()):
+                if instance in self._seen:
+                    continue
+                self._seen.add(instance)
+                if instance.uses({closer.node for scope in home.chain() for closer in scope.closers}):
+                    home.closers.append(_Drain(self, instance, loop, self._reporter.drain_timeout))
 
 
 def _is_being_cancelled(error: BaseException) -> bool:
@@ -239,12 +257,13 @@ async def drain(listeners: Sequence[Listener], timeout: float) -> None:
 
 
 class _Drain(Closer):
-    def __init__(self, listener: Listener, definition: Definition, loop: Loop, timeout: float) -> None:
-        super().__init__(definition.id, definition.scope)
+    def __init__(self, listener: Listener, instance: Instance, loop: Loop, timeout: float) -> None:
+        self.node, self.instance, self.frame = instance.node, instance, listener.scope
+        self.over, self.failure, self.error = False, None, None
         self._listener, self._timeout = listener, timeout
         self.loop: Loop = loop
 
-    def close(self, error: BaseException | None) -> Latch:
+    def close(self) -> Latch:
         done = Latch()
 
         async def wait() -> None:

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from agentroster._names.layers import Definition
 from agentroster.components.config import RunConfig
 from agentroster.components.ids import ComponentId
-from agentroster.scopes.definition import Definition
 from agentroster.scopes.scope import Scope
 
 

@@ -7,26 +7,25 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import anyio
 
+from agentroster._names.layers import Definition
 from agentroster.components.frozen import EMPTY, thaw
 from agentroster.components.ids import ComponentId
 from agentroster.events.bus import Blocked, wait_for_room
 from agentroster.models.resolver import ResolvedModel
 from agentroster.models.usage import ModelRequest, ModelUsage, size_of
 from agentroster.registry.admission import Admission
+from agentroster.registry.app import App
+from agentroster.registry.catalog import Catalog
 from agentroster.registry.metering import Meter, unused
 from agentroster.registry.middleware import Call, middleware_of
 from agentroster.registry.pieces import Pieces
 from agentroster.registry.redaction import redaction_for
 from agentroster.registry.spans import SpanBlock
-from agentroster.scopes.definition import Definition
 from agentroster.scopes.scope import Scope
-
-if TYPE_CHECKING:
-    from agentroster.registry.registry import Registry
 
 T = TypeVar("T")
 
@@ -74,7 +73,7 @@ class ModelCall:
 
     def __init__(
         self,
-        registry: Registry,
+        app: App,
         scope: Scope,
         choice: ModelChoice,
         *,
@@ -86,8 +85,8 @@ class ModelCall:
         requests: Requests | None = None,
         calls: int = 0,
     ) -> None:
-        self._reporter, self._scope, self.choice, self._streamed = registry._reporter, scope, choice, streamed
-        self._find: Callable[..., Any] = partial(registry.catalog.read, scope)
+        self._reporter, self._scope, self.choice, self._streamed = app.reporter, scope, choice, streamed
+        self._find: Callable[..., Any] = partial(Catalog(app, app.reporter, None).read, scope)
         self._requests = requests or Requests()
         self._request = ModelRequest(
             provider=choice.provider,

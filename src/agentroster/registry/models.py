@@ -8,11 +8,12 @@ from typing import Any
 
 from agentroster.components.policies import AgentModelPolicy
 from agentroster.models.resolver import ResolvedModel
+from agentroster.registry.catalog import Catalog
 from agentroster.registry.origins import note_model
 from agentroster.registry.shelf import ModelOption, Shelf
 from agentroster.registry.view import View
 from agentroster.scopes.lookup import aprovide, provide
-from agentroster.scopes.position import locate_use
+from agentroster.scopes.position import locate
 
 
 class ModelView(View):
@@ -34,7 +35,7 @@ class ModelView(View):
         """
         shelf = self._shelf(failed)
         with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return note_model(definition, provide(definition, shelf.scope, shelf.build)), record
+            return note_model(definition, provide(shelf.position, definition)), record
 
     async def aresolve(
         self,
@@ -49,7 +50,7 @@ class ModelView(View):
         """Like `resolve`, where a model's factory is async."""
         shelf = self._shelf(failed)
         with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return note_model(definition, await aprovide(definition, shelf.scope, shelf.build)), record
+            return note_model(definition, await aprovide(shelf.position, definition)), record
 
     def check(self, policy: AgentModelPolicy | str | None = None) -> None:
         """Raise `NoModelAvailable` if `resolve` would. It builds nothing, and reports nothing."""
@@ -64,5 +65,5 @@ class ModelView(View):
         return builtins.list(shelf.options(shelf.policy_of(policy), context_tokens))
 
     def _shelf(self, failed: Collection[str] = ()) -> Shelf:
-        registry = self._registry
-        return Shelf(registry.catalog, *locate_use(registry._app, registry._bound, "a model"), failed)
+        app, bound = self._app, self._bound
+        return Shelf(Catalog(app, app.reporter, bound), locate(app, bound, "a model"), failed)

@@ -7,15 +7,15 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from agentroster._names.layers import Definition, Layer
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import Table
 from agentroster.components.frozen import EMPTY
 from agentroster.events.payloads import Converter
 from agentroster.events.secret_index import SecretIndex
 from agentroster.events.secrets import Configurable, Scrubber, can_change, is_plain, strings_in
 from agentroster.forks import repair_after_fork
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.definition import NOTHING, Definition
-from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import Table
+from agentroster.scopes.scope import AppScope, Scope
 
 
 class Redaction:
@@ -85,12 +85,12 @@ class TenantSecrets:
         self._collected: list[weakref.ref[Scope]] = []  # tenants that became garbage before their end was seen
 
 
-def redaction_for(scope: Scope, table: Table, *, wide: bool = False) -> Redaction:
-    """With `wide`, it knows the secrets of every scope inside `scope` too."""
+def redaction_for(scope: Scope, table: Table, wide: TenantSecrets | None = None) -> Redaction:
+    """Given the tenants' secrets as `wide`, it knows the secrets of every scope inside `scope` too."""
     if (declared := table.memo.get("credentials")) is None:
         with scope.owner.lock:
-            declared = table.memo["credentials"] = _credentials([*scope.chain(), *table.overrides])
-    values = [d.recipe().constant() if d.compile else d.value for d in declared]
+            declared = table.memo["credentials"] = _credentials([*table.layers, *table.overrides])
+    values = [d.recipe().constant() if d.compile else scope.value_of(d) for d in declared]
     around: Scope | None = scope
     while around is not None:
         if around.secrets:
@@ -100,7 +100,7 @@ def redaction_for(scope: Scope, table: Table, *, wide: bool = False) -> Redactio
         values += _in_open_runs(scope.keeper)
     secrets = _strings(values)  # read each time, since a token may be refreshed in place
     if wide and scope.keeper is scope.owner:
-        return Redaction(scope, secrets, scope.owner.registry._reporter.tenant_secrets.current())
+        return Redaction(scope, secrets, wide.current())
     if (run := scope.run) is None:
         return Redaction(scope, secrets)
     if run.redaction is None or run.redaction.own != secrets:
@@ -118,20 +118,20 @@ def _strings(values: Iterable[Any]) -> list[str]:
     return secrets
 
 
-def _credentials(scopes: Iterable[Scope]) -> list[Definition]:
-    return [d for scope in scopes if scope.layer for d in scope.layer.supplied() if d.id.kind == "credential"]
+def _credentials(layers: Iterable[Layer | None]) -> list[Definition]:
+    return [d for layer in layers if layer for d in layer.supplied() if d.id.kind == "credential"]
 
 
 def _in_open_runs(keeper: Scope) -> list[Any]:
     app = keeper.owner
     with app.lock:
-        runs = [run for root in app.reaper.open_runs for run in root.family()]
+        runs = [run for root in app.open_runs.copy() for run in root.family()]
         return _held_by([run for run in runs if keeper in (app, run.tenant)])
 
 
 def _held_by(scopes: list[Any]) -> list[Any]:
     """The credentials of these tenants or runs, without those of the scopes around them. Call under the lock."""
-    values = [definition.value for definition in _credentials(scopes) if definition.value is not NOTHING]
+    values = [each.value_of(d) for each in scopes for d in _credentials([each.layer]) if not (d.compile or d.required)]
     values += [value for each in scopes for value in (each.secrets or {}).values()]
     return values + [Configurable(each.settings["configurable"]) for each in scopes if "configurable" in each.settings]
 

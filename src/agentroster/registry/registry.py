@@ -3,64 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Generic, Self, TypeVar, Unpack, overload
+from typing import Any, Self, Unpack
 
+from agentroster._names.recipes import NOTHING
 from agentroster.components.config import RunConfig
 from agentroster.components.descriptors import ComponentDescriptor
-from agentroster.components.frozen import EMPTY
 from agentroster.components.ids import KINDS, ComponentId
 from agentroster.components.policies import ModelResolverPolicy
 from agentroster.components.settings import OverrideOptions, RunOptions, check_policy, split_options
-from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, ScopeError
+from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, ScopeError, UnknownTenant
 from agentroster.events.bus import Blocked, Hook, wait_for_room
 from agentroster.events.kinds import Level
 from agentroster.models.entries import CatalogEntry, index
-from agentroster.providers.define import define, unchanged
-from agentroster.providers.recipe import Fillers
 from agentroster.registry import lifecycle
+from agentroster.registry.app import App, Host
 from agentroster.registry.blocks import OverrideBlock, RunBlock
 from agentroster.registry.catalog import Catalog
-from agentroster.registry.describe import describe
 from agentroster.registry.events import Events
 from agentroster.registry.explain import Explanation, explain
 from agentroster.registry.models import ModelView
-from agentroster.registry.reporter import Reporter
 from agentroster.registry.snapshot import Snapshot, take_snapshot
 from agentroster.registry.spans import SpanBlock
 from agentroster.registry.tenants import Tenants
 from agentroster.registry.validation import validate
-from agentroster.registry.view import View, traced
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.definition import NOTHING, Definition
-from agentroster.scopes.layer import Layer
-from agentroster.scopes.lookup import ask, not_found
-from agentroster.scopes.position import locate, locate_use, whereabouts
-from agentroster.scopes.runs import as_seen_by
+from agentroster.registry.view import View, resolve
+from agentroster.scopes.position import Position, locate
+from agentroster.scopes.runs import as_seen_with
 from agentroster.scopes.scope import Scope
-from agentroster.scopes.tenants import TenantCache, TenantSource
-
-V = TypeVar("V", bound=View)
-
-
-class _Kind(Generic[V]):
-    """Makes a view on first use, since a run's registry uses few of its eight."""
-
-    def __init__(self, view: type[V]) -> None:
-        self._view = view
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name, self._kind = name, KINDS[name]
-
-    @overload
-    def __get__(self, registry: None, owner: type) -> Self: ...
-    @overload
-    def __get__(self, registry: Registry, owner: type) -> V: ...
-    def __get__(self, registry: Any, owner: type) -> Any:
-        if registry is None:
-            return self
-        view = self._view(registry, self._kind)
-        # A run's registry does not keep it, since the cycle would leave both to the garbage collector.
-        return view if registry._bound else vars(registry).setdefault(self._name, view)
+from agentroster.scopes.tenants import TenantSource
 
 
 class ConfigOutsideRun(ScopeError, AttributeError):
@@ -74,14 +44,19 @@ class Registry:
     and do not follow the context.
     """
 
-    agents = _Kind(View)
-    graphs = _Kind(View)
-    models = _Kind(ModelView)
-    tools = _Kind(View)
-    stores = _Kind(View)
-    middleware = _Kind(View)
-    listeners = _Kind(View)
-    credentials = _Kind(View)
+    __slots__ = ("__dict__", "__weakref__", "_app", "_bound")
+
+    agents: View
+    graphs: View
+    models: ModelView
+    tools: View
+    stores: View
+    middleware: View
+    listeners: View
+    credentials: View
+
+    _bound: Scope | None
+    _host: Host | None = None
 
     def __init__(
         self,
@@ -105,27 +80,25 @@ class Registry:
                 raise InvalidDefinition(f"{name} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
         if type(max_threads) is not int or max_threads < 1:
             raise InvalidDefinition(f"max_threads is a whole number of at least 1, not {max_threads!r}")
-        self._app = app = AppScope(self._define, teardown_timeout=teardown_timeout, max_threads=max_threads)
-        self._reporter = Reporter(app, drain_timeout)
-        self._bound: Scope | None = None
-        self._main = app.registry = self
-        self._root = self._bound_to(app)
-        self._fillers: Fillers = {
-            RunConfig: lambda build: build.config,
-            Registry: lambda build: self,
-            ComponentDescriptor: lambda build: describe(build.definition),
-        }
-        app.layer = Layer(policies=[check_policy("model_policy", model_policy)])
-        app.layer.catalog = index(catalog)
-        app.tenants = TenantCache(
-            app,
-            unchanged,
+        self._app = app = App(
+            self,
+            _bound_to,
+            self._host,
+            check_policy("model_policy", model_policy),
+            teardown_timeout=teardown_timeout,
+            max_threads=max_threads,
+            drain_timeout=drain_timeout,
             max_age=max_age,
             max_stale=max_stale,
             max_idle=max_idle,
             max_tenants=max_tenants,
             load_timeout=load_timeout,
         )
+        self._bound = None
+        self._root = _bound_to(app)
+        for name, kind in KINDS.items():
+            setattr(self, name, _view_class(kind)(app, None, kind))
+        app.own().catalog = index(catalog)
         if tenants is not None:
             app.tenants.use(lambda: tenants)
         if redact:
@@ -137,24 +110,22 @@ class Registry:
     @property
     def root(self) -> Registry:
         """The app's own layer, whatever run is open."""
-        return self._main._root
+        root: Registry = self._app.registry._root
+        return root
 
     @property
     def config(self) -> RunConfig:
         """The current run's. Outside a run it is a fresh one or, in a registry with tenants, a `ScopeError`."""
         try:
-            scope, build = locate_use(self._app, self._bound, "the run's config")
+            position = locate(self._app, self._bound, "the run's config")
         except ScopeClosed:
             raise
         except ScopeError as error:
             raise ConfigOutsideRun(*error.args) from None
-        if build and build.scope is scope:
-            if self._bound is None:
-                return build.config
-            build.confine()
-        if self._bound is None:
-            scope.check_open()
-        return scope.keeper.config
+        if self._bound is not None:
+            return position.scope.keeper.config
+        position.untied.check_open()
+        return position.config
 
     @property
     def tenants(self) -> Tenants:
@@ -162,57 +133,65 @@ class Registry:
 
     @property
     def events(self) -> Events:
-        return Events(self._app, self._reporter, self._bound)
+        return Events(self._app, self._app.reporter, self._bound)
 
     @property
     def catalog(self) -> Catalog:
-        return Catalog(self._app, self._reporter, self._bound)
+        return Catalog(self._app, self._app.reporter, self._bound)
 
     def run(
         self, *, tenant: str = NOTHING, parent: RunConfig | None = NOTHING, **options: Unpack[RunOptions]
-    ) -> RunBlock:
+    ) -> RunBlock[Registry]:
         """A run, for `with` or `async with`. Inside another run it is a child, unless `parent` says otherwise."""
-        if not options:
-            return RunBlock(self, tenant, parent, EMPTY, None)
-        return RunBlock(self, tenant, parent, *split_options("run()", options, RunOptions))
+        if tenant is NOTHING:
+            run: RunBlock[Registry] = RunBlock(self._app, self._bound, None)
+        elif isinstance(tenant, str):
+            run = RunBlock(self._app, self._bound, tenant)
+        else:
+            raise UnknownTenant(
+                f"a tenant's id is a string, not {'None' if tenant is None else type(tenant).__name__}. "
+                "For a run without a tenant, leave the argument out"
+            )
+        if parent is not NOTHING:
+            run.given_parent, run.has_options = parent, True
+        if options:
+            run.take(options)  # type: ignore[arg-type]
+        return run
 
     def override(
         self, *, everywhere: bool = False, create: bool = False, **options: Unpack[OverrideOptions]
     ) -> OverrideBlock:
         """Fakes that beat every layer, for `with` or `async with`: in this task, or with `everywhere` in all."""
         settings, sources = split_options("override()", options, OverrideOptions)
-        return OverrideBlock(self, sources, settings.get("model_policy"), everywhere=everywhere, create=create)
+        return OverrideBlock(
+            self._app, self._bound, sources, settings.get("model_policy"), everywhere=everywhere, create=create
+        )
 
     def resolve(self, ref: str, config: RunConfig | None = None) -> ComponentDescriptor:
         """Describe `"kind:name"` as the current scope sees it, or as a run with `config` would."""
         id = ComponentId(ref)
-        scope, build = (locate if config else locate_use)(self._app, self._bound, id)
-        with traced(scope, "resolve", id):
-            if config is not None and not (scope.run and config is scope.run.config):
-                scope, build = as_seen_by(self._app, config), None
-            lookup = ask(id, scope, build)
-            if lookup.declared is None:
-                raise not_found(id, scope)
-            return describe(lookup.declared, lookup.definition)
+        position = locate(self._app, self._bound, id, needs_run=config is None)
+        run = position.untied.run
+        if config is not None and not (run and config is run.config):
+            parent = self._app if config.tenant is None else self._app.tenants.peek(config.tenant)
+            position = Position(as_seen_with(config, parent))
+        return resolve(position, id)
 
     def explain(self, ref: str) -> Explanation:
         """Which layer supplies `"kind:name"`, and who shares its instance. Lookups inside a factory may narrow that."""
-        scope, build = locate(self._app, self._bound, ref)
-        if build:
-            build.confine()
-        return explain(ComponentId(ref), scope)
+        return explain(ComponentId(ref), locate(self._app, self._bound, ref, needs_run=False).tie())
 
     def validate(self, tenants: Iterable[str] | None = None) -> list[RegistryError]:
         """Every problem in the app and its tenants. Where a function supplies those, name the ones to check."""
         problems = validate(self._app, tenants)
         if problems:
             payload = {"problems": [str(problem) for problem in problems]}
-            self._reporter.emit(self._app, "registry.validation_failed", None, payload)
+            self._app.reporter.emit(self._app, "registry.validation_failed", None, payload)
         return problems
 
     def snapshot(self) -> Snapshot:
         """What the current scope sees, sorted and without secrets."""
-        return take_snapshot(*locate(self._app, self._bound, "a snapshot"))
+        return take_snapshot(locate(self._app, self._bound, "a snapshot", needs_run=False))
 
     def lock(self) -> None:
         """Refuse further changes to the app's layer. Tenants, runs and overrides go on working."""
@@ -220,14 +199,14 @@ class Registry:
 
     def emit(self, kind: str, component: str | None = None, payload: Any = None, *, level: Level | None = None) -> None:
         """Report an event in the current span. It never waits."""
-        if level is not None or self._reporter.bus.heard[kind]:
+        if level is not None or self._app.reporter.bus.heard[kind]:
             self._emit(kind, component, payload, level, None)
 
     async def aemit(
         self, kind: str, component: str | None = None, payload: Any = None, *, level: Level | None = None
     ) -> None:
         """Like `emit`, but waits for room in queues with `overflow="block"`."""
-        if level is not None or self._reporter.bus.heard[kind]:
+        if level is not None or self._app.reporter.bus.heard[kind]:
             blocked: Blocked = []
             try:
                 self._emit(kind, component, payload, level, blocked)
@@ -241,54 +220,80 @@ class Registry:
         """
         id = ComponentId(component)
         prefix = f"{kind}_" if kind and "." in kind else f"{kind or id.kind}."
-        scope = whereabouts(self._app, self._bound)
+        scope = locate(self._app, self._bound).untied
         scope.check_open()
-        return SpanBlock(self._reporter, scope, id, payload, prefix)
+        return SpanBlock(self._app.reporter, scope, id, payload, prefix)
 
     def close(self) -> None:
         """Close every instance. If one of them is async, it takes `aclose`."""
-        lifecycle.close(self._whole("close"), self._reporter)
+        lifecycle.close(self._whole("close"))
 
     async def aclose(self) -> None:
         """Drain the listeners' queues, then close every instance."""
-        await lifecycle.aclose(self._whole("aclose"), self._reporter)
+        await lifecycle.aclose(self._whole("aclose"))
 
     def __enter__(self) -> Self:
-        lifecycle.enter(self._whole("__enter__"), self._reporter, is_async=False)
+        lifecycle.enter(self._whole("__enter__"), is_async=False)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if lifecycle.leave(self._app, is_async=False):
-            lifecycle.close(self._app, self._reporter, error)
+            lifecycle.close(self._app, error)
 
     async def __aenter__(self) -> Self:
-        lifecycle.enter(self._whole("__aenter__"), self._reporter, is_async=True)
+        lifecycle.enter(self._whole("__aenter__"), is_async=True)
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if lifecycle.leave(self._app, is_async=True):
-            await lifecycle.aclose(self._app, self._reporter, error)
+            await lifecycle.aclose(self._app, error)
         elif not self._app.entered_async:
-            await lifecycle.leave_loop(self._app, self._reporter, error)
+            await lifecycle.leave_loop(self._app, error)
 
     def _emit(
         self, kind: str, component: str | None, payload: Any, level: Level | None, blocked: Blocked | None
     ) -> None:
         id = None if component is None else ComponentId(component)
-        self._reporter.emit(whereabouts(self._app, self._bound), kind, id, payload, level=level, blocked=blocked)
+        self._app.reporter.emit(locate(self._app, self._bound).untied, kind, id, payload, level=level, blocked=blocked)
 
-    def _bound_to(self, scope: Scope) -> Registry:
-        bound = object.__new__(Registry)
-        bound._app, bound._reporter, bound._main, bound._bound = self._app, self._reporter, self._main, scope
-        return bound
+    @classmethod
+    def _hosted_by(cls, host: Host, options: dict[str, Any]) -> Self:
+        registry = cls.__new__(cls)
+        registry._host = host
+        cls.__init__(registry, **options)
+        return registry
 
-    def _define(self, id: ComponentId, source: Any, scope: Scope) -> Definition:
-        definition = define(id, source, scope, self._fillers)
-        if id.kind == "listener":
-            self._reporter.admit(definition)
-        return definition
-
-    def _whole(self, method: str) -> AppScope:
+    def _whole(self, method: str) -> App:
         if self._bound not in (None, self._app):
             raise ScopeError(f"{method}() is for the whole registry, not for a run's. A run ends with its block")
         return self._app
+
+
+def _view_class(kind: str) -> type[View]:
+    return ModelView if kind == "model" else View
+
+
+def _bound_view(kind: str) -> property:
+    view_class = _view_class(kind)
+
+    def view(registry: Registry) -> View:
+        made = _new(view_class)  # without the call of `__init__`, as each request makes one
+        made._app, made._bound, made.kind = registry._app, registry._bound, kind
+        return made
+
+    return property(view)
+
+
+BoundRegistry: type[Registry] = type(
+    "BoundRegistry", (Registry,), {"__slots__": (), **{name: _bound_view(kind) for name, kind in KINDS.items()}}
+)
+"""`registry.root`, or a run's registry. It makes a view when asked, since a run uses few of the eight."""
+
+
+def _bound_to(scope: Scope) -> Registry:
+    bound = _new(BoundRegistry)
+    bound._app, bound._bound = scope.owner, scope  # type: ignore[assignment]
+    return bound
+
+
+_new = object.__new__

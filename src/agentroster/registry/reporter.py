@@ -7,9 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from agentroster._names.layers import Definition
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import Table
 from agentroster.components.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ListenerFailed
-from agentroster.events.bus import Blocked, Bus, Receiver
+from agentroster.events.bus import Blocked, Receiver
 from agentroster.events.kinds import RANKS, Level, level_of
 from agentroster.events.subscriptions import Subscription
 from agentroster.forks import repair_after_fork
@@ -17,25 +20,20 @@ from agentroster.loops import Loop
 from agentroster.registry.drafts import ScopedDraft
 from agentroster.registry.listeners import Listener, drain
 from agentroster.registry.redaction import TenantSecrets
-from agentroster.scopes.app import AppScope
 from agentroster.scopes.context import CURRENT
-from agentroster.scopes.definition import NOTHING, Definition
-from agentroster.scopes.scope import Scope
+from agentroster.scopes.scope import AppScope, Scope
 from agentroster.scopes.spans import current_span
-from agentroster.scopes.table import Table
 
 
 class Reporter:
     def __init__(self, app: AppScope, drain_timeout: float) -> None:
-        self.bus = bus = Bus()
+        self.bus = app.bus
         self.drain_timeout = drain_timeout
         self.tenant_secrets = TenantSecrets(app)
         self.loop: Loop | None = None
         """Where async listeners run: the loop of `async with registry`."""
         self.busy: dict[Listener, None] = {}
         """Listeners with events in their queue."""
-        app.report = self.emit
-        bus.on_change = lambda: setattr(app, "tracing", bus.tracing)
         repair_after_fork(self, Reporter._forget_loop)
 
     def emit(
@@ -58,7 +56,9 @@ class Reporter:
             raise InvalidDefinition(f"level is one of {', '.join(RANKS)}, not {level!r}")
         table = scope.last_table()
         span = current_span(scope.keeper, component) if span is NOTHING else span
-        draft = ScopedDraft(bus, scope, table, kind, level or level_of(kind), component, payload, span, opens)
+        draft = ScopedDraft(
+            self.tenant_secrets, bus, scope, table, kind, level or level_of(kind), component, payload, span, opens
+        )
         receivers = self._listeners(table) + bus.attached_to(partial(audiences, scope))
         token = CURRENT.set(scope)  # what a receiver looks up is no part of a build that is emitting
         try:
@@ -82,12 +82,11 @@ class Reporter:
             with suppress(ListenerFailed):
                 self.emit(scope, "listener.failed", component, payload)
 
-    def admit(self, definition: Definition) -> None:
+    def admit(self, definition: Definition, scope: Scope) -> None:
         """Prepare for a new listener."""
         # It is built once, for the scope that declares it.
-        role = definition.scope.role
-        definition.lifetime = "app" if role == "override" else role
-        self._make_listener(definition, definition)
+        definition.lifetime = "app" if scope.role == "override" else scope.role
+        self._make_listener(definition, definition, scope)
 
     def start(self) -> None:
         self.loop = Loop()
@@ -110,8 +109,8 @@ class Reporter:
                 subscription.close()
         self.bus.log.flush()
 
-    def _make_listener(self, definition: Definition, declared: Definition) -> None:
-        definition.memo["listener"] = listener = Listener(definition, declared.options, self)
+    def _make_listener(self, definition: Definition, declared: Definition, scope: Scope) -> None:
+        definition.memo["listener"] = listener = Listener(definition, scope, declared.options, self)
         self.bus.note_interest(listener)
 
     def _listeners(self, table: Table) -> list[Receiver]:
@@ -121,7 +120,7 @@ class Reporter:
             known = []
             for definition, declared in table.stack("listener"):
                 if declared.options and not definition.options:  # a fake hears what the real one would
-                    self._make_listener(definition, declared)
+                    self._make_listener(definition, declared, definition.memo["listener"].scope)
                     definition.options = declared.options
                 known.append(weakref.ref(definition.memo["listener"]))
             table.memo["listeners"] = known = list(dict.fromkeys(known))

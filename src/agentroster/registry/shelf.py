@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from datetime import date
 from typing import Any
 
+from agentroster._names.layers import Definition
+from agentroster._names.model_rules import tags_of
+from agentroster._names.tables import LIST, MODEL_RULES, Lookup, listed
 from agentroster.components.frozen import freeze_strings
 from agentroster.components.ids import ComponentId
 from agentroster.components.policies import AgentModelPolicy, ModelResolverPolicy
@@ -15,12 +18,9 @@ from agentroster.events.payloads import failure
 from agentroster.models.entries import ModelInfo, Prices, Record
 from agentroster.models.resolver import Candidate, Preference, ResolvedModel, choose, gate, preferences, scope_default
 from agentroster.registry.catalog import Catalog
-from agentroster.scopes.build import Build, needed_by
-from agentroster.scopes.definition import Definition
-from agentroster.scopes.lookup import ask, not_found
-from agentroster.scopes.model_rules import tags_of
-from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import LIST, MODEL_RULES, Lookup, listed
+from agentroster.scopes.build import needed_by
+from agentroster.scopes.lookup import not_found
+from agentroster.scopes.position import Position
 
 _BY_POLICY = {"denied": "the {}'s policy denies it", "not_allowed": "the {}'s policy does not allow it"}
 
@@ -46,18 +46,18 @@ class ModelOption(Record):
 class Shelf:
     """The models and policies of one scope. Each thing that it reads is a lookup, under the sharing rule."""
 
-    def __init__(self, catalog: Catalog, scope: Scope, build: Build | None, failed: Collection[str]) -> None:
+    def __init__(self, catalog: Catalog, position: Position, failed: Collection[str]) -> None:
         self._failed = {ComponentId(name, "model").ref for name in freeze_strings("failed", failed)}
-        self._catalog, self.scope, self.build = catalog, scope, build
-        ask(MODEL_RULES, scope, build)
-        self._policies: list[ModelResolverPolicy] = scope.current_table().policies()
+        self._catalog, self.position, self.scope = catalog, position, position.untied
+        position.ask(MODEL_RULES)
+        self._policies: list[ModelResolverPolicy] = self.scope.current_table().policies()
         self._labels = {label: refs for policy in self._policies for label, refs in policy.labels.items()}
         self._passed: dict[str, Definition] = {}
 
     def policy_of(self, policy: AgentModelPolicy | str | None) -> AgentModelPolicy:
         if isinstance(policy, str):
             id = ComponentId(policy, "agent")
-            if (agent := ask(id, self.scope, self.build).declared) is None:
+            if (agent := self.position.ask(id).declared) is None:
                 raise not_found(id, self.scope)
             policy = agent.options.get("model_policy")
         if not isinstance(policy, AgentModelPolicy | None):
@@ -123,7 +123,7 @@ class Shelf:
         default = scope_default(self._policies)
         defaults = self._candidates(Preference("scope_default", default)) if default else ()
         default_name = next((model.name for model in defaults if not model.refusal), None)
-        for lookup in listed(ask(LIST + "model", self.scope, self.build)):
+        for lookup in listed(self.position.ask(LIST + "model")):
             assert lookup.declared is not None
             id, declared, model = lookup.declared.id, lookup.declared.options, self._candidate(lookup.question, lookup)
             if declared.get("hidden") or gate(model, policy.required_capabilities, context_tokens):
@@ -148,20 +148,20 @@ class Shelf:
             )
 
     def _means(self, question: str, lookup: Lookup) -> bool:
-        return ask(question, self.scope, self.build).declared is lookup.declared
+        return self.position.ask(question).declared is lookup.declared
 
     def _candidates(self, preference: Preference) -> Iterator[Candidate]:
         """A word is a model's name or alias, else a label, else a tag. A stored record holds a name."""
         if (id := _id_of(preference.requested)) is None:
             yield Candidate(preference.requested[:128], ("not_registered", "that is not a valid name"))
             return
-        lookup = ask(id, self.scope, self.build)
+        lookup = self.position.ask(id)
         found = [(id.ref, lookup)]
         if not (lookup.declared or lookup.refused or preference.record):
             if id.ref in self._labels:
-                found = [(ref, ask(f"model:{ref}", self.scope, self.build)) for ref in self._labels[id.ref]] or found
+                found = [(ref, self.position.ask(f"model:{ref}")) for ref in self._labels[id.ref]] or found
             else:
-                models = {x.declared or x.refused: x for x in ask(LIST + "model", self.scope, self.build).parts}
+                models = {x.declared or x.refused: x for x in self.position.ask(LIST + "model").parts}
                 found = [(d.id.ref, x) for d, x in models.items() if d and id.ref in tags_of(d)] or found
         for ref, lookup in found:
             yield self._candidate(ref, lookup)
@@ -187,7 +187,7 @@ class Shelf:
     def _info(self, provider: str | None, model_id: str | None, *, quietly: bool = True) -> ModelInfo | None:
         if not (provider and model_id):
             return None
-        found = self._catalog.find(provider, model_id, self.scope, self.build, quietly=quietly)
+        found = self._catalog.find(provider, model_id, self.position, quietly=quietly)
         return found.info if found else None
 
     def _report(self, kind: str, component: ComponentId | None, payload: Any) -> None:

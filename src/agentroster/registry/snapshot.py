@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from agentroster._names.tables import LIST, listed
 from agentroster.components.descriptors import Lifetime
 from agentroster.components.diffs import Diff
 from agentroster.components.ids import KINDS, ComponentId
@@ -15,10 +16,7 @@ from agentroster.components.policies import AgentModelPolicy
 from agentroster.events.secrets import REDACTED, Scrubber, looks_secret
 from agentroster.registry.describe import describe
 from agentroster.registry.redaction import redaction_for
-from agentroster.scopes.build import Build
-from agentroster.scopes.lookup import ask
-from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import LIST, listed
+from agentroster.scopes.position import Position
 
 
 class _Record(BaseModel):
@@ -70,15 +68,14 @@ class Snapshot(_Record):
         return "\n    ".join(["flowchart LR", *lines]) + "\n"
 
 
-def take_snapshot(scope: Scope, build: Build | None) -> Snapshot:
-    if build and build.scope is scope:
-        build.confine()  # the snapshot names the tenant
+def take_snapshot(position: Position) -> Snapshot:
+    scope = position.scope
     table = scope.current_table()
     scrub, records = redaction_for(scope, table).scrub, []
     for kind in sorted(KINDS.values()):
-        for lookup in listed(ask(LIST + kind, scope, build)):
+        for lookup in listed(position.ask(LIST + kind)):
             assert lookup.declared is not None
-            fields = vars(describe(lookup.declared, lookup.definition))
+            fields = vars(describe(lookup.declared, lookup.definition, lookup.lifetime))
             metadata = {
                 name: value
                 for name, value in vars(fields["metadata"]).items()
@@ -88,7 +85,7 @@ def take_snapshot(scope: Scope, build: Build | None) -> Snapshot:
     aliases = [
         AliasRecord(old=old, new=new, reason=scrub(reason))
         for old, (new, reason) in sorted(table.aliases().items())
-        if ask(old, scope, build).definition
+        if position.ask(old).definition
     ]
     return Snapshot(tenant=scope.tenant.id if scope.tenant else None, components=tuple(records), aliases=tuple(aliases))
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from agentroster._names.layers import Definition
 from agentroster.components.foreign import ForeignTool
 from agentroster.components.frozen import FrozenDict
 from agentroster.components.json_schema import SchemaCheck
 from agentroster.errors import TypeMismatch
 from agentroster.registry.describe import declared_interface, interface_of
-from agentroster.scopes.definition import Definition
 from agentroster.scopes.scope import Scope
 from agentroster.threads import in_worker
 

@@ -6,6 +6,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from agentroster._names.layers import Definition
+from agentroster._names.model_rules import names_in, provided_as, tags_of
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import Table
 from agentroster.components.frozen import thaw
 from agentroster.components.ids import KINDS, ComponentId
 from agentroster.components.json_schema import SchemaCheck, schema_faults
@@ -18,19 +22,16 @@ from agentroster.errors import (
     MissingDependency,
     RegistryError,
 )
+from agentroster.registry.app import App
 from agentroster.registry.describe import declared_interface
-from agentroster.scopes.app import AppScope
-from agentroster.scopes.definition import NOTHING, Definition
 from agentroster.scopes.lookup import not_found, unfilled
-from agentroster.scopes.model_rules import names_in, provided_as, tags_of
 from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import Table
 
 _Found = Iterator[tuple[Hashable, RegistryError]]
 """Problems, each with a key that is the same in every scope that has it."""
 
 
-def validate(app: AppScope, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
+def validate(app: App, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
     problems: list[RegistryError] = []
     for_tenants = []
     scopes: list[Scope] = [app]
@@ -43,16 +44,16 @@ def validate(app: AppScope, tenant_ids: Iterable[str] | None) -> list[RegistryEr
     # What tenants fill in is no problem of the app's, and what all of them share is reported once.
     common = {key: error for key, error in _in_scope(app) if all(key in found for found in for_tenants)}
     own = [error for found in for_tenants for key, error in found.items() if key not in common]
-    return [*common.values(), *own, *_unknown_tools(scopes), *problems]
+    return [*common.values(), *own, *_unknown_tools(app, scopes), *problems]
 
 
-def _unknown_tools(scopes: list[Scope]) -> Iterator[ComponentNotFound]:
+def _unknown_tools(app: App, scopes: list[Scope]) -> Iterator[ComponentNotFound]:
     """Names that an adapter is to offer to a model, and that no layer has. They would be left out in silence."""
     definitions = dict.fromkeys(each for scope in scopes for each in scope.current_table().definitions())
     known = {each.id.ref for each in definitions if each.id.kind == "tool"}
     for agent in definitions:
         for id in (ComponentId(name, "tool") for name in agent.options.get("offers", ()) if "*" not in name):
-            if not any_layer_has(id, scopes) and id.key not in declared_by_tenants(scopes[0].owner):
+            if not any_layer_has(id, scopes) and id.key not in declared_by_tenants(app):
                 yield ComponentNotFound(
                     f"{agent.id.label} asks for {id.label}, which no layer has.{did_you_mean(id.ref, known)} "
                     'If runs bring it, declare it as Component(Required(), lifetime="run")'
@@ -71,7 +72,7 @@ def any_layer_has(id: ComponentId, scopes: Iterable[Scope]) -> bool:
     return False
 
 
-def declared_by_tenants(app: AppScope) -> set[str]:
+def declared_by_tenants(app: App) -> set[str]:
     """The keys in the layers of the tenants that are loaded, or listed in a mapping."""
     listed = app.tenants._source()
     with app.lock:
@@ -86,7 +87,7 @@ def _in_scope(scope: Scope) -> _Found:
     for lookup in (lookup for kind in KINDS.values() for lookup in table.visible(kind)):
         definition, declared = lookup.definition, lookup.declared
         assert definition is not None and declared is not None
-        left_to_tenants = scope.tenant is None and scope.owner.tenants.declared
+        left_to_tenants = scope.tenant is None and scope.owner.has_tenants
         if definition.required and definition.lifetime != "run" and not left_to_tenants:
             yield (declared, scope), unfilled(declared.id, scope)
         yield from (((declared, str(error)), error) for error in _schema_problems(declared))
@@ -164,7 +165,7 @@ def _unknown_models(scope: Scope) -> _Found:
     table = scope.current_table()
     if any(around.own().resolver for around in scope.chain()):
         return
-    names = names_in(scope.chain())
+    names = names_in(scope.layers())
     known = names | {label for policy in table.policies() for label in policy.labels}
     for model in (definition for definition in table.definitions() if definition.id.kind == "model"):
         known |= {*tags_of(model), *provided_as(model)}

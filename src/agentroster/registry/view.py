@@ -3,35 +3,33 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, get_args, get_origin, overload
+from typing import Any, Self, TypeVar, Unpack, get_args, get_origin, overload
 
 from dependency_injector import providers
 from typing_extensions import get_protocol_members, is_protocol
 
+from agentroster._names.layers import Definition
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import LIST, listed
 from agentroster.components.descriptors import ComponentDescriptor, ComponentOptions
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.errors import InvalidName, ScopeError, TypeMismatch
 from agentroster.events.kinds import LEVELS
 from agentroster.providers.sources import Component
+from agentroster.registry.app import App
 from agentroster.registry.describe import describe
 from agentroster.registry.invoke import Invocation
 from agentroster.registry.origins import note_model
 from agentroster.registry.spans import bracket
 from agentroster.registry.streams import Stream
 from agentroster.scopes import changes
-from agentroster.scopes.build import Build
-from agentroster.scopes.definition import NOTHING, Definition
-from agentroster.scopes.lookup import aprovide, ask, find, provide
-from agentroster.scopes.plans import afetch, fetch, recall
-from agentroster.scopes.position import is_for_all, locate_use, whereabouts
+from agentroster.scopes.context import NOWHERE, get_current
+from agentroster.scopes.lookup import aprovide, find, not_found, provide, remember
+from agentroster.scopes.position import Position, locate
 from agentroster.scopes.scope import Scope
-from agentroster.scopes.table import LIST, listed
-
-if TYPE_CHECKING:
-    from agentroster.registry.registry import Registry
 
 T = TypeVar("T")
 
@@ -41,11 +39,12 @@ _CLASSES = (type, UnionType)
 class View:
     """`registry.tools`, `registry.agents` and so on. A `ref` is `name`, `namespace/name` or `name@version`."""
 
-    __slots__ = ("_registry", "kind")
+    __slots__ = ("_app", "_bound", "kind")
     __iter__ = None  # or Python would iterate by calling `view[0]`
 
-    def __init__(self, registry: Registry, kind: str) -> None:
-        self._registry = registry
+    def __init__(self, app: App, bound: Scope | None, kind: str) -> None:
+        self._app = app
+        self._bound = bound
         self.kind = kind
 
     def __repr__(self) -> str:
@@ -60,14 +59,28 @@ class View:
     def get(self, ref: str, expected: Callable[..., T], /) -> T: ...
     def get(self, ref: str, expected: Any = None) -> Any:
         """The instance for the current scope. With a class, it is checked to be one, unless it is a fake."""
-        registry = self._registry
-        instance = recall(registry._app, registry._bound, self.kind, ref, False)
-        if instance is NOTHING:
-            question, scope, build = self._use(ref)
-            with traced(scope, "lookup", question):
-                instance = fetch(question, scope, build)
-        if self.kind == "model":
-            self._note_model(ref, instance)
+        # The table remembers the node of each reference that needs nothing noted or checked. See `lookup.remember`.
+        app = self._app
+        scope: Any = get_current(app)
+        try:
+            node = scope.nodes[self.kind][ref]
+            for provider, overriding in node.watched:
+                if provider.last_overriding is not overriding:
+                    raise LookupError
+            instance = scope.caches[node.level].get(node, node.constant)
+        except (LookupError, TypeError):
+            scope = NOWHERE
+        if (
+            scope.owner is app
+            and (self._bound is None or self._bound is scope)
+            and not node.is_async
+            and not app.bus.tracing
+        ):
+            if instance is NOTHING:
+                instance = node.enter(scope, None, scope)
+        else:
+            with self._looking_up(ref) as (position, definition):
+                instance = self._noted(definition, provide(position, definition))
         return instance if expected is None else self._checked(instance, expected, ref)
 
     @overload
@@ -76,14 +89,22 @@ class View:
     async def aget(self, ref: str, expected: Callable[..., T], /) -> T: ...
     async def aget(self, ref: str, expected: Any = None) -> Any:
         """Like `get`, for a component that is async or depends on one that is."""
-        registry = self._registry
-        instance = recall(registry._app, registry._bound, self.kind, ref, True)
-        if instance is NOTHING:
-            question, scope, build = self._use(ref)
-            with traced(scope, "lookup", question):
-                instance = await afetch(question, scope, build)
-        if self.kind == "model":
-            self._note_model(ref, instance)
+        app = self._app
+        scope: Any = get_current(app)
+        try:
+            node = scope.nodes[self.kind][ref]
+            for provider, overriding in node.watched:
+                if provider.last_overriding is not overriding:
+                    raise LookupError
+            instance = scope.caches[node.level].get(node, node.constant)
+        except (LookupError, TypeError):
+            scope = NOWHERE
+        if scope.owner is app and (self._bound is None or self._bound is scope) and not app.bus.tracing:
+            if instance is NOTHING:
+                instance = await node.enter_async(scope, None, scope)
+        else:
+            with self._looking_up(ref) as (position, definition):
+                instance = self._noted(definition, await aprovide(position, definition))
         return instance if expected is None else self._checked(instance, expected, ref)
 
     def __getitem__(self, ref: str) -> Any:
@@ -91,26 +112,26 @@ class View:
 
     def create(self, ref: str, /, **kwargs: Any) -> Any:
         """A new instance, with `kwargs` added to its factory's arguments. It is never cached."""
-        question, scope, build = self._use(ref)
-        return provide(_buildable(find(question, scope, build)), scope, build, ((), kwargs))
+        position = self._position(question := self._question(ref))
+        return provide(position, _buildable(find(position, question)), ((), kwargs))
 
     async def acreate(self, ref: str, /, **kwargs: Any) -> Any:
-        question, scope, build = self._use(ref)
-        return await aprovide(_buildable(find(question, scope, build)), scope, build, ((), kwargs))
+        position = self._position(question := self._question(ref))
+        return await aprovide(position, _buildable(find(position, question)), ((), kwargs))
 
     async def invoke(self, ref: str, input: Any = None) -> Any:
         """Call the component inside a span, through the middleware."""
-        return await Invocation(self._question(ref), input).run(self._registry)
+        return await Invocation(self._question(ref), input).run(self._app, self._bound)
 
     def stream(self, ref: str, input: Any = None, **options: Any) -> Stream:
         """Like `invoke`, but `async with` gives the output as it arrives. Leaving the block early cancels the call.
 
         `options` go to the adapter, as LangGraph's `stream_mode` does. What cannot stream gives its result as one item.
         """
-        question, registry = self._question(ref), self._registry
+        question, app, bound = self._question(ref), self._app, self._bound
         return Stream(
-            lambda send: Invocation(question, input, send=send, options=options).run(registry),
-            lambda: whereabouts(registry._app, registry._bound),
+            lambda send: Invocation(question, input, send=send, options=options).run(app, bound),
+            lambda: locate(app, bound).untied,
         )
 
     def __contains__(self, ref: str) -> bool:
@@ -118,15 +139,17 @@ class View:
             id = ComponentId(ref, self.kind)
         except InvalidName:
             return False
-        return ask(id, *locate_use(self._registry._app, self._registry._bound, id)).definition is not None
+        return self._position(id).ask(id).definition is not None
 
     def describe(self, ref: str) -> ComponentDescriptor:
-        return self._registry.resolve(ComponentId(ref, self.kind))
+        id = ComponentId(ref, self.kind)
+        return resolve(self._position(id), id)
 
     def list(self, *, include_hidden: bool = False) -> builtins.list[ComponentDescriptor]:
         """The visible components, sorted by id. Builds nothing."""
-        position = locate_use(self._registry._app, self._registry._bound, f"the list of {VIEWS[self.kind]}")
-        found = [describe(x.declared, x.definition) for x in listed(ask(LIST + self.kind, *position)) if x.declared]
+        position = self._position(f"the list of {VIEWS[self.kind]}")
+        lookups = listed(position.ask(LIST + self.kind))
+        found = [describe(each.declared, each.definition, each.lifetime) for each in lookups if each.declared]
         return [descriptor for descriptor in found if include_hidden or not descriptor.metadata.hidden]
 
     @overload
@@ -151,7 +174,7 @@ class View:
             self._own("register"),
         )
         definition = scope.owner.define(id, Component(source, **options) if options else source, scope)
-        replaced = changes.add(definition, replace=replace)
+        replaced = changes.add(scope, definition, replace=replace)
         self._announce(scope, id, "replaced" if replaced else "registered")
         return source
 
@@ -178,31 +201,40 @@ class View:
     def _question(self, ref: str) -> str:
         return f"{self.kind}:{ref}" if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
 
-    def _use(self, ref: str) -> tuple[str, Scope, Build | None]:
-        question = self._question(ref)
-        return question, *locate_use(self._registry._app, self._registry._bound, question)
+    def _position(self, asked: str) -> Position:
+        return locate(self._app, self._bound, asked)
 
-    def _note_model(self, ref: str, model: Any) -> None:
-        question, scope, _ = self._use(ref)
-        if definition := scope.last_table().answer(question).definition:
-            note_model(definition, model)
+    @contextmanager
+    def _looking_up(self, ref: str) -> Iterator[tuple[Position, Definition]]:
+        position = self._position(question := self._question(ref))
+        with traced(position.untied, "lookup", question):
+            lookup = position.ask(question)
+            if lookup.definition is None:
+                raise not_found(ComponentId(question), position.untied)
+            yield position, lookup.definition
+        is_model_to_note = self.kind == "model" and lookup.definition.compile and lookup.lifetime == "call"
+        if position.build is None and not is_model_to_note:
+            remember(position, lookup, ref)
+
+    def _noted(self, definition: Definition, instance: Any) -> Any:
+        return note_model(definition, instance) if self.kind == "model" else instance
 
     def _checked(self, instance: Any, expected: Any, ref: str) -> Any:
         cls = expected if expected is None or isinstance(expected, _CLASSES) else get_origin(expected) or expected
         if cls is None or _is_a(instance, cls):
             return instance
-        question, scope, _ = self._use(ref)
-        if scope.last_table().answer(question).fakes:
+        question = self._question(ref)
+        if self._position(question).untied.last_table().answer(question).fakes:
             return instance
         name = getattr(cls, "__name__", expected)
         raise TypeMismatch(f"{ComponentId(question).label} is a {type(instance).__name__}, not a {name}")
 
     def _own(self, action: str) -> Scope:
         """The scope whose layer a change goes to."""
-        app = self._registry._app
-        if bound := self._registry._bound:
+        app = self._app
+        if bound := self._bound:
             return bound
-        if not is_for_all(app, None):
+        if locate(app, None).untied.keeper is not app:
             view = VIEWS[self.kind]
             raise ScopeError(
                 f"registry.{view}.{action}() inside a run is ambiguous. Use run.{view}.{action}() "
@@ -219,8 +251,16 @@ class View:
                 scope.owner.report(scope, kind, id, {"layer": scope.role})
 
 
+def resolve(position: Position, id: ComponentId) -> ComponentDescriptor:
+    with traced(position.untied, "resolve", id):
+        lookup = position.ask(id)
+        if lookup.declared is None:
+            raise not_found(id, position.untied)
+        return describe(lookup.declared, lookup.definition, lookup.lifetime)
+
+
 def traced(scope: Scope, step: str, ref: str) -> AbstractContextManager[None]:
-    return bracket(scope, f"registry.{step}", ComponentId(ref)) if scope.owner.tracing else nullcontext()
+    return bracket(scope, f"registry.{step}", ComponentId(ref)) if scope.owner.bus.tracing else nullcontext()
 
 
 def _is_a(instance: Any, cls: Any) -> bool:
@@ -233,7 +273,7 @@ def _is_a(instance: Any, cls: Any) -> bool:
 
 
 def _buildable(definition: Definition) -> Definition:
-    if definition.value is not NOTHING and definition.scope.role != "override":
+    if not (definition.compile or definition.required) and definition.layer.role != "override":
         raise TypeMismatch(f"{definition.id.label} is a plain object, so there is no new one to create. Use get")
     return definition
 

@@ -7,34 +7,43 @@ made beneath it, also those in another registry.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any
 
-if TYPE_CHECKING:
-    from agentroster.scopes.app import AppScope
+from agentroster.components.frozen import EMPTY
 
 
 class Frame:
     """A link in the chain. A lookup stops at the first frame of its own app and passes the others."""
 
-    __slots__ = ("outer", "owner")
+    __slots__ = ()
 
-    role: ClassVar[str] = "frame"
-    owner: AppScope | None
-    outer: Frame | None
+    owner: Any = None
+    """The app scope whose lookups stop here."""
+    outer: Frame | None = None
+    nodes: Mapping[str, Mapping[str, Any]] = EMPTY
+    """By kind and reference, the nodes that `get` may use here without recording or checking anything."""
 
     def passed(self, asked: str | None) -> None:
         """Hear that a lookup of `asked` goes by. `None` is one that does not depend on the scope."""
 
+    def next_outward(self) -> Frame | None:
+        return self.outer
 
-CURRENT: ContextVar[Frame | None] = ContextVar("agentroster.frame", default=None)
+
+NOWHERE = Frame()
+
+CURRENT: ContextVar[Frame] = ContextVar("agentroster.frame", default=NOWHERE)
+
+# Python makes a new bound method at each `CURRENT.get()` on an imported name. Code that every request runs uses these.
+get_current, set_current, reset_current = CURRENT.get, CURRENT.set, CURRENT.reset
 
 
 @contextmanager
 def within(frame: Frame | None) -> Iterator[None]:
-    token = CURRENT.set(frame)
+    token = CURRENT.set(frame or NOWHERE)
     try:
         yield
     finally:
@@ -44,4 +53,4 @@ def within(frame: Frame | None) -> Iterator[None]:
 def outward(frame: Frame | None) -> Iterator[Frame]:
     while frame is not None:
         yield frame
-        frame = frame.outer
+        frame = frame.next_outward()

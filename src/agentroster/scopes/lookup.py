@@ -1,164 +1,162 @@
-"""From a reference to an instance. The sync and async paths differ only where they await."""
+"""From a reference to an instance: the name gives a definition, that a node, and the node is cached or built."""
 
 from __future__ import annotations
 
-from functools import partial
+from threading import get_ident
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from agentroster._graph.builder import Form, functions_of
+from agentroster._graph.nodes import Node, forget_nodes, node_for, node_with
+from agentroster._names.layers import RUN, Definition
+from agentroster._names.recipes import NOTHING, Arguments
+from agentroster._names.tables import Lookup, Table
 from agentroster.components.ids import VIEWS, ComponentId
 from agentroster.components.settings import did_you_mean
-from agentroster.errors import ComponentNotFound, MissingDependency, RegistryError, ScopeError, TypeMismatch
-from agentroster.scopes.build import Build, needed_by
-from agentroster.scopes.context import CURRENT
-from agentroster.scopes.definition import NOTHING, Arguments, Definition
-from agentroster.scopes.dynamic import accept
-from agentroster.scopes.generators import AsyncCloser, Closer, SyncCloser
-from agentroster.scopes.scope import Scope
-from agentroster.scopes.sharing import claim, publish, queued_behind, refuse_cycle, withdraw
-from agentroster.scopes.table import Lookup, Table
-from agentroster.scopes.teardown import Teardown, log
-
-UNFINISHED = frozenset({GeneratorType, CoroutineType, AsyncGeneratorType})
+from agentroster.errors import ComponentNotFound, MissingDependency, ScopeError
+from agentroster.loops import block_on, wait_on
+from agentroster.scopes import reaper
+from agentroster.scopes.build import Build, cycle, ended_meanwhile, needed_by, needs_aget, path_here
+from agentroster.scopes.context import get_current, reset_current, set_current
+from agentroster.scopes.instances import Record
+from agentroster.scopes.position import Position
+from agentroster.scopes.scope import AppScope, Scope
 
 
-def ask(question: str, scope: Scope, parent: Build | None) -> Lookup:
-    """Put a question to the scope's layers. `parent` is the build that wants to know."""
-    table = scope.table
-    if table.stale:
-        table = scope.current_table()
-    lookup = table.answers.get(question) or table.answer(question)
-    if lookup.declared is None or lookup.aliased:
-        lookup = _unusual(lookup, scope, table)
-    if parent is not None:
-        parent.saw(lookup, scope)
-    return lookup
-
-
-def _unusual(lookup: Lookup, scope: Scope, table: Table) -> Lookup:
-    if lookup.refused or " " in lookup.question:
-        return lookup
-    asked = ComponentId(lookup.question)
-    id = table.follow(asked)[-1]
-    if lookup.definition is None and accept(id, table):
-        lookup = scope.current_table().answer(asked)
-    if lookup.aliased and lookup.declared:
-        scope.owner.report(scope, "registry.alias_resolved", lookup.declared.id, {"alias": asked})
-    return lookup
-
-
-def find(ref: str, scope: Scope, parent: Build | None) -> Definition:
-    if (definition := ask(ref, scope, parent).definition) is None:
-        raise not_found(ComponentId(ref), scope)
+def find(position: Position, question: str) -> Definition:
+    if (definition := position.ask(question).definition) is None:
+        raise not_found(ComponentId(question), position.untied)
     return definition
 
 
-def provide(definition: Definition, scope: Scope, parent: Build | None, call: Arguments | None = None) -> Any:
-    """The instance for `scope`. With `call`, a new one that takes those arguments and is never cached."""
-    if definition.compile is None:
-        return _plain(definition, scope)
-    if parent is not None and parent.ready and call is None and scope is parent.scope:
-        if values := parent.ready.get(definition):
-            return values.pop() if len(values) > 1 else values[0]
-    cached = call is None and definition.lifetime != "call"
-    ignored: tuple[Build, ...] = ()
-    while True:
-        build, action = claim(definition, scope, parent, cached, ignored)
-        if action == "build":
-            break
-        if action == "reuse":
-            value = _reuse(build, scope, parent)
-            if build.is_async:
-                raise needs_aget(definition)
-            return value
-        with queued_behind(build, scope, blocking=True) as latch:
-            if latch:
-                latch.block()
-            elif build.is_async:
-                raise needs_aget(definition)
-            else:  # a task of this thread's loop has it, and cannot go on while this call blocks
-                ignored += (build,)
-
-    token = CURRENT.set(build)
-    traced = scope.owner.tracing
-    try:
-        if traced:
-            scope.owner.report(scope, "registry.instantiate_started", definition.id, None)
-        if parent is not None:
-            refuse_cycle(build)
-        recipe = definition.recipe()
-        build.depends_on(recipe)
-        if recipe.is_async:
-            raise needs_aget(definition)
-        value = recipe.make(build, call)
-        if type(value) in UNFINISHED:
-            value = open_generator(build, value)
-        publish(build, value)
-    except BaseException as error:
-        log(abandon(build, error).run())
-        raise
-    finally:
-        CURRENT.reset(token)
-        if traced:
-            _trace_end(build, scope)
-    return value
+def provide(position: Position, definition: Definition, added: Arguments | None = None) -> Any:
+    """The instance for that position. With `added` arguments, a new one that is never cached."""
+    value, node = _cached(position, definition, added, blocking=True)
+    if node is None:
+        return value
+    return _enter(node, position.untied.owner, False)(*_requester(position))
 
 
-async def aprovide(definition: Definition, scope: Scope, parent: Build | None, call: Arguments | None = None) -> Any:
+async def aprovide(position: Position, definition: Definition, added: Arguments | None = None) -> Any:
     """Like `provide`, for components that are async or depend on one that is."""
+    value, node = _cached(position, definition, added, blocking=False)
+    if node is None:
+        return value
+    return await _enter(node, position.untied.owner, True)(*_requester(position))
+
+
+def look_up(build: Build, question: str, added: Arguments | None = None) -> Any:
+    """An argument of the node that `build` is making, where the graph could not settle it."""
+    position = Position(build.scope, build)
+    return provide(position, find(position, question), added)
+
+
+async def alook_up(build: Build, question: str, added: Arguments | None = None) -> Any:
+    position = Position(build.scope, build)
+    return await aprovide(position, find(position, question), added)
+
+
+async def await_early(build: Build, definition: Definition) -> None:
+    """Get a dependency now, so that the sync code that asks for it later in this node finds it ready."""
+    key = build.node, definition
+    value = await aprovide(Position(build.scope, build), definition)
+    build.ready = build.ready or {}
+    build.ready.setdefault(key, []).append(value)
+
+
+def remember(position: Position, lookup: Lookup, ref: str) -> None:
+    """Put a reference that was just got in the table's `nodes`, if there is no more to its lookup than its node."""
+    scope, definition = position.untied, lookup.definition
+    if definition is None or lookup.aliased or scope.owner.bus.tracing or (table := scope.table).stale:
+        return
+    kind, _, normalised = lookup.question.partition(":")
+    if ref not in (normalised, lookup.question, definition.id.spelling):  # of odd spellings there is no end
+        return
+    node = node_for(definition, table)
+    node.watch()
     if definition.compile is None:
-        return _plain(definition, scope)
-    cached = call is None and definition.lifetime != "call"
-    while True:
-        build, action = claim(definition, scope, parent, cached)
-        if action == "build":
-            break
-        if action == "reuse":
-            return _reuse(build, scope, parent)
-        with queued_behind(build, scope, blocking=False) as latch:
-            assert latch is not None
-            await latch.wait()
-
-    token = CURRENT.set(build)
-    traced = scope.owner.tracing
-    try:
-        if traced:
-            scope.owner.report(scope, "registry.instantiate_started", definition.id, None)
-        if parent is not None:
-            refuse_cycle(build)
-        recipe = definition.recipe()
-        build.depends_on(recipe)
-        build.is_async = recipe.is_async
-        for id in definition.options.get("dependencies", ()):
-            if _is_async(id, scope.current_table(), set()):
-                await await_early(find(id, scope, build), build)
-        value = await recipe.amake(build, call)
-        if type(value) is CoroutineType:
-            build.awaited()
-            value = await value
-        elif type(value) is AsyncGeneratorType:
-            build.awaited()
-            value = await _aopen(build, value)
-        elif type(value) is GeneratorType:
-            value = open_generator(build, value)
-        publish(build, value)
-    except BaseException as error:
-        log(await abandon(build, error).arun())
-        raise
-    finally:
-        if CURRENT.get() is build:  # it is not when the garbage collector closes this coroutine
-            CURRENT.reset(token)
-        if traced:
-            _trace_end(build, scope)
-    return value
+        node.enter, node.enter_async = _plain_getters(definition)
+    else:
+        node.enter, node.enter_async = (_enter(node, scope.owner, is_async) for is_async in (False, True))
+    with scope.owner.lock:
+        if not table.stale and table.answers.get(lookup.question) is lookup:
+            table.nodes.setdefault(kind, {})[ref] = node
 
 
-async def await_early(definition: Definition, build: Build) -> None:
-    """Get a dependency now, so that the sync code that asks for it later in `build` finds it ready."""
-    value = await aprovide(definition, build.scope, build)
-    if build.ready is None:
-        build.ready = {}
-    build.ready.setdefault(definition, []).append(value)
+def _plain_getters(definition: Definition) -> tuple[Any, Any]:
+    def get(scope: Scope, parent: None, config_scope: Scope) -> Any:
+        return scope.value_of(definition)
+
+    async def aget(scope: Scope, parent: None, config_scope: Scope) -> Any:
+        return scope.value_of(definition)
+
+    return get, aget
+
+
+def _cached(
+    position: Position, definition: Definition, added: Arguments | None, *, blocking: bool
+) -> tuple[Any, Node | None]:
+    """The instance if it needs no build, or else the node to build."""
+    scope, build = position.untied, position.build
+    if definition.compile is None:
+        if definition.required:
+            raise unfilled(definition.id, scope)
+        return scope.value_of(definition), None
+    if build is not None and build.ready and added is None and scope is build.scope:
+        if values := build.ready.get((build.node, definition)):
+            return values.pop() if len(values) > 1 else values[0], None
+
+    table = scope.current_table()
+    node = _current_node(definition, table, scope.owner) if added is None else node_with(added, definition, table)
+    if (node.lifetime == "tenant" and not scope.tenant) or (node.level >= RUN and not scope.run):
+        raise _no_scope(node, position)
+    if build is not None:
+        _refuse_cycle(node, build)
+        build.used(Record.of_using(node), scope)
+    if node.is_async and blocking:
+        raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition)
+    _forget_closed(scope)
+    value = scope.caches[node.level].get(node, NOTHING)
+    return value, node if value is NOTHING else None
+
+
+def _requester(position: Position) -> tuple[Scope, Build | None, Scope]:
+    """The arguments of a node's `enter`."""
+    scope, build = position.untied, position.build
+    return scope, build, build.config_scope if build and build.scope is scope else scope.keeper
+
+
+def _current_node(definition: Definition, table: Table, app: AppScope) -> Node:
+    """DI tells nobody when a provider is overridden, so each lookup checks those that its node was made from."""
+    node = node_for(definition, table)
+    if all(provider.last_overriding is overriding for provider, overriding in node.watch()):
+        return node
+    forget_nodes(table)
+    reaper.sweep(app, [recipe for recipe in node.reach.recipes if recipe.lapsed()])
+    return node_for(definition, table)
+
+
+def _forget_closed(scope: Scope) -> None:
+    """A teardown may get what an earlier one has closed. It must be given a new instance."""
+    if (run := scope.run) and run.being_closed:
+        with scope.owner.lock:
+            closed = {closer.node for closer in run.being_closed if closer.over}
+            run.being_closed = [closer for closer in run.being_closed if not closer.over]
+            run.forget(closed)
+
+
+def _refuse_cycle(node: Node, build: Build | None) -> None:
+    while build is not None and not build.is_over:
+        if node.definition in (build.top.definition, build.node and build.node.definition):
+            raise cycle([*path_here(), node])
+        build = build.parent
+
+
+async def _await_declared(build: Build) -> None:
+    assert build.node is not None
+    for id in build.node.definition.options["dependencies"]:
+        if _is_async(id, build.scope.current_table(), set()):
+            await await_early(build, find(Position(build.scope, build), id))
 
 
 def _is_async(id: ComponentId, table: Table, seen: set[Definition]) -> bool:
@@ -169,87 +167,26 @@ def _is_async(id: ComponentId, table: Table, seen: set[Definition]) -> bool:
     return definition.recipe().is_async or any(_is_async(d, table, seen) for d in definition.dependencies())
 
 
-def _trace_end(build: Build, scope: Scope) -> None:
-    built = build.value is not NOTHING
-    shared_by = build.home.role if built and build.cached else None
-    payload = {"built": built, "shared_by": shared_by}
-    scope.owner.report(scope, "registry.instantiate_completed", build.definition.id, payload)
+def _enter(node: Node, app: AppScope, is_async: bool) -> Any:
+    return functions_of(node, Form(is_async, app.bus.tracing), _HELPERS)["enter"]
 
 
-def _reuse(build: Build, scope: Scope, parent: Build | None) -> Any:
-    if parent is not None:
-        parent.used(build, scope)
-    return build.value
-
-
-def _plain(definition: Definition, scope: Scope) -> Any:
-    if definition.value is NOTHING:
-        raise unfilled(definition.id, scope)
-    return definition.value
-
-
-def open_generator(build: Build, generator: Any) -> Any:
-    if type(generator) is not GeneratorType:
-        getattr(generator, "close", bool)()  # or Python warns that it was never awaited
-        raise needs_aget(build.definition)
-    if (root := _keeper(build).root) and root.earlier:  # they may hold a lock that the new one will wait for
-        log(root.take_earlier().run())
-    closer = SyncCloser(build.definition.id, build)
-    return _opened(build, closer, closer.open(generator))
-
-
-async def _aopen(build: Build, generator: Any) -> Any:
-    app, keeper, label = build.scope.owner, _keeper(build), build.definition.id.label
-    if keeper.run and not keeper.run.is_async:
-        raise ScopeError(
-            f"{label} is an async generator, which a plain `with` cannot close. "
-            f"Open the run with `async with registry.run(...)`{needed_by()}"
-        )
-    if not keeper.run and not app.entered_async:
-        raise ScopeError(
-            f"{label} is an async generator that outlives the run, so something must close it. "
-            f"Run the app inside `async with registry`{needed_by()}"
-        )
-    if keeper.root and keeper.root.earlier:
-        log(await keeper.root.take_earlier().arun())
-    closer = AsyncCloser(build.definition.id, build)
-    crashed = partial(_evict, closer, keeper)
-    return _opened(build, closer, await closer.open(generator, shared=not keeper.run, crashed=crashed))
-
-
-def _keeper(build: Build) -> Scope:
-    if (keeper := build.keeper()) is None:
-        if build.parent:
-            build.parent.confine()
-        raise ScopeError(
-            f"{build.definition.id.label} has a teardown, but outside a run nothing would close it. Look it "
-            f'up inside `with registry.run()`, or give it the lifetime "app"{needed_by()}'
-        )
-    return keeper
-
-
-def _opened(build: Build, closer: Closer, value: Any) -> Any:
-    build.closers += (closer,)
-    build.depends_on(closer)
-    return value
-
-
-def _evict(closer: Closer, keeper: Scope) -> None:
-    if not keeper.run:  # a run reports the failure itself, when it ends
-        log([closer])
-        keeper.owner.reaper.sweep()
-
-
-def abandon(build: Build, error: BaseException | None) -> Teardown:
-    """Give up a build. Returns the teardown of what it had opened so far."""
-    noted = any(note.startswith("while building ") for note in getattr(error, "__notes__", ()))
-    if isinstance(error, Exception) and not isinstance(error, RegistryError) and not noted:
-        note = f"while building {build.definition.id.label} {build.scope.label}"
-        error.add_note(note + needed_by().rpartition(" -> ")[0])
-    batch = Teardown(build.scope.owner)
-    batch.add(build, error)
-    withdraw(build)
-    return batch
+_HELPERS = {
+    "Build": Build,
+    "NOTHING": NOTHING,
+    "UNFINISHED": frozenset({GeneratorType, CoroutineType, AsyncGeneratorType}),
+    "alook_up": alook_up,
+    "await_declared": _await_declared,
+    "block_on": block_on,
+    "ended_meanwhile": ended_meanwhile,
+    "get_ident": get_ident,
+    "get_current": get_current,
+    "look_up": look_up,
+    "reset_current": reset_current,
+    "set_current": set_current,
+    "wait_on": wait_on,
+}
+"""What the generated functions call."""
 
 
 def not_found(id: ComponentId, scope: Scope) -> ComponentNotFound:
@@ -271,8 +208,13 @@ def unfilled(id: ComponentId, scope: Scope) -> MissingDependency:
     )
 
 
-def needs_aget(definition: Definition) -> TypeMismatch:
-    return TypeMismatch(
-        f"{definition.id.label} is async, so it and what depends on it come from `await ....aget(...)`, "
-        f"not from get{needed_by()}"
+def _no_scope(node: Node, position: Position) -> ScopeError:
+    if position.build:  # its factory may catch this and fall back, which others must not inherit
+        position.build.confine()
+    lifetime = "tenant" if node.lifetime == "tenant" and not position.untied.tenant else "run"
+    lacking = next(each for each in node.walk() if each.lifetime == lifetime)
+    fix = "registry.run()" if lifetime == "run" else "registry.run(tenant=...)"
+    return ScopeError(
+        f'{lacking.definition.id.label} has the lifetime "{lifetime}", but there is no {lifetime} here. '
+        f"Look it up inside `with {fix}`{needed_by(node.path_to(lacking)[:-1])}"
     )

@@ -2,62 +2,46 @@
 
 from __future__ import annotations
 
-import itertools
-from typing import TYPE_CHECKING
-from weakref import WeakSet
-
+from agentroster._names.layers import APP, Layer
+from agentroster._names.model_rules import refuse_label_clash
 from agentroster.components.policies import ModelResolverPolicy
 from agentroster.components.settings import Sources
-from agentroster.scopes.layer import Layer
-from agentroster.scopes.model_rules import refuse_label_clash
-from agentroster.scopes.scope import Scope
+from agentroster.scopes.scope import OverrideScope, Scope
 from agentroster.scopes.teardown import Teardown, unfinished
 
-if TYPE_CHECKING:
-    from agentroster.scopes.build import Build
 
-_opened = itertools.count()
+def open_override(
+    parent: Scope, sources: Sources, policy: ModelResolverPolicy | None, *, everywhere: bool
+) -> OverrideScope:
+    app, scope = parent.owner, OverrideScope(parent)
+    scope.layer = layer = Layer("override", APP, app.lock, policies=[policy])  # it narrows no instance's scope
+    for id, source in sources.items():
+        layer.put(app.define(id, source, scope))
+    with app.lock:
+        refuse_label_clash([*parent.layers(), layer])
+        if everywhere:
+            app.everywhere.append(scope)
+            app.outdate()
+    if not everywhere:
+        scope.enter()
+    return scope
 
 
-class OverrideScope(Scope):
-    """Instances built on its fakes live in their usual homes. It only sees to it that they end with it."""
-
-    __slots__ = ("order", "tied")
-
-    def __init__(self, parent: Scope, sources: Sources, policy: ModelResolverPolicy | None) -> None:
-        app = parent.owner
-        super().__init__(app)
-        self.place_under(parent)
-        self.overrides = (*(scope for scope in parent.overrides if not scope.closed), self)
-        self.order = next(_opened)
-        self.tied: WeakSet[Build] = WeakSet()
-        self.layer = Layer([app.define(id, source, self) for id, source in sources.items()], policies=[policy])
-        with app.lock:
-            refuse_label_clash([*parent.chain(), self])
-
-    def open(self, *, everywhere: bool) -> None:
-        app = self.owner
-        with app.lock:
-            app.open_overrides += 1
-            if everywhere:
-                app.everywhere.append(self)
-                app.outdate()
-        if not everywhere:
-            self.enter()
-
-    def end(self, error: BaseException | None) -> Teardown:
-        app = self.owner
-        batch = Teardown(app)
-        with app.lock:
-            if not self.closed:
-                app.open_overrides -= 1
-                if self in app.everywhere:
-                    app.everywhere.remove(self)
-                self.seal()
-                if any(build.closers and not build.home.run for build in self.tied):
-                    batch.after = unfinished(app.reaper.closing)
-                for build in list(self.tied):
-                    build.uncache()
-                    batch.add(build, error if build.home.run else None)
-        self.leave()
-        return batch
+def end_override(scope: OverrideScope, error: BaseException | None) -> Teardown:
+    """Returns the teardown of all that was built on its fakes."""
+    app = scope.owner
+    batch = Teardown(app)
+    with app.lock:
+        if not scope.closed:
+            if scope in app.everywhere:
+                app.everywhere.remove(scope)
+            scope.seal()
+            tied = dict(scope.tied)
+            for instance, home in tied.items():
+                home.drop(instance)
+            for home in set(tied.values()):
+                batch.take(home, error if home.run else None, lambda closer: closer.instance in tied)
+            if any(not home.run for home, _ in batch.parts):
+                batch.after = unfinished(app.in_background)
+    scope.leave()
+    return batch

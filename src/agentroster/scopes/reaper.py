@@ -1,140 +1,165 @@
-"""Retiring shared instances: nobody new gets them, and they close when the runs that may use them end."""
+"""Retiring shared instances and tenants: nobody new gets them, and they close when the runs that may use them end.
+
+Runs come and go without the lock. So whoever retires something first makes it unreachable, then marks the runs that
+are open, and then looks again which of those still are. A run leaves `open_runs` before it reads its mark.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from threading import get_ident
-from typing import TYPE_CHECKING
+from typing import Any
 
+from agentroster._graph.nodes import Node
+from agentroster._names.tables import Table
 from agentroster.errors import ScopeClosed
-from agentroster.scopes.generators import Closer
-from agentroster.scopes.position import ambient
-from agentroster.scopes.table import Table
-from agentroster.scopes.teardown import Closing, Teardown, unfinished
+from agentroster.scopes.closers import Closer
+from agentroster.scopes.instances import Instance
+from agentroster.scopes.scope import AppScope, RunScope, Scope, TenantScope
+from agentroster.scopes.teardown import Teardown, log, unfinished
 
-if TYPE_CHECKING:
-    from agentroster.scopes.app import AppScope
-    from agentroster.scopes.build import Build
-    from agentroster.scopes.runs import RunScope
-    from agentroster.scopes.tenants import TenantScope
+_of_the_parent: list[object] = []  # after a fork; collecting a generator would run its `finally`
 
 
-def outdated(build: Build) -> bool:
+def is_outdated(instance: Instance, home: Scope) -> bool:
     """Whether nobody, in any scope, could get this instance again."""
-    if build.definition.retired or any(fake.closed for fake in build.fakes):
+    node, fakes = instance.node, instance.fakes
+    if node.definition.retired or any(fake.closed for fake in fakes):
         return True
-    if any(condition.lapsed() for condition in build.conditions):
+    if any(recipe.lapsed() for recipe in instance.recipes):
         return True
-    return not Table(build.home.owner, build.home.chain(), build.fakes).agrees(build.lookups)
+    table = home.table
+    if table.stale or fakes or table.overrides:
+        table = Table(home.owner.names, home.layers(), fakes)
+    return not table.agrees(instance.lookups) or table.lifetime_of(node.definition) != node.lifetime
 
 
-class Reaper:
-    def __init__(self, app: AppScope) -> None:
-        self._app = app
-        self.open_runs: set[RunScope] = set()  # roots only
-        self.retired: list[tuple[set[RunScope], list[Build]]] = []  # with the runs still to wait for
-        self.evicted: list[TenantScope] = []  # whose last run has ended
-        self.closing: tuple[Closing, ...] = ()
-        self._of_the_parent: list[object] = []  # kept, since collecting a generator would run its `finally`
+def sweep(app: AppScope, changed: Iterable[Any] | None = None) -> None:
+    """Retire the shared instances that a change has outdated. `changed` has the keys that it concerns, if known."""
+    with app.lock:
+        if changed is None:
+            suspects = _shared(app)
+        else:
+            suspects = {each: home for key in changed for each, home in app.dependents.get(key, {}).items()}
+        _retire(app, {instance: home for instance, home in suspects.items() if is_outdated(instance, home)})
 
-    def sweep(self, doomed: Callable[[Build], bool] = outdated) -> None:
-        """Retire the app's and the tenants' instances that are `doomed`. A run's own end with the run."""
-        with self._app.lock:
-            builds = [build for build in self._shared() if doomed(build)]
-            for build in builds:
-                build.uncache()
-            if builds := [build for build in builds if build.closers]:
-                self.retired.append((set(self.open_runs), builds))
-        self.reap()
 
-    def run_ended(self, run: RunScope) -> None:
-        """Call under the lock, and then reap."""
-        self.open_runs.discard(run)
-        for runs, _ in self.retired:
-            runs.discard(run)
-        if run.tenant is not None:
-            self.release(run.tenant)
+def retire_all(app: AppScope) -> None:
+    with app.lock:
+        _retire(app, _shared(app))
 
-    def release(self, tenant: TenantScope) -> None:
-        """Count one run out of the tenant. Call under the lock, and then reap."""
-        tenant.runs -= 1
-        if tenant.evicted and not tenant.runs:
-            self.evicted.append(tenant)
 
-    def reap(self) -> None:
-        """Start closing what is due. Each tenant has its own batch, so that one's trouble delays no other's."""
-        with self._app.lock:  # or closing the registry could overtake a batch that is taken but not yet started
-            while batch := self._next_due():
+def retire_crashed(closer: Closer, keeper: Scope) -> None:
+    """An async generator has ended by itself. Its instance and its dependents are built again at the next lookup."""
+    app, nodes = keeper.owner, {closer.node}
+    with app.lock:
+        scopes = [scope for scope in _all_scopes(app) if keeper in scope.chain()]
+        dropped = {instance: scope for scope in scopes for instance in scope.forget(nodes)}
+        _retire(app, {instance: scope for instance, scope in dropped.items() if not scope.run})
+    if not keeper.run:  # a run reports the failure itself, when it ends
+        log(app, [closer])
+
+
+def retire_tenant(tenant: TenantScope) -> None:
+    """Call under the lock, once no further run can join it, and then `reap`."""
+    app = tenant.owner
+    app.retired.append((_marked([run for run in app.open_runs.copy() if run.tenant is tenant]), tenant))
+
+
+def reap(app: AppScope) -> None:
+    """Start closing what is due. Each tenant has its own batch, so that one's trouble delays no other's."""
+    if not app.retired:
+        return
+    with app.lock:  # or closing the registry could overtake a batch that is taken but not yet started
+        due: dict[Instance, Scope] = {}
+        entries, app.retired = app.retired, []
+        for runs, retired in entries:
+            if not runs.isdisjoint(app.open_runs):
+                app.retired.append(({run for run in runs if run in app.open_runs}, retired))
+            elif isinstance(retired, TenantScope):
+                batch = Teardown(app)
+                batch.take_scope(retired)
                 batch.start_in_background()
+            else:
+                due |= retired
+        if due:  # last, since the tenants' instances may depend on these
+            batch = Teardown(app)
+            for home in set(due.values()):
+                batch.take(home, None, lambda closer: closer.instance in due)
+            batch.after = unfinished(app.in_background) if batch.parts else ()
+            batch.start_in_background()
 
-    def holds_instances(self) -> bool:
-        with self._app.lock:
-            if self._shared() or unfinished(self.closing):
-                return True
-            return any(scope.to_close for scope in (self._app, *self._app.tenant_scopes))
 
-    def needs_loop(self) -> bool:
-        with self._app.lock:
-            runs = (run for root in self.open_runs for run in root.family())
-            builds = (b for scope in (self._app, *self._app.tenant_scopes, *runs) for b in scope.to_close)
-            in_background = any(batch.needs_loop for batch in unfinished(self.closing))
-            return in_background or any(closer.loop for build in builds for closer in build.closers)
-
-    def everything(self, *, for_good: bool) -> Teardown:
-        """All shared instances, at once. With `for_good`, the open runs, the tenants and the app too."""
-        app = self._app
-        batch = Teardown(app)
-        with app.lock:
-            batch.after = unfinished(self.closing)
-            self.retired.clear()
-            for build in self._shared():
-                build.uncache()
-            for scope in (app, *app.tenant_scopes):
-                for build in list(scope.to_close):
-                    batch.add(build)
+def everything(app: AppScope, *, for_good: bool) -> Teardown:
+    """All shared instances, at once. With `for_good`, the open runs, the tenants and the app too."""
+    batch = Teardown(app)
+    with app.lock:
+        batch.after = unfinished(app.in_background)
+        app.closing |= for_good
+        app.retired = [] if for_good else [entry for entry in app.retired if isinstance(entry[1], TenantScope)]
+        closing: set[Node] = set()
+        for instance, home in _shared(app).items():
+            closing.update(closer.node for closer in home.closers if closer.instance is instance)
+            home.drop(instance)
+        for scope in _all_scopes(app):
             if for_good:
-                for run in (run for root in self.open_runs for run in root.family()):
-                    batch.add_scope(run, ScopeClosed("the registry closed before this run had ended"))
-                for scope in (*app.tenant_scopes, app):
-                    batch.add_scope(scope)
-                app.tenants.forget()
-        return batch
+                error = ScopeClosed("the registry closed before this run had ended") if scope.run else None
+                batch.take_scope(scope, error)
+            elif scope.run:
+                scope.forget(closing)
+            else:
+                batch.take(scope)
+    return batch
 
-    def leave_to_the_parent(self) -> None:
-        """In a forked child, disown the work of threads and event loops that did not come along."""
-        app = self._app
-        own_run = ambient(app, None)[0].root
-        foreign_runs = [run for run in self.open_runs if run is not own_run]
-        self._of_the_parent += [*foreign_runs, *self.closing]
-        for run in foreign_runs:
-            self.run_ended(run)
-        self.closing = ()
-        app.waits.clear()
-        app.entered_async = 0  # so that the child's own `async with` starts the listeners on its loop
-        shared: list[AppScope | TenantScope] = [app, *app.tenant_scopes]
-        for scope in shared:
-            scope.closing_elsewhere, scope.thread_slots = (), None
-            for build in [build for found in scope.instances.values() for build in found]:
-                in_another_thread = build.owner is not None and build.thread != get_ident()
-                if in_another_thread or any(isinstance(each, Closer) and each.loop for each in build.conditions):
-                    self._of_the_parent.append(build)
-                    scope.to_close.pop(build, None)
-                    build.uncache()
 
-    def _shared(self) -> list[Build]:
-        scopes = (self._app, *self._app.tenant_scopes)
-        return [b for scope in scopes for found in scope.instances.values() for b in found if not b.owner]
+def holds_instances(app: AppScope) -> bool:
+    with app.lock:
+        has_closers = any(scope.closers for scope in (app, *app.tenant_scopes))
+        return bool(app.dependents or has_closers or unfinished(app.in_background))
 
-    def _next_due(self) -> Teardown | None:
-        batch = Teardown(self._app)
-        if self.evicted:  # first, since a tenant's instances may depend on those that are retired
-            batch.add_scope(self.evicted.pop())
-            return batch
-        builds = [build for runs, builds in self.retired if not runs for build in builds]
-        if not builds:
-            return None
-        self.retired = [entry for entry in self.retired if entry[0]]
-        for build in builds:
-            batch.add(build)
-        batch.after = unfinished(self.closing)
-        return batch
+
+def needs_loop(app: AppScope) -> bool:
+    with app.lock:
+        in_background = any(batch.needs_loop for batch in unfinished(app.in_background))
+        return in_background or any(closer.loop for scope in _all_scopes(app) for closer in scope.closers)
+
+
+def leave_to_the_parent(app: AppScope, own_run: RunScope | None) -> None:
+    """In a forked child, disown the work of threads and event loops that did not come along."""
+    _of_the_parent.append((app.open_runs.copy(), app.in_background))
+    app.open_runs &= {own_run}
+    app.in_background = ()
+    app.waits.clear()
+    app.entered_async = 0  # so that the child's own `async with` starts the listeners on its loop
+    shared = [app, *app.tenant_scopes]
+    on_a_loop = {closer.node for scope in shared for closer in scope.closers if closer.loop}
+    for scope in shared:
+        _of_the_parent.append((scope.claims, scope.closers))
+        scope.closing_elsewhere, scope.thread_slots = (), None
+        scope.claims = {node: build for node, build in scope.claims.items() if build.thread == get_ident()}
+        dropped = set(scope.forget(on_a_loop)) if on_a_loop else set()
+        scope.closers = [closer for closer in scope.closers if not closer.loop and closer.instance not in dropped]
+
+
+def _retire(app: AppScope, instances: dict[Instance, Scope]) -> None:
+    for instance, home in instances.items():
+        home.drop(instance)
+    if any(home.closers for home in instances.values()):
+        closing = {closer.instance for home in set(instances.values()) for closer in home.closers}
+        app.retired.append((_marked(app.open_runs.copy()), {i: home for i, home in instances.items() if i in closing}))
+        reap(app)
+
+
+def _marked(runs: Iterable[RunScope]) -> set[RunScope]:
+    runs = set(runs)
+    for run in runs:
+        run.is_awaited = True
+    return runs
+
+
+def _shared(app: AppScope) -> dict[Instance, Scope]:
+    return {instance: scope for scope in (app, *app.tenant_scopes) for instance in scope.instances()}
+
+
+def _all_scopes(app: AppScope) -> list[Scope]:
+    return [*(run for root in app.open_runs.copy() for run in root.family()), *app.tenant_scopes, app]

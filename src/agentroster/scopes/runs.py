@@ -1,117 +1,82 @@
-"""Runs: deciding whose child a new one is, opening it, and ending it."""
+"""Runs: deciding whose child a new one is, opening it, and closing what it has built."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
+from agentroster._graph.nodes import Node
+from agentroster._names.layers import RUN, Definition, Layer
+from agentroster._names.model_rules import refuse_label_clash
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import Table
 from agentroster.components.access import intersect, unite
-from agentroster.components.config import RunConfig, brought, derive, narrowed
+from agentroster.components.config import RunConfig, brought, narrowed
 from agentroster.components.frozen import EMPTY
-from agentroster.components.ids import ComponentId
-from agentroster.components.settings import Sources
-from agentroster.errors import ScopeClosed, ScopeError, UnknownTenant
-from agentroster.events.secrets import Configurable
-from agentroster.scopes.context import CURRENT
-from agentroster.scopes.definition import NOTHING, Condition
-from agentroster.scopes.layer import Layer
-from agentroster.scopes.model_rules import refuse_label_clash
-from agentroster.scopes.position import ambient
-from agentroster.scopes.scope import UNSET_TABLE, Scope
-from agentroster.scopes.spans import Span, current_span
+from agentroster.components.ids import KINDS, ComponentId
+from agentroster.components.settings import parse_sources
+from agentroster.errors import ScopeClosed, ScopeError
+from agentroster.loops import Steps
+from agentroster.scopes.closers import Closer
+from agentroster.scopes.context import get_current
+from agentroster.scopes.position import locate
+from agentroster.scopes.scope import NO_TABLE, AppScope, RunScope, Scope
+from agentroster.scopes.spans import SPAN, current_span
 from agentroster.scopes.teardown import Teardown
-
-if TYPE_CHECKING:
-    from agentroster.events.envelope import RunInfo
-    from agentroster.scopes.app import AppScope
-    from agentroster.threads import Slots
 
 _LAYERED = frozenset({"allow", "deny", "resolver", "model_policy", "_policies"})
 """The settings that change what a lookup finds."""
 
+_get_span = SPAN.get
 
-class RunScope(Scope):
-    __slots__ = (
-        "_config",
-        "agent",
-        "at_end",
-        "brought",
-        "calls",
-        "children",
-        "continues",
-        "earlier",
-        "enclosing",
-        "failure",
-        "info",
-        "is_async",
-        "opened_in",
-        "opened_inside",
-        "redaction",
-        "settings",
-        "slots",
-        "tenant_id",
-        "up",
-        "user",
-    )
 
-    role = "run"
+class Run(RunScope):
+    """A run is set up in three steps: `find_parent` if it may have one, `register` as open, and `attach`."""
 
-    def __init__(
-        self,
-        app: AppScope,
-        bound: Scope | None,
-        tenant: Any,
-        parent: Any,
-        settings: Mapping[str, Any],
-        sources: Sources | None,
-        is_async: bool,
-    ) -> None:
-        """Prepare a run. `tenant` and `parent` are `NOTHING` where the caller left them out."""
-        Scope.__init__(self, app)
-        self.settings = settings
-        self.is_async = is_async
-        self.up: RunScope | None = None
-        """The parent run."""
-        self.continues: RunConfig | None = None
-        """The config given as `parent=`, of a run that is not open here."""
-        self.children: set[RunScope] | None = None
-        self.opened_in: RunScope | None = None
-        """For a root run of another tenant or user: the root run whose block it was opened in."""
-        self.opened_inside: tuple[RunScope, ...] = ()
-        self.earlier: Teardown | None = None
-        """The instances that were set aside, until they are closed."""
-        self.brought: list[ComponentId] = list(sources) if sources else []
-        self.enclosing: Span | None = None
-        self.calls = 0
-        self.agent: ComponentId | None = None
-        """The agent that it runs, or else its parent's."""
-        self.at_end: tuple[Callable[[], None], ...] = ()
-        self.failure: Exception | None = None
-        """What the run must end with, even if the code that it was raised in has caught it."""
-        self.slots: Slots | None = None
-        self.info: RunInfo | None = None  # these two are what its events have in common
-        self.redaction: Any = None
-        self._config: RunConfig | None = None
-        self.user: str | None = settings.get("user") if settings else None
-        if tenant is not NOTHING and not isinstance(tenant, str):
-            raise UnknownTenant(
-                f"a tenant's id is a string, not {'None' if tenant is None else type(tenant).__name__}. "
-                "For a run without a tenant, leave the argument out"
-            )
-        self.tenant_id: str | None = None if tenant is NOTHING else tenant
+    __slots__ = ("bound", "has_options", "is_entered", "slot_names")
 
-        if bound is not None or parent is not NOTHING or CURRENT.get() is not None:
-            self._find_parent(bound, parent)
-        if sources or self.continues or (self.settings and not _LAYERED.isdisjoint(self.settings)):
-            self._make_layer(sources or {})
+    has_options: bool
+    """Whether it was given anything but a tenant and values for slots."""
+    given_parent: Any = NOTHING
+    sources: dict[ComponentId, Any] | None = None
+    slot_names: tuple[tuple[str, ...], ...]
+    """For each kind of which it brings only plain objects: the view, and then the names of its `values`."""
+    opened_in: Run | None = None
+    """For a root run of another tenant or user: the root run whose block it was opened in."""
+    opened_inside: tuple[Run, ...] = ()
 
-    def _find_parent(self, bound: Scope | None, parent: Any) -> None:
-        detached = parent is not NOTHING or bound is self.owner
-        here, build = ambient(self.owner, None if detached else "registry.run()")
-        if build and (not detached or build.scope.current_table().overrides):
-            build.confine()  # what is looked up inside the new run is not recorded
+    def __init__(self, app: AppScope, bound: Scope | None, tenant_id: str | None) -> None:
+        """`bound` is the scope of the registry that opens it. This stands in for `Scope.__init__`, to save a call."""
+        self.owner = app
+        self.bound = bound
+        self.tenant_id = tenant_id
+        self.level = RUN
+        self.parent = self.tenant = self.layer = self.outer = self.earlier = self._token = None
+        self.up = self.children = None
+        self.table = NO_TABLE
+        self.nodes = EMPTY
+        self.overrides = self.values = self.slot_names = self.being_closed = ()
+        self.cache = {}
+        self.claims = {}
+        self.closers = []
+        self.closing = self.closed = self.is_async = self.is_awaited = self.is_entered = self.has_options = False
+
+    def find_parent(self) -> None:
+        app, bound = self.owner, self.bound
+        here: Any = get_current()
+        is_directly_inside = here.owner is app and type(here) is type(self) and not here.closed
+        if is_directly_inside and (bound is None or bound is here) and not self.has_options and self.tenant_id is None:
+            self.tenant_id, self.overrides = here.tenant_id, here.overrides
+            self._become_child_of(here)
+            return
+        parent = self.given_parent
+        is_detached = parent is not NOTHING or bound is app
+        # What is looked up inside the new run is not noted, so an instance whose factory opens one is not shared.
+        here = locate(app, None, None if is_detached else "registry.run()", needs_run=False).scope
+        if is_detached and (here.overrides or app.everywhere):
+            here = locate(app, app, "registry.run()").tie()
         self.overrides = here.overrides
-        if not detached:
+        if not is_detached:
             self._descend_from(bound or here)
         elif parent is not NOTHING and parent is not None:
             self._continue(parent)
@@ -121,14 +86,19 @@ class RunScope(Scope):
             self.overrides = tuple(dict.fromkeys((*here.overrides, *self.overrides)))
         up = here.run
         if self._is_child_of(here.tenant.id if here.tenant else None, up.user if up else None) and up:
-            self.up, self.user, self.agent = up, up.user, up.agent
-            self.enclosing = current_span(up)
-            self.calls = (self.enclosing or up).calls
+            self._become_child_of(up)
             return
-        self.opened_in = here.root
+        root: Any = here.root
+        self.opened_in, self.has_options = root, True
         if up and up.user is None and up.tenant_id == self.tenant_id:
             up.check_open()  # what was refused to the whole request stays refused once it is known whose it is
             self.settings = narrowed(self.settings, up.config)
+
+    def _become_child_of(self, up: RunScope) -> None:
+        self.up, self.level = up, up.level + 1
+        if up.__dict__ or _get_span() is not None:
+            self.user, self.agent, self.enclosing = up.user, up.agent, current_span(up)
+            self.calls = (self.enclosing or up).calls
 
     def _continue(self, parent: object) -> None:
         if not isinstance(parent, RunConfig):
@@ -142,154 +112,152 @@ class RunScope(Scope):
             self.tenant_id = tenant
         return self.tenant_id == tenant and self.user in (None, user)
 
-    def _make_layer(self, sources: Sources) -> None:
-        allow, deny = self.settings.get("allow", EMPTY), self.settings.get("deny", EMPTY)
-        definitions = [self.owner.define(id, source, self) for id, source in sources.items()]
-        if config := self.continues:
-            allow, deny = intersect(config.allow, allow), unite(config.deny, deny)
-            definitions += [self.owner.define(id, NOTHING, self) for id in brought(config) if id not in sources]
-        policies = [
-            *(config._policies if config else self.settings.get("_policies", ())),
-            self.settings.get("model_policy"),
-        ]
-        if definitions or allow or deny or "resolver" in self.settings or any(policies):
-            self.layer = Layer(definitions, allow, deny, self.settings.get("resolver"), policies)
-
-    def attach(self, parent: Scope) -> None:
-        """Join the open scopes, under the lock. `parent` is the parent run, else the tenant, else the app."""
-        app, up = self.owner, self.up
-        if parent.closing or app.closing:
+    def register(self) -> None:
+        """Count it among the open runs, under its parent run or the app. A tenant's cache does this for its own."""
+        parent: Scope = self.owner
+        if (up := self.up) is None:
+            self.owner.open_runs.add(self)
+        elif up.children is None:
+            parent, up.children = up, {self}
+        else:
+            parent = up
+            up.children.add(self)
+        if parent.closing or self.owner.closing:  # read second, as whoever is closing it reads its runs second
             parent.check_open()
             raise ScopeClosed(f"a run cannot start while the {parent.role} around it is closing")
-        if self.layer is not None:
-            refuse_label_clash([*parent.chain(), self])
-        self.parent, self.depth, self.tenant = parent, parent.depth + 1, parent.tenant
-        self.run, self.root = self, parent.root or self
-        if up is None:
-            app.reaper.open_runs.add(self)
-            if self.opened_in:
-                self.opened_in.opened_inside += (self,)
-        elif up.children is None:
-            up.children = {self}
-        else:
-            up.children.add(self)
-        if self.layer is None and self.overrides == parent.overrides:
-            self.table = parent.current_table() if parent.table.stale else parent.table
 
-    def join(self) -> bool:
-        """Open the run, unless its tenant must be loaded first. Returns whether it did."""
-        if self.tenant_id is not None and self.up is None:
-            return self.owner.tenants.join(self, self.tenant_id)
+    def attach(self, parent: Scope) -> None:
+        """Take its names and caches from `parent`: the parent run, else the tenant, else the app."""
+        self.parent = parent
+        self.tenant = parent.tenant
+        self.caches = parent.caches + (self.cache,)  # noqa: RUF005 (unpacking would go through a list)
+        if self.has_options and self._attach_unusual(parent):
+            return
+        if self.overrides is parent.overrides or self.overrides == parent.overrides:
+            table = parent.table
+            if table.stale:
+                table = parent.current_table()
+            if self.slot_names:
+                table = table.variants.get((self.level, self.slot_names)) or self._make_variant(table)
+                self.layer = table.layers[-1]
+            self.table, self.nodes = table, table.nodes
+        elif self.slot_names:
+            self._make_layer(parent)
+
+    def _attach_unusual(self, parent: Scope) -> bool:
+        """Returns whether it has made a layer of its own, over which a table is made on first use."""
+        if self.opened_in is not None:
+            with self.owner.lock:
+                self.opened_in.opened_inside += (self,)
+        if self.sources or self.continues or not _LAYERED.isdisjoint(self.settings):
+            self._make_layer(parent)
+        return self.layer is not None
+
+    def _make_variant(self, table: Table) -> Table:
+        layer = self._with_slots(Layer("run", self.level, self.owner.lock))
         with self.owner.lock:
-            self.attach(self.up or self.owner)
+            variant = table.add_variant((self.level, self.slot_names), layer)
+            if table.stale:
+                table.outdate()
+        return variant
+
+    def _make_layer(self, parent: Scope) -> None:
+        settings, sources = self.settings, dict(self.sources or {})
+        allow, deny = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
+        policies = settings.get("_policies", ())
+        if config := self.continues:
+            allow, deny, policies = intersect(config.allow, allow), unite(config.deny, deny), config._policies
+        policies = [*policies, settings.get("model_policy")]
+        self.layer = layer = Layer("run", self.level, self.owner.lock, allow, deny, settings.get("resolver"), policies)
+        self._with_slots(layer)
+        for id in brought(config) if config else ():
+            if not layer.exact(id.key, id.version):
+                sources.setdefault(id, NOTHING)
+        for id, source in sources.items():
+            layer.put(self.owner.define(id, source, self))
+        with self.owner.lock:
+            refuse_label_clash([*parent.layers(), layer])
+
+    def _with_slots(self, layer: Layer) -> Layer:
+        ids = (id for view, *names in self.slot_names for id in parse_sources(KINDS[view], dict.fromkeys(names)))
+        for slot, id in enumerate(ids):
+            layer.put(Definition(id, layer, slot=slot))
+        return layer
+
+    def close_at_once(self) -> bool:
+        """Run the teardowns for as long as none has to be waited for. Returns whether all is closed, and well."""
+        self.nodes = EMPTY
+        self.being_closed = closers = self.closers.copy()
+        for closer in reversed(closers):
+            if not closer.close_here() or closer.failure:
+                return False
+        del self.closers[: len(closers)]
         return True
 
-    @property
-    def config(self) -> RunConfig:
-        """Made on first use: most runs never read it, and its id alone costs as much as a lookup."""
-        if self._config is None:
-            parent = self.up.config if self.up else self.continues
-            with self.owner.lock:
-                self._config = self._config or derive(
-                    parent,
-                    self.tenant.settings if self.tenant else EMPTY,
-                    self.settings,
-                    run_id=self.owner.new_id(),
-                    tenant=self.tenant_id,
-                    _brought=(*(parent._brought if parent else ()), self.brought),
-                    _depth=self.calls,
-                )
-        return self._config
-
-    def family(self) -> Iterator[RunScope]:
-        yield self
-        for child in self.children or ():
-            yield from child.family()
-
-    def outdate(self) -> None:
-        for run in self.family():
-            run.table = UNSET_TABLE  # it may be the tenant's, which others go on using
-        super().outdate()
-
-    def wind_down(self, error: BaseException | None) -> Teardown:
+    def wind_down(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
         """Close all but what its listeners need, so that they can still hear how the run ended.
 
-        The run stays open meanwhile. What these teardowns look up closes at its `end`.
+        The run stays open meanwhile. What these teardowns look up closes with `close_the_rest`.
         """
         batch = Teardown(self.owner)
+        batch.after = self.closing_elsewhere
+        if self.children:
+            self._take_children(batch, error)
+        self._take_instances(batch, error)
+        if batch.parts and batch.parts[-1][0] is self:
+            self.being_closed, self.nodes = batch.parts[-1][1], EMPTY
+        return batch.steps(blocking)
+
+    def close_the_rest(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
+        batch = Teardown(self.owner)
+        self._take_children(batch, error)
         with self.owner.lock:
-            batch.after = self.closing_elsewhere
-            self._add_children(batch, error)
-            self._add_instances(batch, error)
-        return batch
+            batch.take_scope(self, error)
+        return batch.steps(blocking)
 
     def set_aside(self, error: BaseException | None) -> None:
         """Start afresh, in this run and all that are open inside it. What they held will close with `error`."""
+        if not (self.cache or self.records or self.closers or self.children or self.opened_inside):
+            return
         batch = Teardown(self.owner)
+        earlier: list[Teardown] = []
         with self.owner.lock:
             for run in self._with_all_inside():
                 is_cut_short = error is None and run.calls > self.calls  # an agent must not commit half its work
-                run._add_instances(batch, ScopeClosed("the request ended first") if is_cut_short else error)
-                for definition, builds in run.instances.copy().items():
-                    for build in builds if definition.id.kind != "listener" else ():
-                        if build.owner is None:
-                            build.uncache()
-            self.earlier = batch if batch.has_steps else None
+                run._take_instances(batch, ScopeClosed("the request ended first") if is_cut_short else error)
+                run.forget_all_but(run._needed_by_listeners())
+                run.earlier = earlier
+            earlier += [batch] if batch.parts else []
 
-    def take_earlier(self) -> Teardown:
-        with self.owner.lock:
-            batch, self.earlier = self.earlier or Teardown(self.owner), None
-        return batch
+    def leave_opener(self) -> None:
+        if outer := self.opened_in:
+            with self.owner.lock:
+                outer.opened_inside = tuple(run for run in outer.opened_inside if run is not self)
 
-    def _with_all_inside(self) -> Iterator[RunScope]:
+    def _with_all_inside(self) -> Iterator[Any]:
         yield from self.family()
         for root in self.opened_inside:
             yield from root._with_all_inside()
 
-    def _add_instances(self, batch: Teardown, error: BaseException | None) -> None:
-        """All but what its listeners need."""
-        needed: set[Condition] = set()
-        for definition, builds in self.instances.copy().items():  # a plan adds to it without the lock
-            if definition.id.kind == "listener":
-                needed.update(*(build.conditions for build in builds))
-        for build in [build for build in self.to_close if needed.isdisjoint(build.closers)]:
-            batch.add(build, error)
+    def _needed_by_listeners(self) -> set[Node]:
+        listeners = [each for each in self.instances() if each.node.definition.id.kind == "listener"]
+        return {node for each in listeners for node in each.node.reach.nodes | each.record.nodes}
 
-    def end(self, error: BaseException | None) -> Teardown | None:
-        """End the run. Returns its teardown, if there is anything to close."""
+    def _take_instances(self, batch: Teardown, error: BaseException | None) -> None:
         with self.owner.lock:
-            if not self.to_close and not self.children:
-                self.seal()
-                return None
-            batch = Teardown(self.owner)
-            self._add_children(batch, error)
-            batch.add_scope(self, error)
-            return batch
+            needed = self._needed_by_listeners() if self.records else None
+            batch.take(self, error, (lambda closer: closer.node not in needed) if needed else None)
 
-    def _add_children(self, batch: Teardown, error: BaseException | None) -> None:
-        if not self.children:
-            return
-        for child in list(self.family())[:0:-1]:  # one that is still open must not commit half its work
-            batch.add_scope(child, error or ScopeClosed("the parent run ended first"))
-
-    def seal(self) -> None:
-        if not self.closed:
-            Scope.seal(self)
-            if self.up is None:
-                self.owner.reaper.run_ended(self)
-                if outer := self.opened_in:
-                    outer.opened_inside = tuple(run for run in outer.opened_inside if run is not self)
-            elif self.up.children and self.root:
-                self.up.children.discard(self)
-                # Its exception, or its result, may carry what it was given into the events of its parent.
-                for definition in self.layer.supplied() if self.layer else ():
-                    self.root.keep_credential(definition)
-                if "configurable" in self.settings:
-                    self.root.keep_secret(Configurable(self.settings["configurable"]))
+    def _take_children(self, batch: Teardown, error: BaseException | None) -> None:
+        with self.owner.lock:
+            for child in list(self.family())[:0:-1]:  # one that is still open must not commit half its work
+                batch.take_scope(child, error or ScopeClosed("the parent run ended first"))
 
 
-def as_seen_by(app: AppScope, config: RunConfig) -> Scope:
-    """The layers that a run continuing `config` would have, to read without opening one."""
-    run = RunScope(app, None, NOTHING, config, EMPTY, None, False)
-    run.place_under(app if config.tenant is None else app.tenants.peek(config.tenant))
+def as_seen_with(config: RunConfig, parent: Scope) -> Scope:
+    """The layers that a run continuing `config` would have under `parent`, to read without opening one."""
+    run = Run(parent.owner, None, None)
+    run.given_parent, run.has_options = config, True
+    run.find_parent()
+    run.attach(parent)
     return run

@@ -2,29 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
-from agentroster.events.failures import log_failure
-from agentroster.loops import Latch
-from agentroster.scopes.generators import Closer
+from agentroster.loops import Steps, Wait, block_on
+from agentroster.scopes.closers import Closer, Closing
+from agentroster.scopes.scope import AppScope, Scope
 from agentroster.threads import in_own_thread
-
-if TYPE_CHECKING:
-    from agentroster.scopes.app import AppScope
-    from agentroster.scopes.build import Build
-    from agentroster.scopes.scope import Scope
-
-
-class Closing(Latch):
-    """Set when a batch that is closing in the background is done."""
-
-    __slots__ = ("needs_loop",)
-
-    def __init__(self, needs_loop: bool) -> None:
-        super().__init__()
-        self.needs_loop = needs_loop
 
 
 def unfinished(batches: Iterable[Closing]) -> tuple[Closing, ...]:
@@ -32,124 +16,129 @@ def unfinished(batches: Iterable[Closing]) -> tuple[Closing, ...]:
 
 
 class Teardown:
-    """One batch of instances and scopes to close. Fill it under the lock, and run it without.
+    """One batch of teardowns, and of scopes to seal after them. Fill it under the lock, and run it without.
 
-    Each wait for a teardown ends after `teardown_timeout`, so a wait for another batch ends too.
+    A dependent is never in a wider scope than its dependency, and within a scope it was built later. So the batch
+    closes the narrowest scope first, and each from its end. A wait for a teardown ends after `teardown_timeout`, so
+    a wait for another batch ends too.
     """
+
+    after: tuple[Closing, ...] = ()
+    """Batches that may hold dependents of this one's instances."""
+    _to_seal: tuple[Scope, ...] = ()
 
     def __init__(self, app: AppScope) -> None:
         self._app = app
-        self._steps: list[tuple[int, Closer, BaseException | None]] = []
-        self._scopes: list[Scope] = []
-        self._homes: set[Scope] = set()
-        self.after: tuple[Closing, ...] = ()
-        """Batches that may hold dependents of this one's instances."""
+        self.parts: list[tuple[Scope, Sequence[Closer]]] = []
 
-    @property
-    def has_steps(self) -> bool:
-        return bool(self._steps)
-
-    def add(self, build: Build, error: BaseException | None = None) -> None:
-        build.home.to_close.pop(build, None)
-        closers, build.closers = build.closers, ()
+    def add(self, home: Scope, closers: Sequence[Closer], error: BaseException | None = None) -> None:
+        """`closers` are in the order of their opening, and will see `error`."""
         if closers:
-            self._homes.add(build.home)
-        self._steps += [(build.order, closer, error) for closer in closers]
+            self.parts.append((home, closers))
+        if error is not None:
+            for closer in closers:
+                closer.error = error
 
-    def add_scope(self, scope: Scope, error: BaseException | None = None) -> None:
+    def take(
+        self, home: Scope, error: BaseException | None = None, which: Callable[[Closer], bool] | None = None
+    ) -> None:
+        """Move the scope's closers, or some of them, into the batch. A build may be adding one without the lock."""
+        taken = home.closers.copy() if which is None else list(filter(which, home.closers.copy()))
+        if which is None:
+            del home.closers[: len(taken)]
+        else:
+            for closer in taken:
+                home.closers.remove(closer)
+        self.add(home, taken, error)
+
+    def take_scope(self, scope: Scope, error: BaseException | None = None) -> None:
         """The scope stays readable until the batch is done, for the code after each `yield`."""
         scope.closing = True
-        self._scopes.append(scope)
+        self._to_seal += (scope,)
         self.after += scope.closing_elsewhere
-        for build in list(scope.to_close):
-            self.add(build, error)
+        self.take(scope, error)
 
     @property
     def needs_loop(self) -> bool:
-        waits_for_one = any(batch.needs_loop for batch in unfinished(self.after))
-        return waits_for_one or any(closer.loop for _, closer, _ in self._steps)
+        for _, closers in self.parts:
+            for closer in closers:
+                if closer.loop:
+                    return True
+        return bool(self.after) and any(batch.needs_loop for batch in unfinished(self.after))
 
-    def run(self) -> list[Closer]:
-        """Close everything, and return the closers that failed.
+    def steps(self, blocking: bool) -> Steps[list[Closer]]:
+        """Close everything, and return the closers that failed. A cancellation takes effect only at the end.
 
-        The caller may be on the very loop that an async teardown needs, so such a batch goes to the background.
+        A `blocking` caller may be on the very loop that an async teardown needs. That batch goes to the background.
         """
-        if self.needs_loop:
+        if blocking and self.needs_loop:
             self.start_in_background()
             return []
-        return self._run_blocking()
-
-    async def arun(self) -> list[Closer]:
-        """Like `run`, but always waits. A cancellation takes effect only when everything is closed."""
-        cancelled = None
-        for latch in self.after:
-            cancelled = await latch.outwait() or cancelled
-        for closing in self._close_each():
-            cancelled = await closing.outwait(self._app.teardown_timeout) or cancelled
-        failed = self._finish()
-        if cancelled:
-            log(failed)
-            raise cancelled
-        return failed
+        return (yield from self._close())
 
     def start_in_background(self) -> None:
         """Close everything from a thread, and log the failures. What the instances may depend on waits for that."""
-        if not self._steps and not unfinished(self.after):
-            self._finish()
+        if not self.parts and not unfinished(self.after):
+            self._seal()
             return
-        done, reaper = Closing(self.needs_loop), self._app.reaper
-        with self._app.lock:
-            reaper.closing = (*unfinished(reaper.closing), done)
-            for scope in {scope for home in self._homes for scope in home.chain()[1:]}:
+        done, app = Closing(self.needs_loop), self._app
+        with app.lock:
+            app.in_background = (*unfinished(app.in_background), done)
+            for scope in {scope for home, _ in self.parts for scope in home.chain()[1:]}:
                 scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
-        in_own_thread("teardown", partial(self._run_and_log, done), daemon=False)  # an exit must not cut it short
+        in_own_thread("teardown", partial(self._close_and_log, done), daemon=False)  # an exit must not cut it short
 
-    def _run_and_log(self, done: Closing) -> None:
+    def _close_and_log(self, done: Closing) -> None:
         try:
-            log(self._run_blocking())
+            log(self._app, block_on(self._close()))
         finally:
             done.set()
 
-    def _run_blocking(self) -> list[Closer]:
-        for latch in self.after:
-            latch.block()
-        for closing in self._close_each():
-            closing.block(self._app.teardown_timeout)
-        return self._finish()
+    def _close(self) -> Steps[list[Closer]]:
+        cancelled, failed, timeout = None, [], self._app.teardown_timeout
+        for batch in self.after:
+            cancelled = (yield Wait(batch, shielded=True)) or cancelled
+        if len(self.parts) > 1:
+            self.parts.sort(key=lambda part: -part[0].level)
+        for _, closers in self.parts:
+            for closer in reversed(closers):
+                error = closer.error
+                origin = error.__traceback__ if error else None
+                if closing := closer.close():
+                    cancelled = (yield Wait(closing, timeout, shielded=True)) or cancelled
+                    if not closing.is_set:
+                        closer.give_up(timeout)
+                if error:
+                    error.__traceback__ = origin  # without the frames of the generator it was thrown into
+                if closer.failure:
+                    failed.append(closer)
+        if self._to_seal:
+            self._seal()
+        if cancelled:
+            log(self._app, failed)
+            raise cancelled
+        return failed
 
-    def _close_each(self) -> Iterator[Latch]:
-        """Start each teardown in turn. Where one goes on elsewhere, yield its latch for the caller to wait on."""
-        # A dependency finishes building before its dependent does.
-        for _, closer, error in reversed(sorted(self._steps, key=lambda step: step[0])):  # noqa: C413
-            origin = error.__traceback__ if error else None
-            if closing := closer.close(error):
-                yield closing
-                if not closing.is_set:
-                    closer.give_up(self._app.teardown_timeout)
-            if error:
-                error.__traceback__ = origin  # without the frames of the generator it was thrown into
-
-    def _finish(self) -> list[Closer]:
+    def _seal(self) -> None:
         with self._app.lock:
-            for scope in self._scopes:
+            for scope in self._to_seal:
                 scope.seal()
-        return [closer for _, closer, _ in reversed(self._steps) if closer.failure]
 
 
-def log(failed: Iterable[Closer]) -> None:
+def log(app: AppScope, failed: Iterable[Closer]) -> None:
     """For teardowns that no caller is responsible for: they must not fail some other tenant's request."""
     for closer in failed:
         if failure := closer.failure:
             closer.failure = None
-            log_failure(f"closing {closer.id}", failure)
+            app.bus.log.failure(f"closing {closer.node.definition.id}", failure)
 
 
-def report(failed: list[Closer], error: BaseException | None = None) -> None:
+def report(app: AppScope, failed: list[Closer], error: BaseException | None = None) -> None:
     """Raise the failures as one group. If the block is raising `error` already, that goes on, with a note."""
     if not failed:
         return
-    summary = f"teardown failed for {', '.join(closer.id for closer in failed)}"
+    summary = f"teardown failed for {', '.join(closer.node.definition.id for closer in failed)}"
     if error is None:
         raise BaseExceptionGroup(summary, [closer.failure for closer in failed if closer.failure])
     error.add_note(f'{summary} too; see the log "agentroster"')
-    log(failed)
+    log(app, failed)

@@ -4,96 +4,37 @@ from __future__ import annotations
 
 import inspect
 import math
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
+from time import monotonic
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
-from agentroster.components.config import RunConfig, derive
+from agentroster._names.layers import TENANT, Layer
+from agentroster._names.model_rules import refuse_label_clash
 from agentroster.components.frozen import EMPTY
 from agentroster.components.signatures import is_async
 from agentroster.components.tenant import Tenant
 from agentroster.errors import InvalidDefinition, ScopeClosed, ScopeError, TenantUnavailable, UnknownTenant
 from agentroster.events.failures import log_failure
 from agentroster.forks import repair_after_fork
-from agentroster.loops import Latch, Loop
+from agentroster.loops import Latch, Loop, Steps, Wait
 from agentroster.models.entries import index
+from agentroster.scopes import reaper
 from agentroster.scopes.context import within
-from agentroster.scopes.layer import Layer
-from agentroster.scopes.model_rules import refuse_label_clash
-from agentroster.scopes.scope import Scope
-from agentroster.threads import Slots, in_own_thread
-
-if TYPE_CHECKING:
-    from agentroster.scopes.app import AppScope
-    from agentroster.scopes.runs import RunScope
+from agentroster.scopes.runs import Run
+from agentroster.scopes.scope import AppScope, TenantScope
+from agentroster.threads import in_own_thread
 
 FIRST_BACK_OFF = 0.25
 LONGEST_BACK_OFF = 5.0
 
 TenantSource = Mapping[str, Tenant] | Callable[[str], Tenant | Awaitable[Tenant | None] | None]
-
-
-class TenantScope(Scope):
-    __slots__ = (
-        "_config",
-        "declared",
-        "evicted",
-        "id",
-        "listed_in",
-        "loaded_async",
-        "loaded_at",
-        "runs",
-        "settings",
-        "thread_slots",
-        "used_at",
-    )
-
-    role = "tenant"
-
-    def __init__(self, app: AppScope, id: str, declared: Tenant) -> None:
-        super().__init__(app)
-        self.place_under(app)
-        self.tenant = self
-        self.id = id
-        self.declared = declared
-        self.settings = settings = declared.settings
-        definitions = [app.define(id, source, self) for id, source in declared.sources.items()]
-        filters = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
-        self.layer = Layer(definitions, *filters, settings.get("resolver"), [settings.get("model_policy")])
-        if "catalog" in settings:
-            self.layer.catalog = index(settings["catalog"])
-        with app.lock:
-            refuse_label_clash([app, self])
-        self.runs = 0  # the open root runs
-        self.evicted = False
-        self.thread_slots: Slots | None = None
-        self.loaded_at = self.used_at = 0.0
-        self.loaded_async = False
-        self.listed_in: Mapping[str, Tenant] | None = None
-        """The dict that it came from. A dict is quick enough to check at each run."""
-        self._config: RunConfig | None = None
-
-    @property
-    def config(self) -> RunConfig:
-        with self.owner.lock:
-            if self._config is None:
-                self._config = derive(None, EMPTY, self.settings, run_id=self.owner.new_id(), tenant=self.id)
-            return self._config
-
-    def seal(self) -> None:
-        super().seal()
-        self.owner.tenant_scopes.discard(self)
-        self.note_new_secrets()
-
-    def note_new_secrets(self) -> None:
-        self.owner.tenants_with_new_secrets.add(self)
 
 
 class _Load:
@@ -103,11 +44,11 @@ class _Load:
         self.id = id
         self.deadline = deadline
         self.done = Latch()
-        self.waiters = 0
+        self.waiters: set[Run] = set()
         self.is_async = False
         self.listed_in: Mapping[str, Tenant] | None = None
         self.scope: TenantScope | None = None
-        """The tenant, which counts each waiter as an open run, so that it cannot close before they wake."""
+        """The tenant, whose open runs the waiters now are, so that it cannot close before they wake."""
         self.failure: _Failure | None = None
 
 
@@ -149,8 +90,6 @@ class TenantCache:
         self.max_idle = max_idle
         self.max_tenants = max_tenants
         self.load_timeout = load_timeout
-        self.declared = False
-        """Whether the registry has tenants at all."""
         self.on_invalidate: list[Callable[[str | None], None]] = []
         """Told of each `registry.tenants.invalidate`, for other workers. They must neither wait nor raise."""
         self._app = app
@@ -169,7 +108,7 @@ class TenantCache:
                 self._failed.pop(name, None)
                 if load := self._loading.pop(name, None):
                     load.done.set()
-        self._app.reaper.reap()
+        reaper.reap(self._app)
 
     def loaded(self) -> list[str]:
         with self._app.lock:
@@ -182,40 +121,63 @@ class TenantCache:
 
     def use(self, source: Callable[[], TenantSource | None] | None) -> None:
         """Take tenants from what `source` returns, from now on."""
-        self._source, self.declared = source or (lambda: None), source is not None
+        with self._app.lock:
+            self._source, self._app.has_tenants = source or (lambda: None), source is not None
+            self._app.outdate()
         self.invalidate()
 
     def forget(self) -> None:
-        self._loaded.clear()
-
-    def join(self, run: RunScope, id: str) -> bool:
-        """Attach a root run to its tenant, if that is loaded and up to date. Returns whether it was."""
-        now = time.monotonic()
+        """The registry is closing, and closes the tenants itself."""
         with self._app.lock:
-            if (scope := self._current(id, now, self.max_age)) is None:
-                return False
-            self._attach(run, scope, now)
+            for scope in self._loaded.values():
+                scope.fresh_until = -math.inf
+            self._loaded.clear()
+
+    def join(self, run: Run, id: str) -> bool:
+        """Attach a root run to its tenant, if that is loaded and was checked lately. It takes no lock."""
+        scope, now = self._loaded.get(id), monotonic()
+        if scope is None or (scope.listed_in is not None and scope.listed_in.get(id) is not scope.declared):
+            return False
+        run.tenant = scope
+        self._app.open_runs.add(run)
+        if now >= scope.fresh_until or (scope.loaded_async and not run.is_async):  # read second, see `reaper`
+            run.tenant = None
+            return False
+        scope.used_at = now
+        try:  # noqa: SIM105
+            self._loaded.move_to_end(id)
+        except KeyError:  # it was evicted just now, and will wait for this run
+            pass
+        run.attach(scope)
         return True
 
-    def load(self, run: RunScope, id: str) -> None:
-        """Attach a root run to its tenant, loading that if need be."""
-        for load in self._loads_to_wait_for(run, id, self._load_here):
-            with self._waiting(run, load) as seconds:
-                if load.is_async:  # its task may be on this thread's loop
-                    raise _needs_async(id)
-                load.done.block(seconds)
-
-    async def aload(self, run: RunScope, id: str) -> None:
-        for load in self._loads_to_wait_for(run, id, self._load_elsewhere):
-            with self._waiting(run, load) as seconds, anyio.move_on_after(seconds):
-                await load.done.wait()
+    def load(self, run: Run, id: str) -> Steps[None]:
+        """Attach a root run to its tenant, loading that if need be. An invalidation meanwhile leads to another load."""
+        self._app.open_runs.discard(run)  # while it waits it uses nothing, so nothing must wait for it
+        reaper.reap(self._app)
+        while run.parent is None:
+            load, is_new = self._join_or_enlist(run, id)
+            if load is None:
+                break
+            try:
+                if is_new:
+                    (self._load_elsewhere if run.is_async else self._load_here)(load)
+                if run.parent is None:
+                    if load.is_async and not run.is_async:  # its task may be on this thread's loop
+                        raise _needs_async(id)
+                    yield Wait(load.done, max(load.deadline - monotonic(), 0))
+                    self._take_outcome(run, load)
+            finally:
+                with self._app.lock:
+                    load.waiters.discard(run)
+        reaper.reap(self._app)
 
     def peek(self, id: str) -> TenantScope:
         """The tenant's layer, to read without a run. One that is not loaded is not kept."""
-        if loaded := self._current(id, time.monotonic(), self.max_age):
+        if loaded := self._current(id, monotonic(), self.max_age):
             return loaded
         found = _not_awaitable(id, _ask(self._source(), _Load(id, math.inf)))
-        return TenantScope(self._app, id, _checked(id, found))
+        return self._make(id, _checked(id, found))
 
     async def pin(self, id: str) -> None:
         """Serve only this tenant from now on, as it is now. It lets `peek` see one that an async function loads."""
@@ -229,54 +191,56 @@ class TenantCache:
             return None
         return scope if scope.listed_in is None or scope.listed_in.get(id) is scope.declared else None
 
-    def _loads_to_wait_for(self, run: RunScope, id: str, start: Callable[[_Load], None]) -> Iterator[_Load]:
-        """Until the run is attached, the load that counts it among its waiters. An invalidation leads to another."""
-        while run.parent is None:
-            now = time.monotonic()
-            with self._app.lock:
+    def _make(self, id: str, declared: Tenant) -> TenantScope:
+        app, scope, settings = self._app, TenantScope(self._app, id, declared), declared.settings
+        filters = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
+        layer = Layer("tenant", TENANT, app.lock, *filters, settings.get("resolver"), [settings.get("model_policy")])
+        scope.layer = layer
+        for component, source in declared.sources.items():
+            layer.put(app.define(component, source, scope))
+        if "catalog" in settings:
+            layer.catalog = index(settings["catalog"])
+        with app.lock:
+            refuse_label_clash(scope.layers())
+        return scope
+
+    def _join_or_enlist(self, run: Run, id: str) -> tuple[_Load | None, bool]:
+        """Attach the run if it need not wait. Returns the load to wait for or to start, and whether that is new."""
+        now = monotonic()
+        with self._app.lock:
+            if self._app.closing:
                 self._app.check_open()
-                if self._app.closing:
-                    raise ScopeClosed("a run cannot start while the app around it is closing")
-                if self.join(run, id):
-                    return
-                if (load := self._loading.get(id)) and now >= load.deadline:
-                    self._time_out(load)
-                failure, load = self._failed.get(id), self._loading.get(id)
-                is_backing_off = failure is not None and load is None and now < failure.retry_at
-                # In an outage nobody waits who can be served stale, except the sync caller that tries again.
-                if failure and (load or is_backing_off or run.is_async) and self._join_stale(run, id, now):
-                    if load or is_backing_off:
-                        return
-                elif failure and is_backing_off:
-                    raise failure.error()
-                is_new = load is None
-                load = self._loading[id] = load or _Load(id, now + self.load_timeout)
-                load.waiters += run.parent is None
-            if is_new:
-                start(load)
-            if run.parent is None:
-                yield load
-
-    @contextmanager
-    def _waiting(self, run: RunScope, load: _Load) -> Iterator[float]:
-        """Around a wait of the given seconds. Afterwards the run is attached, unless the load was invalidated."""
-        try:
-            yield max(load.deadline - time.monotonic(), 0)
-            now = time.monotonic()
-            with self._app.lock:
+                raise ScopeClosed("a run cannot start while the app around it is closing")
+            if scope := self._current(id, now, self.max_age):
+                self._attach(run, scope, now)
+                return None, False
+            if (load := self._loading.get(id)) and now >= load.deadline:
                 self._time_out(load)
-                if load.scope:
-                    self._attach(run, load.scope, now)
-                elif load.failure and not self._join_stale(run, load.id, now):
-                    raise load.failure.error()
-        finally:
-            with self._app.lock:
-                load.waiters -= 1
-                if load.scope:
-                    self._app.reaper.release(load.scope)
-            self._app.reaper.reap()
+            failure, load = self._failed.get(id), self._loading.get(id)
+            is_backing_off = failure is not None and load is None and now < failure.retry_at
+            # In an outage nobody waits who can be served stale, except the sync caller that tries again.
+            if failure and (load or is_backing_off or run.is_async) and self._join_stale(run, id, now):
+                if load or is_backing_off:
+                    return None, False
+            elif failure and is_backing_off:
+                raise failure.error()
+            is_new = load is None
+            load = self._loading[id] = load or _Load(id, now + self.load_timeout)
+            if run.parent is None:
+                load.waiters.add(run)
+        return load, is_new
 
-    def _join_stale(self, run: RunScope, id: str, now: float) -> bool:
+    def _take_outcome(self, run: Run, load: _Load) -> None:
+        """Attach the run, or raise. If the load was invalidated, do neither."""
+        now = monotonic()
+        with self._app.lock:
+            self._time_out(load)
+            if load.scope:
+                self._attach(run, load.scope, now)
+            elif load.failure and not self._join_stale(run, load.id, now):
+                raise load.failure.error()
+
+    def _join_stale(self, run: Run, id: str, now: float) -> bool:
         if scope := self._current(id, now, self.max_age + self.max_stale):
             self._attach(run, scope, now)
         return scope is not None
@@ -333,7 +297,7 @@ class TenantCache:
             self._fail(load, TenantUnavailable(message))
 
     def _fail(self, load: _Load, error: Exception) -> None:
-        now = time.monotonic()
+        now = monotonic()
         with self._app.lock:
             if not self._end(load):
                 return
@@ -358,47 +322,52 @@ class TenantCache:
 
     def _store(self, load: _Load, found: object) -> None:
         declared, old = _checked(load.id, found), self._loaded.get(load.id)
-        if not old or not self._unchanged(old.declared, declared):
-            scope = TenantScope(self._app, load.id, declared)
-        else:
-            scope = old
+        unchanged = old if old and self._unchanged(old.declared, declared) else None
+        scope = unchanged or self._make(load.id, declared)
         with self._app.lock:
             if not self._end(load) or scope.evicted or self._app.closing:
                 return
             if scope is not old:
                 self._evict(load.id)
             self._failed.pop(load.id, None)
-            scope.loaded_at = scope.used_at = time.monotonic()
+            scope.loaded_at = scope.used_at = monotonic()
             scope.declared, scope.listed_in, scope.loaded_async = declared, load.listed_in, load.is_async
-            scope.runs += load.waiters
+            for run in load.waiters:
+                run.tenant = scope
+                self._app.open_runs.add(run)
             load.scope = self._loaded[load.id] = scope
             self._app.tenant_scopes.add(scope)
             scope.note_new_secrets()
             while len(self._loaded) > self.max_tenants:
                 self._evict(next(iter(self._loaded)))
-        self._app.reaper.reap()
+        reaper.reap(self._app)
 
-    def _attach(self, run: RunScope, scope: TenantScope, now: float) -> None:
+    def _attach(self, run: Run, scope: TenantScope, now: float) -> None:
         if scope.loaded_async and not run.is_async:  # refused always, and not just every `max_age`
             raise _needs_async(scope.id)
+        run.tenant = scope
+        run.register()
         run.attach(scope)
-        scope.runs += 1
         scope.used_at = now
-        if not scope.evicted:
-            self._loaded.move_to_end(scope.id)
         if now >= self._next_idle_check:
             self._next_idle_check = now + self.max_idle / 10
-            for other in list(self._loaded.values()):
-                if other.runs:
-                    other.used_at = now
-                elif now - other.used_at >= self.max_idle:
-                    self._evict(other.id)
+            self._evict_idle(now)
+        if not scope.evicted:
+            self._loaded.move_to_end(scope.id)
+            scope.fresh_until = min(scope.loaded_at + self.max_age, self._next_idle_check)
+
+    def _evict_idle(self, now: float) -> None:
+        for run in self._app.open_runs.copy():
+            if run.tenant:
+                run.tenant.used_at = now
+        for scope in list(self._loaded.values()):
+            if now - scope.used_at >= self.max_idle and scope.used_at != now:
+                self._evict(scope.id)
 
     def _evict(self, id: str) -> None:
         if scope := self._loaded.pop(id, None):
-            scope.evicted = True
-            if not scope.runs:
-                self._app.reaper.evicted.append(scope)
+            scope.evicted, scope.fresh_until = True, -math.inf
+            reaper.retire_tenant(scope)
 
 
 def _needs_async(id: str) -> ScopeError:

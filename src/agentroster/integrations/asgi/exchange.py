@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from starlette.types import Message, Receive, Scope, Send
 
 from agentroster.integrations.asgi.handled import HANDLERS, WatchedScope
 from agentroster.integrations.asgi.outbox import Outbox
 from agentroster.integrations.outcomes import Cancelled, failure_of
-from agentroster.registry.blocks import RunBlock
+from agentroster.adapters import RunBlock
 
 # With these the server reads the body from a file, after a teardown may have deleted it.
 _SENT_BY_THE_SERVER = ("http.response.pathsend", "http.response.zerocopysend")
@@ -23,7 +25,7 @@ class Exchange:
     at once the end. So the head and first chunk of a compressed response are held back for a moment.
     """
 
-    def __init__(self, run: RunBlock, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, run: RunBlock[Any], scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = WatchedScope(scope)
         if any(name in (scope.get("extensions") or ()) for name in _SENT_BY_THE_SERVER):
             self.scope["extensions"] = {k: v for k, v in scope["extensions"].items() if k not in _SENT_BY_THE_SERVER}

@@ -18,9 +18,8 @@ from agentroster.components.frozen import freeze_strings
 from agentroster.components.signatures import is_async
 from agentroster.errors import InvalidDefinition, TenantUnavailable, TypeMismatch, UnknownTenant
 from agentroster.integrations.asgi.exchange import Exchange
-from agentroster.registry.blocks import RunBlock
-from agentroster.registry.registry import Registry
-from agentroster.scopes.context import within
+from agentroster import Registry
+from agentroster.adapters import RunBlock, has_tenants, outside_any_run, request_run
 from agentroster.threads import Slots, in_worker
 
 Identify = Callable[[Any], str | Awaitable[str | None] | None]
@@ -74,7 +73,7 @@ class RegistryMiddleware:
         elif self._needs_run(scope):
             await self._serve(scope, receive, send)
         else:
-            with within(None):  # a server may start a request in the context of the one before it
+            with outside_any_run():  # a server may start a request in the context of the one before it
                 await self._app(scope, receive, send)
 
     def _needs_run(self, scope: Scope) -> bool:
@@ -110,16 +109,13 @@ class RegistryMiddleware:
                 raise
             await _refuse(error, scope, receive, send)
 
-    async def _run_for(self, scope: Scope) -> RunBlock:
+    async def _run_for(self, scope: Scope) -> RunBlock[Registry]:
         request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
         tenant = await self._tenant.ask(request) if self._tenant else None
-        if tenant is None and self._registry._app.tenants.declared and not self._anonymous:
-            raise UnknownTenant("the request names no tenant")
-        named: dict[str, Any] = {} if tenant is None else {"tenant": tenant}
-        if self._user and (user := await self._user.ask(request)) is not None:
-            named["user"] = user
-        # Never a child: a server may start a request in the context of the one before it.
-        return self._registry.run(parent=None, **named)
+        if tenant is None and has_tenants(self._registry) and not self._anonymous:
+            raise UnknownTenant("the request names no tenant")  # before `user` is asked
+        user = await self._user.ask(request) if self._user else None
+        return request_run(self._registry, tenant, user, anonymous=True)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The server hears of every failure, since one that only gets an exception goes on without a lifespan."""

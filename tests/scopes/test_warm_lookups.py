@@ -1,4 +1,4 @@
-"""The fast path must be invisible. Each test repeats a request until a plan serves it, and then surprises it."""
+"""A lookup that has been made before takes fewer steps. Each test repeats a request, and then surprises it."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,6 @@ from dependency_injector import providers
 
 from agentroster import Component, Components, EventFilter, Ref, Registry, RegistryContainer, RunConfig, Tenant
 from agentroster.errors import ComponentNotFound, DependencyCycle, ScopeClosed, ScopeError, TypeMismatch
-from agentroster.scopes import plans
 
 
 class Box:
@@ -23,16 +22,6 @@ def warm(registry, name="top", tenant="acme"):
     for _ in range(3):
         with registry.run(tenant=tenant) as run:
             run.stores.get(name)
-            table = run._bound.table
-    assert isinstance(table.plans["store"][name], plans.Plan)
-
-
-@pytest.fixture
-def plain(monkeypatch):
-    """The questions that the plain path has answered from the top."""
-    asked, learn = [], plans._learn
-    monkeypatch.setattr(plans, "_learn", lambda question, scope: asked.append(question) or learn(question, scope))
-    return asked
 
 
 @pytest.fixture
@@ -118,18 +107,16 @@ def test_racing_threads_still_build_once(shared, chain):
     assert len(built) == 1
 
 
-def test_a_plan_serves_child_runs_threads_refs_and_runs_that_bring_other_kinds(shared, chain, plain):
+def test_a_warm_lookup_serves_child_runs_threads_refs_and_runs_that_bring_other_kinds(shared, chain):
     chain(providers.Factory(Box))
-    plain.clear()
     with shared.run(tenant="acme", tools={"own": print}) as run, ThreadPoolExecutor(1) as pool:
         with shared.run(credentials={"token": "t"}):
             top = shared.stores.get("top", Box)
         assert top is Ref("store:top")() is pool.submit(run.stores.get, "top").result()
-    assert plain == []
 
 
 @pytest.mark.parametrize("layer", [{"credentials": {"key": "the run's"}}, {"deny": {"credentials": ["key"]}}])
-def test_a_run_that_changes_what_the_plan_found_does_not_use_it(shared, chain, layer):
+def test_a_run_that_changes_what_was_found_before_gets_its_own(shared, chain, layer):
     chain(providers.Factory(str, Ref("credential:key")))
     for _ in range(3):
         with shared.run(tenant="acme", **layer), shared.run(tools={"own": print}):
@@ -142,7 +129,7 @@ def test_a_run_that_changes_what_the_plan_found_does_not_use_it(shared, chain, l
         assert shared.stores["top"].other.content == "acme-key-123"
 
 
-def test_a_planned_instance_is_not_given_out_once_the_context_is_lost(shared):
+def test_a_warm_instance_is_not_given_out_once_the_context_is_lost(shared):
     shared.stores.register_factory("top", Box, lifetime="app")
     for _ in range(3):
         with shared.run():
@@ -151,15 +138,13 @@ def test_a_planned_instance_is_not_given_out_once_the_context_is_lost(shared):
         shared.stores["top"]
 
 
-def test_registering_in_one_run_leaves_the_tenants_plans_to_the_others(shared, chain, plain):
+def test_registering_in_one_run_leaves_the_tenants_other_runs_alone(shared, chain):
     chain(providers.Factory(str, "the app's"))
     with shared.run(tenant="acme") as run, shared.run():
         run.stores.register("bottom", "the run's")
         assert shared.stores["top"].other.content == "the run's"
-    plain.clear()
     with shared.run(tenant="acme"):
         assert shared.stores["top"].other.content == "the app's"
-    assert plain == []
 
 
 def test_a_call_component_is_built_for_each_use_and_closes_with_its_dependent(shared, ledger):
@@ -244,7 +229,7 @@ def test_a_cycle_that_a_factory_makes_only_sometimes_is_named(shared, chain):
         shared.stores["top"]
 
 
-def test_a_credential_that_a_plan_builds_is_redacted(shared):
+def test_a_credential_that_is_built_as_an_argument_is_redacted(shared):
     tokens = (f"token-number-{number}" for number in range(9))
     shared.credentials.register_factory("token", lambda: next(tokens))
     shared.stores.register("top", providers.Factory(Box, Ref("credential:token")), lifetime="run")
@@ -263,17 +248,15 @@ async def warm_async(registry):
 
 
 @pytest.mark.anyio
-async def test_a_shared_async_instance_serves_aget_only_and_only_until_it_closes(shared, ledger, plain):
+async def test_a_shared_async_instance_serves_aget_only_and_only_until_it_closes(shared, ledger):
     shared.stores.register_factory("client", ledger.later("client"), lifetime="app")
     shared.stores.register("top", providers.Factory(Box, Ref("store:client")), lifetime="run")
     clients = []
     for _ in range(2):
         async with shared:
             await warm_async(shared)
-            plain.clear()
             async with shared.run(tenant="acme"):
                 clients.append((await shared.stores.aget("top")).content)
-                assert plain == []
                 with pytest.raises(TypeMismatch):
                     shared.stores.get("top")
     assert clients[0] is not clients[1]
@@ -323,7 +306,7 @@ async def test_aget_waits_for_a_threads_build_without_blocking_the_loop(shared, 
         assert (await shared.stores.aget("top")).other.content is shared.stores["bottom"]
 
 
-def test_a_plan_answers_only_for_its_own_registry_and_run(shared, chain, tenants):
+def test_a_warm_lookup_answers_only_for_its_own_registry_and_run(shared, chain, tenants):
     chain(providers.Factory(str, Ref("credential:key")))
     with shared.run(tenant="globex") as globex, shared.run(tenant="acme"):
         assert globex.stores["top"].other.content == "globex-key-456"
@@ -353,7 +336,7 @@ def test_events_of_a_lookup_are_not_skipped(shared, chain, name, kind):
     assert len(heard) == 4
 
 
-def test_resetting_singletons_and_changing_the_configuration_take_effect(plain):
+def test_resetting_singletons_and_changing_the_configuration_take_effect():
     class App(RegistryContainer):
         config = providers.Configuration(default={"url": "first"})
         stores = Components(
@@ -361,21 +344,20 @@ def test_resetting_singletons_and_changing_the_configuration_take_effect(plain):
             top=Component(providers.Factory(Box, Ref("store:db")), lifetime="run"),
         )
 
-    def planned_db():
+    def warm_db():
         found = []
         for _ in range(4):
-            plain.clear()
             with app.registry().run() as run:
                 found.append(run.stores["top"].content)
-        assert plain == [] and len(set(found)) == 1
+        assert len(set(found)) == 1
         return found[0]
 
     app = App()
-    first = planned_db()
+    first = warm_db()
     app.reset_singletons()
-    assert planned_db() is not first
+    assert warm_db() is not first
     app.config.url.from_value("second")
-    assert planned_db().content == "second"
+    assert warm_db().content == "second"
 
 
 def test_a_child_run_keeps_its_own_instance_when_the_root_gets_another(shared):
@@ -450,9 +432,9 @@ def test_what_was_built_on_the_tenants_config_does_not_stand_in_for_the_runs(sha
 
 @pytest.mark.parametrize("lifetime", ["run", "call"])
 @pytest.mark.parametrize("layer", ["run", "app"])
-def test_a_change_that_a_factory_makes_applies_to_the_next_argument(shared, layer, lifetime):
+def test_a_change_that_a_factory_makes_applies_from_the_next_lookup(shared, layer, lifetime):
     def login():
-        if shared.config.user:
+        if shared.config.user and not logins:
             logins.append(shared.config.user)
             (run if layer == "run" else shared.root).credentials.register("token", "ann's", replace=True)
 
@@ -465,6 +447,8 @@ def test_a_change_that_a_factory_makes_applies_to_the_next_argument(shared, laye
     shared.stores.register("top", providers.Factory(Box, Ref("store:client"), Ref("credential:token")), lifetime="run")
     warm(shared)
     with shared.run(tenant="acme", user="ann") as run:
+        first = shared.stores["top"]
+        assert first.content.other == first.other == "the app's"
         top = shared.stores["top"]
         assert top.content.other == top.other == "ann's"
         assert shared.stores["top"] is top and logins == ["ann"]

@@ -6,20 +6,16 @@ Scopes that add nothing share the table of the scope outside them, so a plain ru
 from __future__ import annotations
 
 import builtins
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence, Set
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from weakref import WeakValueDictionary
 
+from agentroster._names import model_rules
+from agentroster._names.layers import APP, TENANT, Definition, Layer
 from agentroster.components.access import RENAMED_FROM, admits, denies
+from agentroster.components.descriptors import Lifetime
 from agentroster.components.ids import ADDITIVE, KINDS, VIEWS, ComponentId
 from agentroster.components.policies import ModelResolverPolicy
-from agentroster.scopes import model_rules
-from agentroster.scopes.definition import Definition
-
-if TYPE_CHECKING:
-    from agentroster.scopes.app import AppScope
-    from agentroster.scopes.layer import Layer
-    from agentroster.scopes.scope import Scope
 
 # A question is a reference such as "tool:refund", or one of these.
 LIST = "list "  # + a kind
@@ -29,6 +25,8 @@ EVERYTHING = "everything"  # the same only under the very same layers
 
 MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are not remembered for ever
 
+MAX_VARIANTS = 64
+
 _NO_KINDS = frozenset[str]()
 
 
@@ -36,56 +34,59 @@ class Lookup:
     """A question with its answer. Equal lookups are one object, so sets of them compare quickly."""
 
     __slots__ = (
-        "__weakref__",
-        "aliased",
-        "declared",
-        "definition",
-        "fakes",
-        "home",
-        "parts",
-        "question",
-        "refusal",
-        "refused",
-    )
+        "__weakref__", "aliased", "declared", "definition", "fakes", "keys", "level", "lifetime", "parts", "question",
+        "refusal", "refused",
+    )  # fmt: skip
 
     question: str
     definition: Definition | None
     """What supplies the instance."""
     declared: Definition | None
     """What describes it: the same, or the real component behind a fake."""
-    home: Scope
-    """The innermost tenant or run that had a say in the answer, else the app."""
-    fakes: tuple[Scope, ...]
-    """The overrides that had a say."""
+    lifetime: Lifetime
+    """The definition's own or, if it states none, that of what it replaces."""
+    level: int
+    """That of the innermost layer which added, renamed or filtered what was asked for."""
+    fakes: tuple[Layer, ...]
+    """The overrides that did."""
+    keys: tuple[str, ...]
+    """The names, or the general question, whose change may change the answer."""
     parts: tuple[Lookup, ...]
     aliased: bool
     refused: Definition | None
     """The model that would have been found but for a policy."""
     refusal: tuple[str, str] | None
-    """The role of that policy's scope, and the reason."""
+    """The role of that policy's layer, and the reason."""
+
+
+class Names:
+    """What all of one registry's tables have in common."""
+
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock
+        self.lookups: WeakValueDictionary[Hashable, Lookup] = WeakValueDictionary()
+        self.nodes: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self.loaded_catalog: Any = None
+        self.catalog_edition = 0
 
 
 class Table:
-    __slots__ = (
-        "__weakref__",
-        "_app",
-        "_chain",
-        "_misses",
-        "answers",
-        "base",
-        "inherited",
-        "is_shared",
-        "known",
-        "memo",
-        "overrides",
-        "plans",
-        "stale",
-    )
+    """What each name means under one set of layers, worked out on demand.
 
-    def __init__(self, app: AppScope, chain: Sequence[Scope], overrides: Iterable[Scope]) -> None:
-        """`chain` has the app, the tenant and the runs, outermost first. `overrides` has the oldest first."""
-        self._app = app
-        self._chain = [scope for scope in chain if scope.layer]
+    A table never follows a change. It becomes `stale` instead, which empties `nodes`, and its scopes make a new one.
+    """
+
+    __slots__ = (
+        "__weakref__", "_chain", "_misses", "answers", "base", "graph", "has_tenant", "inherited", "known", "layers",
+        "memo", "names", "nodes", "overrides", "stale", "variants",
+    )  # fmt: skip
+
+    def __init__(self, names: Names, layers: Sequence[Layer], overrides: Iterable[Layer] = ()) -> None:
+        """`layers` are the app's, the tenant's and the runs', outermost first. `overrides` has the oldest first."""
+        self.names = names
+        self.layers = layers
+        self._chain = [layer for layer in layers if layer]
+        self.has_tenant = any(layer.level == TENANT for layer in layers)
         self.overrides = tuple(overrides)
         self.base: Table | None = None
         self.inherited: Set[str] = _NO_KINDS  # those whose answers are the base's
@@ -93,14 +94,37 @@ class Table:
         self.answers: dict[str, Lookup] = {}
         self.known: set[Lookup] = set()
         self.memo: dict[str, Any] = {}  # for what the registry derives from these layers
-        self.is_shared = not self.overrides and not any(scope.run for scope in self._chain)
-        self.plans: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # for `plans`, by kind and reference
+        self.graph: dict[Definition, Any] = {}  # each definition's node
+        self.nodes: dict[str, dict[str, Any]] = {}  # by kind and reference, those that `get` needs no more than
+        self.variants: dict[Hashable, Table] = {}  # with a layer of slots on top, by its level and names
         self.stale = False
+
+    def outdate(self) -> None:
+        self.stale = True
+        self.nodes.clear()
+        for variant in self.variants.values():
+            variant.outdate()
+        self.variants = {}
+
+    def add_variant(self, key: Hashable, slots: Layer) -> Table:
+        """This table with `slots` on top, for all runs that bring those names. Call under the lock."""
+        if len(self.variants) >= MAX_VARIANTS:
+            self.variants.pop(next(iter(self.variants))).outdate()
+        slots.is_shared = True
+        variant = self.variants[key] = Table(self.names, [*self.layers, slots], self.overrides)
+        variant.inherit(self, slots)
+        return variant
+
+    def lifetime_of(self, definition: Definition) -> Lifetime:
+        if definition.lifetime or definition.id.kind not in VIEWS:  # an unnamed component replaces nothing
+            return definition.lifetime or "call"
+        lookup = self.answer(definition.id)
+        return lookup.lifetime if lookup.definition is definition else "call"
 
     def answer(self, question: str) -> Lookup:
         if lookup := self.answers.get(question):
             return lookup
-        with self._app.lock:
+        with self.names.lock:
             lookup = self.answers[question] = self._work_out(question)
             self.known.add(lookup)
             if question != lookup.question or not (lookup.definition or lookup.parts):
@@ -116,7 +140,6 @@ class Table:
             touched.update(KINDS[view] for view in (*layer.allow, *layer.deny))
             self.inherited = (base.inherited if base.base else VIEWS.keys()) - touched
             self.base = base.base or base
-            self.plans = base.plans
 
     def agrees(self, lookups: Set[Lookup]) -> bool:
         """Whether each of `lookups` would get the same answer here."""
@@ -127,19 +150,18 @@ class Table:
 
     def definitions(self) -> list[Definition]:
         """Every definition in the layers, outermost first, whether or not it is shadowed or filtered."""
-        with self._app.lock:
-            return [definition for scope in (*self._chain, *self.overrides) for definition in scope.own()]
+        with self.names.lock:
+            return [definition for layer in (*self._chain, *self.overrides) for definition in layer]
 
     def stack(self, kind: str) -> list[tuple[Definition, Definition]]:
         """All listeners or middleware, outermost first, each with what declares it: the real one, for a fake."""
-        with self._app.lock:
+        with self.names.lock:
             stack: list[tuple[Definition, Definition]] = []
-            for scope in (*self._chain, *self.overrides):
-                layer = scope.own()
+            for layer in (*self._chain, *self.overrides):
                 for key in [key for key in layer.entries if key.startswith(f"{kind}:")]:
                     own = layer.pick([key], None)
                     assert own is not None
-                    if scope.role == "override" and any(real.id.key == key for _, real in stack):
+                    if layer.role == "override" and any(real.id.key == key for _, real in stack):
                         stack = [(own if real.id.key == key else old, real) for old, real in stack]
                     else:
                         stack = [(old, real) for old, real in stack if not (old.required and real.id.key == key)]
@@ -147,28 +169,28 @@ class Table:
             return stack
 
     def policies(self) -> list[ModelResolverPolicy]:
-        return [policy for scope in (*self._chain, *self.overrides) for policy in scope.own().policies]
+        return [policy for layer in (*self._chain, *self.overrides) for policy in layer.policies]
 
     def restricts_models(self) -> bool:
-        lists = (each for scope in self._chain for each in (scope.own().allow, scope.own().deny))
+        lists = (each for layer in self._chain for each in (layer.allow, layer.deny))
         by_policy = any(p.allowed_models is not None or p.denied_models for p in self.policies())
         return by_policy or any("models" in each for each in lists)
 
-    def resolvers(self, id: ComponentId) -> list[Scope]:
-        """The scopes whose resolver may supply an unregistered id: none, if any filter hides it."""
-        scopes = [scope for scope in self._chain if scope.own().resolver]
-        if not scopes or id.kind in ADDITIVE:
+    def resolvers(self, id: ComponentId) -> list[Layer]:
+        """The layers whose resolver may supply an unregistered id: none, if any filter hides it."""
+        layers = [layer for layer in self._chain if layer.resolver]
+        if not layers or id.kind in ADDITIVE:
             return []
-        return scopes if self.admits(id) else []
+        return layers if self.admits(id) else []
 
     def admits(self, id: ComponentId, renamed_from: Sequence[str] = ()) -> bool:
         """Whether every layer's filter lets an unregistered id through."""
         former = [old.key for old in self.aliases() if self.follow(old)[-1].key == id.key]
-        return all(_lets_through(scope.own(), id, former, renamed_from) for scope in self._chain)
+        return all(_lets_through(layer, id, former, renamed_from) for layer in self._chain)
 
     def aliases(self) -> dict[ComponentId, tuple[ComponentId, str]]:
-        with self._app.lock:
-            return {old: new for scope in self._chain for old, new in scope.own().aliases.items()}
+        with self.names.lock:
+            return {old: new for layer in self._chain for old, new in layer.aliases.items()}
 
     def follow(self, id: ComponentId) -> list[ComponentId]:
         """`id`, and then each id that aliases lead it to."""
@@ -183,80 +205,77 @@ class Table:
         return path
 
     def _work_out(self, question: str) -> Lookup:
-        app = self._app
         if self.base and question.partition(":")[0] in self.inherited:
             return self.base.answer(question)
         if question.startswith(AT_ROOT):
-            return at_root(app, Table(app, [app], self.overrides).answer(question.removeprefix(AT_ROOT)))
+            root = Table(self.names, self.layers[:1], self.overrides)
+            return at_root(self.names, root.answer(question.removeprefix(AT_ROOT)))
         if question == EVERYTHING:
-            editions = tuple(scope.own().edition for scope in self._chain)
-            return _intern(app, question, scopes=self._chain, fakes=self.overrides, detail=editions)
+            editions = tuple(layer.edition for layer in self._chain)
+            return _intern(self.names, question, layers=[*self._chain, *self.overrides], detail=editions)
         if question == MODEL_RULES:
-            scopes, fakes = ([s for s in each if s.own().has_model_rules] for each in (self._chain, self.overrides))
-            # A scope's rules are fixed, all but the app's catalog.
-            detail = app.catalog_edition, *map(id, scopes)
-            return _intern(app, question, scopes=scopes, fakes=tuple(fakes), detail=detail)
+            layers = [layer for layer in (*self._chain, *self.overrides) if layer.has_model_rules]
+            # A layer's rules are fixed, all but the app's catalog.
+            detail = self.names.catalog_edition, *(layer.serial for layer in layers)
+            return _intern(self.names, question, layers=layers, detail=detail)
         if question.startswith(LIST):
             kind = question.removeprefix(LIST)
             ids = sorted({d.id for d in self.definitions() if d.id.kind == kind}, key=lambda id: id.order)
-            return _intern(app, question, parts=tuple(self.answer(str(id)) for id in ids))
+            return _intern(self.names, question, parts=tuple(self.answer(str(id)) for id in ids))
         return self._find(ComponentId(question))
 
     def _find(self, asked: ComponentId) -> Lookup:
         *renamed, id = self.follow(asked)
-        deciders = [s for s in self._chain if any(old.key == a.key for a in s.own().aliases for old in renamed)]
+        deciders = [s for s in self._chain if any(old.key == a.key for a in s.aliases for old in renamed)]
         found: Definition | None = None
-        refuser = None  # the scope whose filter hides the name
+        refuser = None  # the layer whose filter hides the name
         keys = [id.key]  # the name, and the former names that mean it so far
         keys_at, shadowed = {}, []
-        for scope in self._chain:
-            layer = scope.own()
+        for layer in self._chain:
             renamed_from = (found.options.get("extra") or {}).get(RENAMED_FROM, ()) if found and layer.deny else ()
             if refuser is None and not _lets_through(layer, id, keys[1:], renamed_from):
-                deciders += [scope] if found else []
-                found, refuser = None, scope
+                deciders += [layer] if found else []
+                found, refuser = None, layer
             for key in keys:  # grows as it goes, to take in chains
                 keys += [
                     old.key
                     for old, (new, _) in layer.aliases.items()
                     if new.key == key and not old.version and old.key not in keys
                 ]
-            keys_at[scope] = list(keys)
+            keys_at[layer] = list(keys)
             # An unversioned entry stands for every version that its layer inherits, or a pin would get past it.
             own = layer.pick(keys, id.version) or (layer.unversioned(keys) if found else None)
             if own and not (found and id.kind in ADDITIVE and not found.required):
                 shadowed += [found] if found else []
                 found, refuser = own, None
-                deciders.append(scope)
+                deciders.append(layer)
         if found is None and (resolvers := self.resolvers(id)):
             deciders += resolvers
-            found = next(filter(None, (scope.own().accepted.get(id) for scope in resolvers)), None)
-        fakes = (s.own().pick(keys, id.version) or s.own().pick(keys, None) for s in reversed(self.overrides))
+            found = next(filter(None, (layer.accepted.get(id) for layer in resolvers)), None)
+        fakes = (s.pick(keys, id.version) or s.pick(keys, None) for s in reversed(self.overrides))
         fake = next(filter(None, fakes), None)
         if fake and refuser:
             fake = None
             deciders.append(refuser)
+        watched = tuple(each.key for each in (*renamed, id))
         if id.kind == "model" and (model := found or fake):
             keys_at |= dict.fromkeys(self.overrides, keys)
-            if refusal := model_rules.refusal(model, shadowed, [*self._chain, *self.overrides], keys_at):
+            snapshot = self.names.loaded_catalog.entries if self.names.loaded_catalog else {}
+            if refusal := model_rules.refusal(model, shadowed, [*self._chain, *self.overrides], keys_at, snapshot):
                 by, reason = refusal
-                had_a_say = [by, model.scope, *deciders]
-                lookup = _intern(
-                    self._app,
-                    str(asked),
-                    scopes=[scope for scope in had_a_say if scope not in self.overrides],
-                    fakes=tuple(scope for scope in had_a_say if scope in self.overrides),
-                    detail=(builtins.id(model), by.role, reason),
-                )
+                layers, detail = [by, model.layer, *deciders], (builtins.id(model), by.role, reason)
+                lookup = _intern(self.names, str(asked), layers=layers, keys=watched, detail=detail)
                 lookup.refused, lookup.refusal = model, (by.role, reason)
                 return lookup
+        stated = (each.lifetime for each in (fake, found, *reversed(shadowed)) if each)
         return _intern(
-            self._app,
+            self.names,
             str(asked),
             fake or found,
             found or fake,
-            deciders,
-            fakes=(fake.scope,) if fake else (),
+            [*deciders, fake.layer] if fake else deciders,
+            lifetime=next(filter(None, stated), "call"),
+            keys=watched,
             aliased=bool(renamed),
         )
 
@@ -267,12 +286,12 @@ def listed(listing: Lookup) -> list[Lookup]:
     return [found[declared] for declared in sorted(found, key=lambda definition: definition.id.order)]
 
 
-def at_root(app: AppScope, lookup: Lookup) -> Lookup:
+def at_root(names: Names, lookup: Lookup) -> Lookup:
     """`lookup` as one made through `registry.root`, which tenants and runs cannot change."""
     if lookup.question.startswith(AT_ROOT):
         return lookup
-    with app.lock:
-        return _intern(app, AT_ROOT + lookup.question, parts=(lookup,))
+    with names.lock:
+        return _intern(names, AT_ROOT + lookup.question, parts=(lookup,), keys=lookup.keys)
 
 
 def _lets_through(layer: Layer, id: ComponentId, former_keys: Sequence[str], renamed_from: Sequence[str]) -> bool:
@@ -280,24 +299,28 @@ def _lets_through(layer: Layer, id: ComponentId, former_keys: Sequence[str], ren
 
 
 def _intern(
-    app: AppScope,
+    names: Names,
     question: str,
     definition: Definition | None = None,
     declared: Definition | None = None,
-    scopes: Sequence[Scope] = (),
+    layers: Sequence[Layer] = (),
     *,
-    fakes: tuple[Scope, ...] = (),
+    lifetime: Lifetime = "call",
+    keys: tuple[str, ...] = (),
     parts: tuple[Lookup, ...] = (),
     aliased: bool = False,
     detail: Hashable = None,
 ) -> Lookup:
-    home = max((app, *scopes, *(part.home for part in parts)), key=lambda scope: scope.depth)
-    fakes = tuple(dict.fromkeys((*fakes, *(fake for part in parts for fake in part.fakes))))
+    """`layers` are those that took part in the answer."""
+    level = max((APP, *(each.level for each in layers), *(part.level for part in parts)))
+    own_fakes = (layer for layer in layers if layer.role == "override")
+    fakes = tuple(dict.fromkeys((*own_fakes, *(fake for part in parts for fake in part.fakes))))
+    keys = keys or (question,)
     # The key holds ids, so that it keeps nothing alive. The lookup does, for as long as the key lasts.
-    key = (question, aliased, detail, *map(id, (definition, declared, home, *fakes, *parts)))
-    if (lookup := app.lookups.get(key)) is None:
-        lookup = app.lookups[key] = Lookup()
-        lookup.question, lookup.definition, lookup.declared = question, definition, declared
-        lookup.home, lookup.fakes, lookup.parts, lookup.aliased = home, fakes, parts, aliased
+    key = (question, aliased, detail, level, lifetime, keys, *map(id, (definition, declared, *fakes, *parts)))
+    if (lookup := names.lookups.get(key)) is None:
+        lookup = names.lookups[key] = Lookup()
+        lookup.question, lookup.definition, lookup.declared, lookup.lifetime = question, definition, declared, lifetime
+        lookup.level, lookup.fakes, lookup.keys, lookup.parts, lookup.aliased = level, fakes, keys, parts, aliased
         lookup.refused = lookup.refusal = None
     return lookup

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
+from agentroster._names.layers import Definition, Layer
 from agentroster.components.policies import as_name
 from agentroster.errors import DuplicateComponent
-from agentroster.models.catalog import synonyms
+from agentroster.models.catalog import Entries, synonyms
 from agentroster.models.entries import key_of
-from agentroster.scopes.definition import Definition
-
-if TYPE_CHECKING:
-    from agentroster.scopes.scope import Scope
 
 _DATE = re.compile(r"[-@]\d{4}-?\d{2}-?\d{2}$")
 
 
-def names_in(scopes: Iterable[Scope]) -> set[str]:
-    """The names and aliases of models in those scopes' layers."""
-    keys = (key for scope in scopes for key in (*scope.own().entries, *(old.key for old in scope.own().aliases)))
+def names_in(layers: Iterable[Layer]) -> set[str]:
+    """The names and aliases of models in those layers."""
+    keys = (key for layer in layers for key in (*layer.entries, *(old.key for old in layer.aliases)))
     return {key.removeprefix("model:") for key in keys if key.startswith("model:")}
 
 
@@ -33,11 +29,11 @@ def provided_as(model: Definition) -> list[str]:
     return _spellings([model.options.get("provider", "")], [model.options.get("model_id", "")])
 
 
-def _also_known_as(model: Definition, scopes: Sequence[Scope]) -> list[str]:
+def _also_known_as(model: Definition, catalogs: Iterable[Entries]) -> list[str]:
     """The same, by the provider's other names, by the catalog's aliases, and without a date at the end."""
     provider, model_id = key_of(model.options.get("provider", ""), model.options.get("model_id", ""))
-    ids, loaded = {model_id, _DATE.sub("", model_id)}, scopes[0].owner.loaded_catalog
-    for entries in (*(scope.own().catalog for scope in scopes), loaded.entries if loaded else {}):
+    ids = {model_id, _DATE.sub("", model_id)}
+    for entries in catalogs:
         if entry := entries.get((provider, model_id)):
             ids |= {entry.model_id, *entry.aliases}
     return _spellings(synonyms(provider), ids)
@@ -50,30 +46,35 @@ def _spellings(providers: Iterable[str], model_ids: Collection[str]) -> list[str
 
 
 def refusal(
-    model: Definition, shadowed: Sequence[Definition], scopes: Sequence[Scope], keys_at: dict[Scope, list[str]]
-) -> tuple[Scope, str] | None:
-    """The outermost scope whose policy refuses the model, and why.
+    model: Definition,
+    shadowed: Sequence[Definition],
+    layers: Sequence[Layer],
+    keys_at: dict[Layer, list[str]],
+    snapshot: Entries,
+) -> tuple[Layer, str] | None:
+    """The outermost layer whose policy refuses the model, and why.
 
     A word denies the model in any meaning that it has. It allows the model only in its first meaning, by the
-    aliases (`keys_at`), labels and tags of the policy's own scope and those outside it. So an inner scope
+    aliases (`keys_at`), labels and tags of the policy's own layer and those outside it. So an inner layer
     cannot widen a list, or slip out of one, by giving a word a new meaning.
     """
-    if not any(scope.own().policies for scope in scopes):
+    if not any(layer.policies for layer in layers):
         return None
     # One that does not say what it is may be another client for the model whose name it has taken.
     same = [model] if "provider" in model.options else [model, *shadowed]
-    suspect = {word for each in same for word in (*tags_of(each), *_also_known_as(each, scopes))}
+    catalogs = [*(layer.catalog for layer in layers), snapshot]
+    suspect = {word for each in same for word in (*tags_of(each), *_also_known_as(each, catalogs))}
     labels: dict[str, Sequence[str]] = {}
-    for depth, scope in enumerate(scopes, 1):
-        name, *former = (key.removeprefix("model:") for key in keys_at[scope])
-        for policy in scope.own().policies:
+    for depth, layer in enumerate(layers, 1):
+        name, *former = (key.removeprefix("model:") for key in keys_at[layer])
+        for policy in layer.policies:
             labels |= policy.labels
             if policy.denies([*(names := {name, *former, *suspect}), *_labels_of(names, labels)]):
-                return scope, "denied"
-            tags = tags_of(model) - labels.keys() if model.scope not in scopes[depth:] else set()
-            tags -= names_in(scopes[:depth]) if tags else set()
+                return layer, "denied"
+            tags = tags_of(model) - labels.keys() if model.layer not in layers[depth:] else set()
+            tags -= names_in(layers[:depth]) if tags else set()
             if not policy.allows(name, [*former, *_labels_of({name, *former}, labels), *tags, *provided_as(model)]):
-                return scope, "not_allowed"
+                return layer, "not_allowed"
     return None
 
 
@@ -81,10 +82,10 @@ def _labels_of(names: set[str], labels: dict[str, Sequence[str]]) -> list[str]:
     return [label for label, refs in labels.items() if any(ref.partition("@")[0] in names for ref in refs)]
 
 
-def refuse_label_clash(scopes: Sequence[Scope], *new_keys: str) -> None:
-    labels = {label for scope in scopes if scope.layer for policy in scope.layer.policies for label in policy.labels}
+def refuse_label_clash(layers: Sequence[Layer], *new_keys: str) -> None:
+    labels = {label for layer in layers for policy in layer.policies for label in policy.labels}
     new = {key.removeprefix("model:") for key in new_keys if key.startswith("model:")}
-    if labels and (clashes := labels & (names_in(scopes) | new)):
+    if labels and (clashes := labels & (names_in(layers) | new)):
         raise DuplicateComponent(
             f'"{min(clashes)}" is both a label and the name or alias of a model. Rename one of them'
         )

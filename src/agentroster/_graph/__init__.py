@@ -1,0 +1,1 @@
+"""The graph: definitions with their arguments resolved, and the code that builds each."""

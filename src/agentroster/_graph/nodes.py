@@ -1,0 +1,193 @@
+"""Nodes: the sharing rule as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from agentroster._names.layers import APP, RUN, TENANT, Definition, Layer
+from agentroster._names.recipes import Arguments, Call, Need, Recipe
+from agentroster._names.tables import Lookup, Table
+from agentroster.components.descriptors import Lifetime
+
+_WIDEST: dict[Lifetime, int] = {"call": APP, "app": APP, "tenant": TENANT, "run": RUN}
+
+
+class Reach(NamedTuple):
+    """All that a node's arguments lead to, at any depth, with the node itself."""
+
+    nodes: frozenset[Node]
+    lookups: frozenset[Lookup]
+    recipes: frozenset[Recipe]
+
+
+class Node:
+    """A definition, with the nodes that its arguments name under some table.
+
+    Nodes are interned: equal definitions with equal arguments are one object, whichever table they were reached
+    through. So two scopes may share an instance exactly when they arrive at the same node. A tenant that replaces a
+    model gets a new node for it, and so for everything that takes it, and the same nodes as others for the rest.
+
+    `level` says where the instance is kept: in the app, the tenant or a run. It is the narrowest of the lifetime, the
+    layers that took part, and the arguments' levels. A node knows only declarations. What a factory looks up while it
+    runs can narrow that, and is in the instance's `Record`.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_reach",
+        "call",
+        "constant",
+        "definition",
+        "enter",
+        "enter_async",
+        "fakes",
+        "functions",
+        "is_async",
+        "is_cached",
+        "is_particular",
+        "kinds",
+        "level",
+        "lifetime",
+        "needs",
+        "needs_record",
+        "recipe",
+        "watched",
+    )  # fmt: skip
+
+    enter: Callable[..., Any]
+    enter_async: Callable[..., Any]
+    watched: tuple[tuple[Any, Any], ...]
+    """The DI providers of all its recipes, each with the `last_overriding` that it must still have."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        lifetime: Lifetime,
+        recipe: Recipe | None,
+        call: Call | None,
+        needs: dict[str, tuple[Lookup, Node | None]],
+    ) -> None:
+        self.definition, self.lifetime, self.recipe, self.call = definition, lifetime, recipe, call
+        self.needs = needs
+        """By question. One without a node cannot be settled in advance, and is looked up during the build."""
+        self.is_cached = lifetime != "call"
+        self.is_particular = False
+        """Whether one of its instances has ever had a record that narrows it."""
+        self.functions: dict[Any, dict[str, Any]] = {}  # what `builder` has generated for it
+        self._reach: Reach | None = None
+
+        self.level: int = max(_WIDEST[lifetime], definition.layer.level)
+        self.is_async: bool = recipe is not None and recipe.is_async
+        self.kinds: frozenset[str] = frozenset([definition.id.kind])
+        self.fakes: frozenset[Layer] = frozenset([definition.layer] if definition.layer.role == "override" else ())
+        for lookup, node in needs.values():
+            self.kinds |= {lookup.question.partition(":")[0]}
+            if node is not None:
+                self.level = max(self.level, lookup.level, node.level)
+                self.is_async |= node.is_async
+                self.kinds |= node.kinds
+                self.fakes |= {*lookup.fakes, *node.fakes}
+        is_shared = self.is_cached and self.level < RUN
+        self.needs_record = is_shared or bool(self.fakes) or definition.id.kind in ("credential", "listener")
+        """Whether the registry must be able to find its instances again: to retire, redact or drain them."""
+        self.constant = definition.value
+
+    def arguments(self) -> Iterator[Node]:
+        return (node for _, node in self.needs.values() if node is not None)
+
+    def walk(self) -> list[Node]:
+        """This node and all that its arguments lead to, the nearest first."""
+        found, nodes = {self}, [self]
+        for each in nodes:  # grows as it goes
+            new = [node for node in dict.fromkeys(each.arguments()) if node not in found]
+            found.update(new)
+            nodes += new
+        return nodes
+
+    def watch(self) -> tuple[tuple[Any, Any], ...]:
+        if not hasattr(self, "watched"):
+            pairs = (pair for recipe in self.reach.recipes for pair in recipe.watched)
+            self.watched = tuple({(id(provider), id(was)): (provider, was) for provider, was in pairs}.values())
+        return self.watched
+
+    @property
+    def reach(self) -> Reach:
+        if self._reach is None:
+            nodes = self.walk()
+            lookups = (lookup for each in nodes for lookup, node in each.needs.values() if node is not None)
+            recipes = (each.recipe for each in nodes if each.recipe is not None)
+            self._reach = Reach(frozenset(nodes), frozenset(lookups), frozenset(recipes))
+        return self._reach
+
+    def path_to(self, other: Node) -> list[Node]:
+        """The first chain of arguments that leads from this node to `other`, with both. Just this one, if none does."""
+        if other is not self:
+            for node in self.arguments():
+                if other in node.reach.nodes:
+                    return [self, *node.path_to(other)]
+        return [self]
+
+
+def node_for(definition: Definition, table: Table) -> Node:
+    """The definition's node under `table`. It may have been made before a DI provider was overridden."""
+    return _node(definition, table, set())
+
+
+def node_with(added: Arguments, definition: Definition, table: Table) -> Node:
+    """A node for one call with further arguments. Nothing keeps it, or its instance."""
+    recipe = definition.recipe()
+    call = recipe.call(added)
+    return Node(definition, "call", recipe, call, _needs(call, table, set()))
+
+
+def forget_nodes(table: Table) -> None:
+    """Have the table, and the one that it inherits nodes from, work them out again."""
+    for each in (table, table.base or table):
+        each.graph = {}
+        each.nodes.clear()
+
+
+def _node(definition: Definition, table: Table, begun: set[Definition]) -> Node:
+    node: Node | None = table.graph.get(definition)
+    if node is not None:
+        return node
+    if table.base and definition.id.kind in table.inherited:
+        node = _node(definition, table.base, set())
+    if node is None or not node.kinds <= table.inherited:
+        node = _interned(definition, table, begun)
+    table.graph[definition] = node
+    return node
+
+
+def _interned(definition: Definition, table: Table, begun: set[Definition]) -> Node:
+    lifetime: Lifetime = "call"
+    recipe, call, needs = None, None, {}
+    if definition.compile is not None:
+        lifetime, recipe = table.lifetime_of(definition), definition.recipe()
+        call = recipe.call(None)
+        begun.add(definition)
+        needs = _needs(call, table, begun)
+        begun.remove(definition)
+    # The key holds ids, so that it keeps nothing alive. The node does, for as long as the key lasts.
+    key = (lifetime, id(definition), id(recipe), *(id(part) for need in needs.values() for part in need))
+    with table.names.lock:
+        node: Node | None = table.names.nodes.get(key)
+        if node is None:
+            node = table.names.nodes[key] = Node(definition, lifetime, recipe, call, needs)
+    return node
+
+
+def _needs(call: Call, table: Table, begun: set[Definition]) -> dict[str, tuple[Lookup, Node | None]]:
+    """Whatever would fail or be reported is left to the build, so that making a node does neither."""
+    needs: dict[str, tuple[Lookup, Node | None]] = {}
+    for argument in (*call.args, *call.kwargs.values()):
+        if isinstance(argument, Need):
+            lookup = table.answer(argument.question)
+            found = lookup.definition
+            lacks_tenant = lookup.lifetime == "tenant" and not table.has_tenant
+            if found is None or found.required or lacks_tenant or lookup.aliased or found in begun:
+                needs[argument.question] = lookup, None
+            else:
+                needs[argument.question] = lookup, _node(found, table, begun)
+    return needs

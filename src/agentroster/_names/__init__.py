@@ -1,0 +1,1 @@
+"""Names: which definition a reference means. Nothing here knows of instances or of the context."""

@@ -1,0 +1,195 @@
+"""Layers, and the definitions in them."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, Protocol
+from weakref import WeakSet
+
+from agentroster._names.recipes import NOTHING, Recipe
+from agentroster.components.access import Patterns
+from agentroster.components.descriptors import Lifetime
+from agentroster.components.frozen import EMPTY
+from agentroster.components.ids import ComponentId
+from agentroster.components.policies import ModelResolverPolicy
+from agentroster.models.catalog import Entries
+
+Role = Literal["app", "tenant", "run", "override"]
+
+APP, TENANT, RUN = range(3)
+"""Levels, from the widest. `RUN` is that of a root run, and each child run is one level further in."""
+
+MAX_RECIPES = 16
+
+_NONE: Any = EMPTY  # one for all the layers that have no catalog or no resolver
+
+_editions = itertools.count()
+
+
+class Definition:
+    """One registration of a component: a plain `value`, something to `compile` into a recipe, or a `Required()`.
+
+    A run's own value is in a `slot` of that run instead, so that runs which bring the same names share their
+    definitions. Definitions compare by identity, which is what "the same definition" means in the sharing rule.
+    """
+
+    __slots__ = (
+        "__weakref__", "_memo", "_recipes", "compile", "id", "layer", "lifetime", "options", "retired", "slot", "value",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        id: ComponentId,
+        layer: Layer,
+        *,
+        value: Any = NOTHING,
+        slot: int | None = None,
+        compile: Callable[[], Recipe] | None = None,
+        options: Mapping[str, Any] = EMPTY,
+    ) -> None:
+        self.id = id
+        self.layer = layer
+        self.value = value
+        self.slot = slot
+        self.compile = compile
+        self.options = options
+        self.lifetime: Lifetime | None = options.get("lifetime")
+        """As stated. For the one in force, ask `Table.lifetime_of`."""
+        self.retired = False
+        self._memo: dict[str, Any] | None = None
+        self._recipes: tuple[Recipe, ...] = ()
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        """For what the registry derives from it. Most of a tenant's definitions never need one."""
+        if self._memo is None:
+            self._memo = {}
+        return self._memo
+
+    @property
+    def required(self) -> bool:
+        return self.compile is None and self.value is NOTHING and self.slot is None
+
+    def recipe(self) -> Recipe:
+        """The one for DI's present overrides. When those end the earlier one returns, and its instances with it."""
+        assert self.compile is not None
+        if recipe := self._recipe_that_holds():
+            return recipe
+        compiled = self.compile()
+        with self.layer.lock:  # racing threads must agree on one, or each would build its own instance
+            if recipe := self._recipe_that_holds():
+                return recipe
+            self._recipes = (compiled, *(old for old in self._recipes[: MAX_RECIPES - 1] if not old.lapsed()))
+        return compiled
+
+    def dependencies(self) -> tuple[ComponentId, ...]:
+        references = self.recipe().references if self.compile else ()
+        return tuple(dict.fromkeys((*references, *self.options.get("dependencies", ()))))
+
+    def _recipe_that_holds(self) -> Recipe | None:
+        for recipe in self._recipes:
+            if recipe.holds():
+                return recipe
+        return None
+
+
+class Derived(Protocol):
+    """Something that was worked out from layers, and is wrong once one of them changes."""
+
+    def outdate(self) -> None: ...
+
+
+class Layer:
+    """The definitions, aliases and filters that one scope adds. Once in use, it is read and changed under `lock`."""
+
+    __slots__ = (
+        "accepted", "aliases", "allow", "catalog", "closed", "deny", "derived", "edition", "entries", "is_shared",
+        "level", "lock", "policies", "resolver", "role", "serial",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        role: Role,
+        level: int,
+        lock: Any,
+        allow: Patterns = EMPTY,
+        deny: Patterns = EMPTY,
+        resolver: Callable[[ComponentId], Any] | None = None,
+        policies: Iterable[ModelResolverPolicy | None] = (),
+    ) -> None:
+        self.role = role
+        self.level = level
+        self.lock = lock
+        self.entries: dict[str, tuple[Definition, ...]] = {}  # each key's versions
+        self.aliases: dict[ComponentId, tuple[ComponentId, str]] = {}  # old id: new id and reason
+        self.allow = allow
+        self.deny = deny
+        self.resolver = resolver
+        self.policies = tuple(filter(None, policies))  # several, in a run that continues nested ones
+        self.catalog: Entries = _NONE
+        self.accepted: dict[ComponentId, Definition] = {} if resolver else _NONE  # what the resolver has supplied
+        self.serial = self.edition = next(_editions)
+        self.closed = False
+        self.is_shared = False
+        """Whether it has only slots, and serves all runs that bring their names. One that changes it takes a copy."""
+        self.derived: WeakSet[Derived] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.entries or self.aliases or self.allow or self.deny or self.resolver or self.has_model_rules)
+
+    def __iter__(self) -> Iterator[Definition]:
+        return (definition for versions in self.entries.values() for definition in versions)
+
+    @property
+    def has_model_rules(self) -> bool:
+        return bool(self.policies or self.catalog)
+
+    def supplied(self) -> list[Definition]:
+        """Its own definitions, and those that its resolver has given."""
+        return [*self, *self.accepted.values()]
+
+    def exact(self, key: str, version: str | None) -> Definition | None:
+        return next((definition for definition in self.entries.get(key, ()) if definition.id.version == version), None)
+
+    def pick(self, keys: Iterable[str], version: str | None) -> Definition | None:
+        """The definition under the first of `keys` that has one. No version means none, else the highest."""
+        for key in keys:
+            if versions := self.entries.get(key):
+                if definition := self.exact(key, version):
+                    return definition
+                if version is None:
+                    return max(versions, key=lambda definition: definition.id.order)
+        return None
+
+    def unversioned(self, keys: Iterable[str]) -> Definition | None:
+        return next(filter(None, (self.exact(key, None) for key in keys)), None)
+
+    def put(self, definition: Definition) -> None:
+        """Its id must be free."""
+        self.entries[definition.id.key] = (*self.entries.get(definition.id.key, ()), definition)
+
+    def drop(self, definition: Definition) -> None:
+        key = definition.id.key
+        self.entries[key] = tuple(other for other in self.entries[key] if other is not definition)
+        if not self.entries[key]:
+            del self.entries[key]
+
+    def private_copy(self) -> Layer:
+        layer = copy.copy(self)
+        layer.entries, layer.aliases, layer.is_shared, layer.derived = dict(self.entries), {}, False, None
+        return layer
+
+    def underlies(self, derived: Derived) -> None:
+        if self.derived is None:
+            self.derived = WeakSet()
+        self.derived.add(derived)
+
+    def changed(self) -> None:
+        self.edition = next(_editions)
+
+    def outdate(self) -> None:
+        for derived in self.derived or ():
+            derived.outdate()
+        self.derived = None

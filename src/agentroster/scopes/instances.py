@@ -1,0 +1,104 @@
+"""What the registry knows of an instance beyond its node."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from agentroster._graph.nodes import Node
+from agentroster._names.layers import APP, Layer
+from agentroster._names.recipes import Recipe
+from agentroster._names.tables import Lookup, Table
+
+
+class Record:
+    """What a factory did that its node does not tell: the sharing rule's second half.
+
+    An instance with a record is kept at `level`, if that is narrower than its node's. There it serves only those
+    whose table gives the same `lookups`, whose DI overrides give the same `recipes`, and who have the config that
+    it read. Whatever is built on it takes its record on. Most instances have none.
+    """
+
+    level = APP
+    lookups: frozenset[Lookup] = frozenset()
+    recipes: frozenset[Recipe] = frozenset()
+    nodes: frozenset[Node] = frozenset()
+    config_scope: object = None
+    """The scope whose config was read."""
+    is_async = False
+    """Whether something had to be awaited that no declaration showed."""
+
+    # These pass to the first cached instance that is built on them, and no further.
+    closers: tuple[Any, ...] = ()
+    secrets: tuple[Any, ...] = ()
+    builds: tuple[Any, ...] = ()
+
+    def __init__(self, **facts: Any) -> None:
+        vars(self).update(facts)
+
+    @classmethod
+    def of_using(cls, node: Node) -> Record:
+        reach = node.reach
+        return cls(
+            level=node.level, lookups=reach.lookups, recipes=reach.recipes, nodes=reach.nodes, is_async=node.is_async
+        )
+
+    @classmethod
+    def merge(cls, records: Iterable[Record]) -> Record:
+        merged = cls()
+        for record in records:
+            for name, value in vars(record).items():
+                if type(value) is frozenset:
+                    value |= getattr(merged, name)
+                elif type(value) is tuple:
+                    value = getattr(merged, name) + value
+                elif name == "level":
+                    value = max(value, merged.level)
+                setattr(merged, name, value or getattr(merged, name))
+        return merged
+
+    def without(self, *names: str) -> Record:
+        return Record(**{name: value for name, value in vars(self).items() if name not in names})
+
+    def narrows(self, node: Node) -> bool:
+        """Whether someone who arrives at `node` might have to be refused this instance."""
+        is_unforeseen = self.is_async and not node.is_async
+        return bool(self.level > node.level or self.lookups or self.recipes or self.config_scope or is_unforeseen)
+
+
+class Instance:
+    """An instance that was given a record, which may be empty. The others are only values in their scope's cache."""
+
+    __slots__ = ("__weakref__", "node", "record", "value")
+
+    def __init__(self, node: Node, value: Any, record: Record) -> None:
+        self.node, self.value, self.record = node, value, record
+
+    def serves(self, table: Table, config_scope: object) -> bool:
+        """Whether a requester who has arrived at its node would get the same by building it."""
+        record = self.record
+        if record.config_scope is not None and record.config_scope is not config_scope:
+            return False
+        return table.agrees(record.lookups) and all(recipe.holds() for recipe in record.recipes)
+
+    def uses(self, nodes: frozenset[Node] | set[Node]) -> bool:
+        return not (self.node.reach.nodes.isdisjoint(nodes) and self.record.nodes.isdisjoint(nodes))
+
+    @property
+    def lookups(self) -> frozenset[Lookup]:
+        return self.node.reach.lookups | self.record.lookups
+
+    @property
+    def recipes(self) -> frozenset[Recipe]:
+        return self.node.reach.recipes | self.record.recipes
+
+    @property
+    def fakes(self) -> list[Layer]:
+        """The overrides that it was built on, the oldest first."""
+        fakes = self.node.fakes.union(*(lookup.fakes for lookup in self.record.lookups))
+        return sorted(fakes, key=lambda layer: layer.serial)
+
+    @property
+    def keys(self) -> set[Hashable]:
+        """The names and recipes whose change may outdate it."""
+        return {self.node.definition.id.key, *(key for lookup in self.lookups for key in lookup.keys), *self.recipes}
