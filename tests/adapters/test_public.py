@@ -24,7 +24,7 @@ def test_nothing_outside_the_core_touches_a_private_attribute_of_the_registry(re
     """`import-linter` checks the imports. A `Registry` needs none to give its internals away."""
     parts = (registry, registry.models, registry.catalog, registry.events, registry.tenants, registry.config)
     private = {name for part in parts for name in dir(part) if re.match("_[a-z]", name)} - {"_registry"}
-    paths = [path for folder in OUTSIDE for path in (PACKAGE / folder).rglob("*.py") if path.parent.name != "asgi"]
+    paths = [path for folder in OUTSIDE for path in (PACKAGE / folder).rglob("*.py")]
     found = [
         f"{path.relative_to(PACKAGE)}:{node.lineno} {node.attr}"
         for path in paths

@@ -15,6 +15,7 @@ from agentroster.adapters.runs import (
     current_config,
     known_tenants,
     on_invalidate,
+    outside_any_run,
     quiet_run,
     request_run,
     require_run,
@@ -36,7 +37,6 @@ from agentroster.components.foreign import ForeignTool
 from agentroster.providers.arguments import check_type
 from agentroster.registry.batches import Batches
 from agentroster.registry.blocks import RunBlock
-from agentroster.adapters.runs import outside_any_run
 from agentroster.registry.companions import Companion, accompany
 from agentroster.registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
 from agentroster.registry.model_calls import ModelCall, ModelChoice
@@ -47,8 +47,6 @@ from agentroster.registry.streams import Send, Streams
 __all__ = [
     "AnswerScrubber",
     "Batches",
-    "RunBlock",
-    "outside_any_run",
     "Companion",
     "ComponentRecord",
     "ForeignTool",
@@ -58,6 +56,7 @@ __all__ = [
     "ModelGate",
     "OfferedTool",
     "OpenRun",
+    "RunBlock",
     "Send",
     "SpanBlock",
     "Streams",
@@ -81,6 +80,7 @@ __all__ = [
     "native_id",
     "offered_tools",
     "on_invalidate",
+    "outside_any_run",
     "parse_names",
     "permits",
     "pin_tenant",

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self, TypeVar
 
 import watchfiles
 
@@ -13,14 +13,17 @@ from agentroster.events.failures import ThrottledLog, log_failure, logger
 from agentroster.forks import repair_after_fork
 from agentroster.sources.problems import BadFile
 
-if TYPE_CHECKING:
-    from agentroster.sources.folders import FolderReport
+
+class Report(Protocol):
+    @property
+    def problems(self) -> Sequence[object]: ...
+
+
+R = TypeVar("R", bound=Report)
 
 
 class Watcher:
-    def __init__(
-        self, path: Path, refresh: Callable[[], FolderReport], on_refresh: Callable[[FolderReport], object] | None
-    ) -> None:
+    def __init__(self, path: Path, refresh: Callable[[], R], on_refresh: Callable[[R], object] | None) -> None:
         """Returns after the first refresh, which comes once the watch is in place, so no edit falls in between."""
         if not path.is_dir():
             raise BadFile.at(path, None, "there is no such directory to watch")

@@ -6,10 +6,10 @@ from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
+from agentroster.adapters import RunBlock
 from agentroster.integrations.asgi.handled import HANDLERS, WatchedScope
 from agentroster.integrations.asgi.outbox import Outbox
 from agentroster.integrations.outcomes import Cancelled, failure_of
-from agentroster.adapters import RunBlock
 
 # With these the server reads the body from a file, after a teardown may have deleted it.
 _SENT_BY_THE_SERVER = ("http.response.pathsend", "http.response.zerocopysend")
