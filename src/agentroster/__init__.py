@@ -1,13 +1,22 @@
 """Named AI components in a dependency-injector container, isolated per tenant, request and test."""
 
-from agentroster.components.config import RunConfig
-from agentroster.components.content import Link, Media, ToolResult
-from agentroster.components.descriptors import ComponentDescriptor, ComponentMetadata
-from agentroster.components.ids import ComponentId
-from agentroster.components.policies import AgentModelPolicy, ModelHint, ModelResolverPolicy
-from agentroster.components.tenant import Tenant
-from agentroster.container.components import Components
-from agentroster.container.container import RegistryContainer
+from agentroster._container.components import Components
+from agentroster._container.container import RegistryContainer
+from agentroster._gate.middleware import Call
+from agentroster._gate.streams import Stream
+from agentroster._providers.refs import Ref
+from agentroster._providers.sources import Component, Required
+from agentroster._registry.registry import Registry
+from agentroster._registry.snapshot import Snapshot
+from agentroster._registry.stores import ObservedStore
+from agentroster._registry.view import View
+from agentroster._scopes.own_context import own_context
+from agentroster._values.config import RunConfig
+from agentroster._values.content import Link, Media, ToolResult
+from agentroster._values.descriptors import ComponentDescriptor, ComponentMetadata
+from agentroster._values.ids import ComponentId
+from agentroster._values.policies import AgentModelPolicy, ModelHint, ModelResolverPolicy
+from agentroster._values.tenant import Tenant
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.payloads import Content
@@ -15,15 +24,6 @@ from agentroster.models.entries import CatalogEntry, Prices, PriceTier
 from agentroster.models.resolver import ResolvedModel
 from agentroster.models.snapshots import CatalogSnapshot
 from agentroster.models.usage import ModelRequest, ModelUsage
-from agentroster.providers.refs import Ref
-from agentroster.providers.sources import Component, Required
-from agentroster.registry.middleware import Call
-from agentroster.registry.registry import Registry
-from agentroster.registry.snapshot import Snapshot
-from agentroster.registry.stores import ObservedStore
-from agentroster.registry.streams import Stream
-from agentroster.registry.view import View
-from agentroster.scopes.own_context import own_context
 
 __all__ = [
     "AgentModelPolicy",

@@ -6,7 +6,7 @@ from mcp import types
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from agentroster.components.content import Link, Media, ToolResult, as_tool_result
+from agentroster._values.content import Link, Media, ToolResult, as_tool_result
 
 PNG = Media(data=b"\xff\xfe\x00", mime_type="image/png")
 MCP_BLOCKS = [

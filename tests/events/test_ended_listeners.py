@@ -64,7 +64,7 @@ def test_an_ended_listener_costs_nothing_and_is_freed(life, monkeypatch):
         life(registry, tenants, Component(ear, filter=EventFilter(min_level="trace")))
         assert "registry.lookup_started" in ear.kinds
         use(registry)
-        monkeypatch.setattr("agentroster.registry.reporter.ScopedDraft", lambda *parts: drafts.append(parts))
+        monkeypatch.setattr("agentroster._reporting.reporter.ScopedDraft", lambda *parts: drafts.append(parts))
         use(registry)
     finally:
         gc.enable()

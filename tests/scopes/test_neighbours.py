@@ -31,7 +31,7 @@ def stuck():
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("agentroster.scopes.tenants.monotonic", lambda: clock.now)
+    monkeypatch.setattr("agentroster._scopes.tenants.monotonic", lambda: clock.now)
     return clock
 
 

@@ -15,7 +15,7 @@ from agentroster.errors import InvalidDefinition, ScopeError, UnknownTenant
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("agentroster.scopes.tenants.monotonic", lambda: clock.now)
+    monkeypatch.setattr("agentroster._scopes.tenants.monotonic", lambda: clock.now)
     return clock
 
 

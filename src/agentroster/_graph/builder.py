@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 from agentroster._graph.nodes import Node
 from agentroster._names.layers import RUN
 from agentroster._names.recipes import Argument, Computed, Given
-from agentroster.components.signatures import is_plain_class
+from agentroster._values.signatures import is_plain_class
 
 _ENTER = """
 {def} enter(scope, parent, config_scope):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from agentroster._names.layers import APP, RUN, TENANT, Definition, Layer
 from agentroster._names.recipes import Arguments, Call, Need, Recipe
 from agentroster._names.tables import Lookup, Table
-from agentroster.components.descriptors import Lifetime
+from agentroster._values.descriptors import Lifetime
 
 _WIDEST: dict[Lifetime, int] = {"call": APP, "app": APP, "tenant": TENANT, "run": RUN}
 

@@ -9,11 +9,11 @@ from typing import Any, Literal, Protocol
 from weakref import WeakSet
 
 from agentroster._names.recipes import NOTHING, Recipe
-from agentroster.components.access import Patterns
-from agentroster.components.descriptors import Lifetime
-from agentroster.components.frozen import EMPTY
-from agentroster.components.ids import ComponentId
-from agentroster.components.policies import ModelResolverPolicy
+from agentroster._values.access import Patterns
+from agentroster._values.descriptors import Lifetime
+from agentroster._values.frozen import EMPTY
+from agentroster._values.ids import ComponentId
+from agentroster._values.policies import ModelResolverPolicy
 from agentroster.models.catalog import Entries
 
 Role = Literal["app", "tenant", "run", "override"]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from agentroster._names.layers import Definition, Layer
-from agentroster.components.policies import as_name
+from agentroster._values.policies import as_name
 from agentroster.errors import DuplicateComponent
 from agentroster.models.catalog import Entries, synonyms
 from agentroster.models.entries import key_of

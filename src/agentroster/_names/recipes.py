@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from agentroster.components.ids import ComponentId
+from agentroster._values.ids import ComponentId
 
 NOTHING: Any = object()
 """Stands for a missing value where `None` is a value."""

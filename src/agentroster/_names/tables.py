@@ -12,10 +12,10 @@ from weakref import WeakValueDictionary
 
 from agentroster._names import model_rules
 from agentroster._names.layers import APP, TENANT, Definition, Layer
-from agentroster.components.access import RENAMED_FROM, admits, denies
-from agentroster.components.descriptors import Lifetime
-from agentroster.components.ids import ADDITIVE, KINDS, VIEWS, ComponentId
-from agentroster.components.policies import ModelResolverPolicy
+from agentroster._values.access import RENAMED_FROM, admits, denies
+from agentroster._values.descriptors import Lifetime
+from agentroster._values.ids import ADDITIVE, KINDS, VIEWS, ComponentId
+from agentroster._values.policies import ModelResolverPolicy
 
 # A question is a reference such as "tool:refund", or one of these.
 LIST = "list "  # + a kind

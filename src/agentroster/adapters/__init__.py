@@ -1,5 +1,16 @@
 """The operations that an adapter needs, for an agent framework, a server or a tool of your own."""
 
+from agentroster._app.blocks import RunBlock
+from agentroster._gate.model_calls import ModelCall, ModelChoice
+from agentroster._gate.streams import Send, Streams
+from agentroster._providers.arguments import check_type
+from agentroster._registry.batches import Batches
+from agentroster._registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
+from agentroster._registry.snapshot import ComponentRecord
+from agentroster._reporting.companions import Companion, accompany
+from agentroster._reporting.span_blocks import SpanBlock
+from agentroster._values.content import as_tool_result
+from agentroster._values.foreign import ForeignTool
 from agentroster.adapters.agents import Turn, agent_source
 from agentroster.adapters.inspection import (
     follow_aliases,
@@ -32,17 +43,6 @@ from agentroster.adapters.tools import (
     permits,
     wire_name,
 )
-from agentroster.components.content import as_tool_result
-from agentroster.components.foreign import ForeignTool
-from agentroster.providers.arguments import check_type
-from agentroster.registry.batches import Batches
-from agentroster.registry.blocks import RunBlock
-from agentroster.registry.companions import Companion, accompany
-from agentroster.registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
-from agentroster.registry.model_calls import ModelCall, ModelChoice
-from agentroster.registry.snapshot import ComponentRecord
-from agentroster.registry.spans import SpanBlock
-from agentroster.registry.streams import Send, Streams
 
 __all__ = [
     "AnswerScrubber",

@@ -8,15 +8,15 @@ from typing import Any, TypeVar, Unpack
 
 from dependency_injector import providers
 
+from agentroster._gate.model_calls import ModelCall
+from agentroster._gate.streams import Send
+from agentroster._providers.sources import Component
+from agentroster._registry.registry import Registry
+from agentroster._values.descriptors import ComponentDescriptor, ComponentOptions
+from agentroster._values.frozen import freeze_strings
 from agentroster.adapters.models import ModelGate, current_model_call
 from agentroster.adapters.tools import OfferedTool, call_tool, offered_tools, parse_names
-from agentroster.components.descriptors import ComponentDescriptor, ComponentOptions
-from agentroster.components.frozen import freeze_strings
 from agentroster.errors import ToolFailed
-from agentroster.providers.sources import Component
-from agentroster.registry.model_calls import ModelCall
-from agentroster.registry.registry import Registry
-from agentroster.registry.streams import Send
 
 T = TypeVar("T")
 

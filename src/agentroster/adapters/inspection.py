@@ -8,13 +8,13 @@ from datetime import datetime
 
 from dependency_injector import containers
 
-from agentroster.components.ids import ComponentId
-from agentroster.container.provider import RegistryProvider
-from agentroster.container.watch import nested
+from agentroster._container.provider import RegistryProvider
+from agentroster._container.watch import nested
+from agentroster._registry.registry import Registry
+from agentroster._values.ids import ComponentId
 from agentroster.events.bus import Tap
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
-from agentroster.registry.registry import Registry
 
 
 def registry_in(container: containers.Container) -> Registry | None:

@@ -7,16 +7,16 @@ from contextlib import AsyncExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from agentroster.components.ids import ComponentId
-from agentroster.components.policies import AgentModelPolicy, as_name
+from agentroster._gate.model_calls import IN_FLIGHT, ModelCall, ModelChoice, Requests
+from agentroster._gate.origins import has_given
+from agentroster._registry.layers import unbound
+from agentroster._registry.registry import Registry
+from agentroster._scopes.position import Position, locate
+from agentroster._scopes.scope import Scope
+from agentroster._values.ids import ComponentId
+from agentroster._values.policies import AgentModelPolicy, as_name
 from agentroster.errors import NoModelAvailable
 from agentroster.models.resolver import ResolvedModel
-from agentroster.registry.layers import unbound
-from agentroster.registry.model_calls import IN_FLIGHT, ModelCall, ModelChoice, Requests
-from agentroster.registry.origins import has_given
-from agentroster.registry.registry import Registry
-from agentroster.scopes.position import Position, locate
-from agentroster.scopes.scope import Scope
 
 _CALLER: ContextVar[ModelGate | None] = ContextVar("agentroster.calling_agent", default=None)
 

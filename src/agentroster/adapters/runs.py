@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from agentroster.components.config import RunConfig
-from agentroster.components.ids import ADDITIVE, KINDS
+from agentroster._app.blocks import RunBlock
+from agentroster._registry.layers import has_tenants
+from agentroster._registry.registry import Registry
+from agentroster._scopes.context import within
+from agentroster._scopes.position import locate
+from agentroster._values.config import RunConfig
+from agentroster._values.ids import ADDITIVE, KINDS
 from agentroster.errors import UnknownTenant
-from agentroster.registry.blocks import RunBlock
-from agentroster.registry.layers import has_tenants
-from agentroster.registry.registry import Registry
-from agentroster.scopes.context import within
-from agentroster.scopes.position import locate
 
 
 def known_tenants(registry: Registry) -> list[str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from agentroster._gate.pieces import Pieces
+from agentroster._registry.registry import Registry
+from agentroster._reporting.redaction import redaction_for
+from agentroster._scopes.position import locate
 from agentroster.events.secrets import REDACTED
-from agentroster.registry.pieces import Pieces
-from agentroster.registry.redaction import redaction_for
-from agentroster.registry.registry import Registry
-from agentroster.scopes.position import locate
 
 _SHORTEST_SECRET = 8
 

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
+from agentroster._app.app import App
+from agentroster._app.describe import declared_interface, describe, interface_of
+from agentroster._gate.invoke import Invocation
+from agentroster._gate.tool_calls import Native
 from agentroster._names.tables import LIST, Lookup, listed
-from agentroster.components.access import covers, parse_patterns
-from agentroster.components.faults import word_faults
-from agentroster.components.foreign import ForeignTool
-from agentroster.components.frozen import EMPTY, freeze_strings
-from agentroster.components.ids import MAX_LENGTH, ComponentId
+from agentroster._registry.registry import Registry
+from agentroster._registry.validation import any_layer_has, declared_by_tenants
+from agentroster._reporting.span_blocks import PAUSES
+from agentroster._scopes.position import locate
+from agentroster._scopes.scope import Scope
+from agentroster._values.access import covers, parse_patterns
+from agentroster._values.faults import word_faults
+from agentroster._values.foreign import ForeignTool
+from agentroster._values.frozen import EMPTY, freeze_strings
+from agentroster._values.ids import MAX_LENGTH, ComponentId
 from agentroster.errors import ToolFailed, TypeMismatch
-from agentroster.registry.app import App
-from agentroster.registry.describe import declared_interface, describe, interface_of
-from agentroster.registry.invoke import Invocation
-from agentroster.registry.registry import Registry
-from agentroster.registry.spans import PAUSES
-from agentroster.registry.tool_calls import Native
-from agentroster.registry.validation import any_layer_has, declared_by_tenants
-from agentroster.scopes.position import locate
-from agentroster.scopes.scope import Scope
 
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 

@@ -10,13 +10,13 @@ import typer
 from pydantic import ValidationError
 
 from agentroster import Registry, Snapshot
+from agentroster._system.files import write_whole
+from agentroster._values.faults import word_faults
+from agentroster._values.ids import KINDS, VIEWS, ComponentId
+from agentroster._values.settings import did_you_mean
 from agentroster.cli.loading import Agents, App, Plugins, TenantId, load, load_and_warn
 from agentroster.cli.output import FOUND, AsJson, print_diff, print_json, print_table, say
-from agentroster.components.faults import word_faults
-from agentroster.components.ids import KINDS, VIEWS, ComponentId
-from agentroster.components.settings import did_you_mean
 from agentroster.errors import ComponentNotFound, InvalidDefinition
-from agentroster.files import write_whole
 from agentroster.models.snapshots import read_json
 from agentroster.sources import Problem
 

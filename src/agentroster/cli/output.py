@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from agentroster.components.diffs import Diff
+from agentroster._values.diffs import Diff
 from agentroster.events.tree import printable
 
 FOUND = 1

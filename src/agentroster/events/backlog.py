@@ -27,9 +27,9 @@ from typing import Generic, TypeVar
 import anyio
 import anyio.lowlevel
 
+from agentroster._system.loops import Latch
 from agentroster.events.queues import Blocked, EventQueue
 from agentroster.events.shares import Ranking
-from agentroster.loops import Latch
 
 T = TypeVar("T")
 

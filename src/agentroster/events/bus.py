@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
 
+from agentroster._system.forks import repair_after_fork
 from agentroster.errors import InvalidDefinition, ListenerFailed, RedactionFailed
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.failures import ThrottledLog
@@ -21,7 +22,6 @@ from agentroster.events.log import EventLog
 from agentroster.events.queues import Blocked as Blocked
 from agentroster.events.queues import wait_for_room as wait_for_room
 from agentroster.events.signals import EventSignal
-from agentroster.forks import repair_after_fork
 
 Hook = Callable[[RegistryEvent], RegistryEvent]
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from agentroster.components.frozen import FrozenDict, freeze
-from agentroster.components.ids import ComponentId
+from agentroster._values.frozen import FrozenDict, freeze
+from agentroster._values.ids import ComponentId
 from agentroster.events.kinds import Level
 
 

@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from agentroster._system.forks import repair_after_fork
 from agentroster.errors import RegistryError
-from agentroster.forks import repair_after_fork
 
 logger = logging.getLogger("agentroster")
 

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Protocol
 
-from agentroster.components.frozen import freeze_strings
-from agentroster.components.ids import KINDS, VIEWS, ComponentId
+from agentroster._values.frozen import freeze_strings
+from agentroster._values.ids import KINDS, VIEWS, ComponentId
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent, RunInfo
 from agentroster.events.kinds import RANKS, Level

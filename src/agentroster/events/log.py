@@ -11,11 +11,11 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import anyio
 
+from agentroster._system.forks import lock_held_across_forks, repair_after_fork
+from agentroster._system.loops import Latch
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.shares import Shares
-from agentroster.forks import lock_held_across_forks, repair_after_fork
-from agentroster.loops import Latch
 
 RECENT_PART = 10
 """The newest tenth of a log is not trimmed, whoever's it is, so that a reader who keeps up misses nothing."""

@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-from agentroster.components.frozen import FrozenDict, FrozenList
+from agentroster._values.frozen import FrozenDict, FrozenList
 from agentroster.events.secrets import REDACTED, SECRET_TYPES, Scrubber, fields_of, is_secret_pair, looks_secret
 
 MAX_DEPTH = 32

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, get_args
 
+from agentroster._system.loops import Latch
 from agentroster.errors import InvalidDefinition
-from agentroster.loops import Latch
 
 T = TypeVar("T")
 Overflow = Literal["block", "drop_oldest", "drop_newest", "fail"]

@@ -16,7 +16,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-from agentroster.components.frozen import FrozenDict, FrozenList
+from agentroster._values.frozen import FrozenDict, FrozenList
 
 REDACTED = "[redacted]"
 SECRET_TYPES = (SecretStr, SecretBytes, Secret)

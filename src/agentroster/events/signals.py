@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from blinker import ANY, NamedSignal
 
-from agentroster.components.ids import ComponentId
-from agentroster.components.signatures import is_async
-from agentroster.forks import repair_after_fork
+from agentroster._system.forks import repair_after_fork
+from agentroster._values.ids import ComponentId
+from agentroster._values.signatures import is_async
 
 F = TypeVar("F", bound=Callable[..., Any])
 

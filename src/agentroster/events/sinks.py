@@ -15,11 +15,11 @@ from typing import TextIO
 
 from pydantic import ValidationError
 
-from agentroster.components.faults import word_faults
+from agentroster._system.forks import repair_after_fork
+from agentroster._values.faults import word_faults
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.tree import printable
-from agentroster.forks import repair_after_fork
 
 MAX_LINE = 16 * 2**20
 

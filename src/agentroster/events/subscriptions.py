@@ -8,12 +8,12 @@ from typing import Self
 
 import anyio.lowlevel
 
+from agentroster._system.forks import repair_after_fork
 from agentroster.errors import EventQueueFull, ScopeError
 from agentroster.events.bus import Blocked, Bus, Hook, Receiver
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.queues import EventQueue, Overflow
-from agentroster.forks import repair_after_fork
 
 
 class Subscription(Receiver):

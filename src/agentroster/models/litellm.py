@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
-from agentroster.components.diffs import Diff
-from agentroster.components.faults import word_faults
+from agentroster._values.diffs import Diff
+from agentroster._values.faults import word_faults
 from agentroster.errors import InvalidDefinition
 from agentroster.models.entries import CatalogEntry, Key, key_of
 from agentroster.models.snapshots import CatalogSnapshot, FilePath, read_json

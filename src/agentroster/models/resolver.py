@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime
 
-from agentroster.components.policies import AgentModelPolicy, ModelResolverPolicy
+from agentroster._values.policies import AgentModelPolicy, ModelResolverPolicy
 from agentroster.models.entries import Record
 
 VERSION = 1

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from agentroster.components.diffs import Diff
-from agentroster.components.faults import word_faults
+from agentroster._system.files import write_whole
+from agentroster._values.diffs import Diff
+from agentroster._values.faults import word_faults
 from agentroster.errors import InvalidDefinition
-from agentroster.files import write_whole
 from agentroster.models.entries import CatalogEntry, Record, index
 
 MAX_BYTES = 64 * 2**20

@@ -9,13 +9,13 @@ from typing import Any
 
 from dependency_injector import providers
 
-from agentroster.components.config import RunConfig
-from agentroster.components.policies import AgentModelPolicy
-from agentroster.components.signatures import annotated_as, signature_of
+from agentroster._providers.sources import Component
+from agentroster._registry.registry import Registry
+from agentroster._scopes.context import within
+from agentroster._values.config import RunConfig
+from agentroster._values.policies import AgentModelPolicy
+from agentroster._values.signatures import annotated_as, signature_of
 from agentroster.errors import InvalidDefinition
-from agentroster.providers.sources import Component
-from agentroster.registry.registry import Registry
-from agentroster.scopes.context import within
 from agentroster.sources.manifests import AgentManifest
 from agentroster.sources.scan import Scanned
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from agentroster.components.json_schema import SchemaCheck, schema_faults
+from agentroster._values.json_schema import SchemaCheck, schema_faults
 
 _BOUNDS = {"$gt": "exclusiveMinimum", "$gte": "minimum", "$lt": "exclusiveMaximum", "$lte": "maximum"}
 _GROUPS = {"$and": "allOf", "$or": "anyOf", "$nor": "anyOf"}

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentroster.files import write_whole
+from agentroster._system.files import write_whole
 from agentroster.sources.problems import BadFile, read_bytes
 
 MAX_BYTES = 16 * 2**20

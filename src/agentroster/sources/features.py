@@ -9,12 +9,12 @@ from typing import Any
 
 from dependency_injector import providers
 
-from agentroster.components.ids import ComponentId
-from agentroster.components.json_schema import SchemaCheck
-from agentroster.components.signatures import is_async, signature_of
+from agentroster._providers.sources import Component, Required
+from agentroster._registry.registry import Registry
+from agentroster._values.ids import ComponentId
+from agentroster._values.json_schema import SchemaCheck
+from agentroster._values.signatures import is_async, signature_of
 from agentroster.errors import MissingDependency
-from agentroster.providers.sources import Component, Required
-from agentroster.registry.registry import Registry
 from agentroster.sources.properties import Parameters, text_of, with_defaults
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agentroster.components.ids import ComponentId
-from agentroster.components.settings import did_you_mean
-from agentroster.forks import repair_after_fork
-from agentroster.registry.batches import Batches
-from agentroster.registry.registry import Registry
+from agentroster._registry.batches import Batches
+from agentroster._registry.registry import Registry
+from agentroster._system.forks import repair_after_fork
+from agentroster._values.ids import ComponentId
+from agentroster._values.settings import did_you_mean
 from agentroster.sources.agents import Builder, agent_source, known_tool_source
 from agentroster.sources.manifests import DEFAULT_TOOLS, AgentManifest
 from agentroster.sources.problems import Problem

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from agentroster.components.ids import ComponentId
-from agentroster.components.settings import did_you_mean
+from agentroster._values.ids import ComponentId
+from agentroster._values.settings import did_you_mean
 from agentroster.sources import plain_yaml
 from agentroster.sources.problems import BadFile, Problem
 

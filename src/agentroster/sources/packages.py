@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from agentroster.scopes.context import within
+from agentroster._scopes.context import within
 
 _numbers = itertools.count(1)
 _packages: weakref.WeakValueDictionary[str, Package] = weakref.WeakValueDictionary()

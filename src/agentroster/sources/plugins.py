@@ -9,12 +9,12 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal
 
-from agentroster.components.ids import ComponentId
-from agentroster.components.json_schema import schema_faults
-from agentroster.components.settings import did_you_mean
+from agentroster._registry.batches import Batches
+from agentroster._registry.registry import Registry
+from agentroster._values.ids import ComponentId
+from agentroster._values.json_schema import schema_faults
+from agentroster._values.settings import did_you_mean
 from agentroster.errors import ComponentNotFound, DuplicateComponent, InvalidDefinition
-from agentroster.registry.batches import Batches
-from agentroster.registry.registry import Registry
 from agentroster.sources import definitions
 from agentroster.sources.features import Credential, model_source, tool_source
 from agentroster.sources.problems import BadFile, Problem

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from agentroster.components.settings import did_you_mean
+from agentroster._values.settings import did_you_mean
 from agentroster.sources.conditions import shown
 
 Schema = dict[str, Any]

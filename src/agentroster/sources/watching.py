@@ -9,8 +9,8 @@ from typing import Protocol, Self, TypeVar
 
 import watchfiles
 
+from agentroster._system.forks import repair_after_fork
 from agentroster.events.failures import ThrottledLog, log_failure, logger
-from agentroster.forks import repair_after_fork
 from agentroster.sources.problems import BadFile
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Unpack
 
 from agentroster import Registry
-from agentroster.components.settings import OverrideOptions
+from agentroster._values.settings import OverrideOptions
 
 
 class Overrides(ExitStack):

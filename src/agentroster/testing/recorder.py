@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from agentroster import Registry
+from agentroster._values.ids import ComponentId
 from agentroster.adapters import follow_aliases, tap_events
-from agentroster.components.ids import ComponentId
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
 from agentroster.events.kinds import LEVELS

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from fastapi import Depends, HTTPException, Request
 
 from agentroster import Registry
+from agentroster._values.ids import ADDITIVE
 from agentroster.adapters import has_tenants
-from agentroster.components.ids import ADDITIVE
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import EventLog

@@ -15,8 +15,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster import Registry
+from agentroster._values.faults import word_faults
 from agentroster.adapters import check_type, unbound
-from agentroster.components.faults import word_faults
 from agentroster.errors import InvalidDefinition, InvalidName, LogUnavailable, UnknownTenant
 from agentroster.events.log import EventLog, MemoryLog
 from agentroster.web import components, history, invoking, stream

@@ -6,8 +6,8 @@ from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
 from agentroster import Registry
+from agentroster._values.ids import ADDITIVE, KINDS, ComponentId
 from agentroster.adapters import ComponentRecord, known_tenants, quiet_run
-from agentroster.components.ids import ADDITIVE, KINDS, ComponentId
 from agentroster.errors import ComponentNotFound, InvalidName
 from agentroster.web.access import Access, Caller, Served, fingerprint
 from agentroster.web.paging import Limit, Paged, first

@@ -16,8 +16,8 @@ from pydantic_core import to_jsonable_python
 from sse_starlette import EventSourceResponse
 
 from agentroster import Registry, View
+from agentroster._values.ids import KINDS, ComponentId
 from agentroster.adapters import AnswerScrubber, has_tenants, quiet_run, request_run
-from agentroster.components.ids import KINDS, ComponentId
 from agentroster.web.access import Access, Caller, Served, Service
 
 routes = APIRouter()

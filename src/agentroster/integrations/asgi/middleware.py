@@ -15,12 +15,12 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster import Registry
+from agentroster._system.threads import Slots, in_worker
+from agentroster._values.frozen import freeze_strings
+from agentroster._values.signatures import is_async
 from agentroster.adapters import RunBlock, has_tenants, outside_any_run, request_run
-from agentroster.components.frozen import freeze_strings
-from agentroster.components.signatures import is_async
 from agentroster.errors import InvalidDefinition, TenantUnavailable, TypeMismatch, UnknownTenant
 from agentroster.integrations.asgi.exchange import Exchange
-from agentroster.threads import Slots, in_worker
 
 Identify = Callable[[Any], str | Awaitable[str | None] | None]
 """Takes a Starlette `Request` or, for a WebSocket, an `HTTPConnection`."""

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import anyio
 from starlette.types import Message, Send
 
-from agentroster.loops import Latch, Loop
+from agentroster._system.loops import Latch, Loop
 
 _NAPS, _NAP = 20, 0.001
 """How long `flush_soon` waits. Counting naps, a busy loop does not use up the time in one turn."""

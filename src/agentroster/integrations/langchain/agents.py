@@ -14,8 +14,8 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode
 
 from agentroster import AgentModelPolicy, Component, ComponentDescriptor
+from agentroster._values.descriptors import check_options
 from agentroster.adapters import native_id
-from agentroster.components.descriptors import check_options
 from agentroster.errors import InvalidDefinition, ScopeError
 from agentroster.integrations.langchain.middleware import FollowsScope
 from agentroster.integrations.langgraph.fakes import FakeChatModel

@@ -11,8 +11,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool
 
 from agentroster import Registry
+from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import check_type, parse_names
-from agentroster.components.frozen import freeze_strings
 from agentroster.errors import TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.choosing import ask_in_turn, check_policy

@@ -14,8 +14,8 @@ from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from agentroster import Component, ComponentDescriptor, ComponentId, Ref, Registry
+from agentroster._values.frozen import thaw
 from agentroster.adapters import Send, has_tenants, require_run
-from agentroster.components.frozen import thaw
 from agentroster.errors import InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.langgraph.cache import ScopedCache
 from agentroster.integrations.langgraph.checkpoints import ScopedSaver

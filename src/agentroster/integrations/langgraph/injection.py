@@ -12,7 +12,7 @@ from langchain_core.tools.base import get_all_basemodel_annotations
 from langgraph.prebuilt import InjectedState, InjectedStore, ToolRuntime
 from langgraph.runtime import Runtime, get_runtime
 
-from agentroster.components.injected import is_injected
+from agentroster._values.injected import is_injected
 
 _ABSENT = object()
 

@@ -13,8 +13,8 @@ from langgraph.prebuilt import ToolNode, ToolRuntime
 from pydantic import BaseModel, SkipValidation
 
 from agentroster import Registry
+from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import OfferedTool, call_tool, check_type, offered_tools, permits
-from agentroster.components.frozen import freeze_strings
 from agentroster.errors import DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.injection import fill

@@ -10,8 +10,8 @@ from typing import Any
 from mcp.types import Tool
 
 from agentroster import Component, ComponentId, Registry
+from agentroster._values.access import RENAMED_FROM
 from agentroster.adapters import Batches, LayerHandle, OpenRun, check_type, current_run, unbound
-from agentroster.components.access import RENAMED_FROM
 from agentroster.errors import RegistryError, RegistryLocked
 from agentroster.events.failures import log_failure
 from agentroster.integrations.mcp.following import next_ticket

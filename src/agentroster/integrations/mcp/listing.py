@@ -11,8 +11,8 @@ from mcp.client import MCPMessage, SendNext
 from mcp.types.methods import validate_server_result
 from pydantic import ValidationError
 
-from agentroster.components.faults import word_faults
-from agentroster.components.json_schema import schema_faults
+from agentroster._values.faults import word_faults
+from agentroster._values.json_schema import schema_faults
 from agentroster.integrations.mcp.failures import Fault
 
 MAX_PAGES = 1000

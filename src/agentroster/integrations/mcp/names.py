@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from agentroster import ComponentId
-from agentroster.components.ids import MAX_LENGTH
+from agentroster._values.ids import MAX_LENGTH
 from agentroster.errors import InvalidName
 
 _INVALID = re.compile(r"[^A-Za-z0-9_.-]")

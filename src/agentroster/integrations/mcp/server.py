@@ -17,6 +17,9 @@ from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentroster import Registry
+from agentroster._values.faults import word_faults
+from agentroster._values.frozen import freeze_strings
+from agentroster._values.json_schema import SchemaCheck, schema_faults
 from agentroster.adapters import (
     OfferedTool,
     call_tool,
@@ -28,9 +31,6 @@ from agentroster.adapters import (
     scrub,
     unbound,
 )
-from agentroster.components.faults import word_faults
-from agentroster.components.frozen import freeze_strings
-from agentroster.components.json_schema import SchemaCheck, schema_faults
 from agentroster.errors import ToolFailed, UnknownTenant
 from agentroster.integrations.asgi import Identify, RegistryMiddleware
 from agentroster.integrations.mcp.failures import ServerUnavailable

@@ -12,9 +12,9 @@ from pydantic_ai import Agent, AgentRunResult, RunContext
 from pydantic_ai.toolsets import FunctionToolset
 
 from agentroster import AgentModelPolicy, Component, ComponentDescriptor, Registry
+from agentroster._values.descriptors import ComponentOptions, check_options
+from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import ModelGate, Send, native_id, parse_names
-from agentroster.components.descriptors import ComponentOptions, check_options
-from agentroster.components.frozen import freeze_strings
 from agentroster.errors import InvalidDefinition, TypeMismatch
 from agentroster.integrations.pydantic_ai.capability import InRun
 from agentroster.integrations.pydantic_ai.requests import text_of

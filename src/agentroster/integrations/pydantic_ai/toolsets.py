@@ -12,6 +12,8 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, 
 from pydantic_core import SchemaValidator, core_schema
 
 from agentroster import Registry
+from agentroster._values.frozen import freeze_strings
+from agentroster._values.injected import mentions
 from agentroster.adapters import (
     ModelGate,
     OfferedTool,
@@ -22,8 +24,6 @@ from agentroster.adapters import (
     offered_tools,
     permits,
 )
-from agentroster.components.frozen import freeze_strings
-from agentroster.components.injected import mentions
 from agentroster.errors import ToolFailed
 from agentroster.integrations.pydantic_ai.tools import CONTEXT, as_content
 

@@ -12,8 +12,8 @@ from threading import Condition, Thread
 from pydantic import BaseModel
 
 from agentroster import Registry
+from agentroster._system.forks import repair_after_fork
 from agentroster.adapters import check_type, on_invalidate
-from agentroster.forks import repair_after_fork
 from agentroster.integrations.redis.client import RETRY_AFTER, TIMEOUT, Client, Outage, logger
 from agentroster.integrations.redis.subscriber import Subscriber
 

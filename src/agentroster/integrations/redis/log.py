@@ -11,15 +11,15 @@ import anyio
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
+from agentroster._system.forks import repair_after_fork
+from agentroster._system.loops import Latch
 from agentroster.errors import InvalidDefinition, LogUnavailable
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import Entry, Page, Trimmed
-from agentroster.forks import repair_after_fork
 from agentroster.integrations.redis.client import TIMEOUT, Client, logger
 from agentroster.integrations.redis.stream import Stream
 from agentroster.integrations.redis.subscriber import Subscriber
 from agentroster.integrations.redis.writer import Writer
-from agentroster.loops import Latch
 
 _T = TypeVar("_T")
 

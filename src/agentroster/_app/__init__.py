@@ -1,0 +1,1 @@
+"""The app scope as a registry completes it, and the blocks that open runs and overrides in it."""

@@ -1,0 +1,303 @@
+"""The `with` blocks that open and end a run or an override."""
+
+from __future__ import annotations
+
+from sys import _getframe
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+from dependency_injector.providers import Provider
+
+from agentroster._app.app import App
+from agentroster._providers.sources import Required
+from agentroster._reporting.span_blocks import Pair
+from agentroster._scopes import reaper
+from agentroster._scopes.build import close_earlier
+from agentroster._scopes.closers import Closer
+from agentroster._scopes.context import NOWHERE, get_current
+from agentroster._scopes.lookup import not_found
+from agentroster._scopes.overrides import end_override, open_override
+from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement
+from agentroster._scopes.position import locate
+from agentroster._scopes.runs import Run
+from agentroster._scopes.scope import OverrideScope, Scope
+from agentroster._scopes.teardown import report
+from agentroster._system.loops import Steps, block_on, wait_on
+from agentroster._values.ids import ComponentId
+from agentroster._values.settings import RunOptions, Sources, split_options
+from agentroster.errors import ComponentNotFound, ScopeError
+from agentroster.events.bus import Blocked, wait_for_room
+
+R = TypeVar("R")
+
+_VIEWS_OF_VALUES = ("credentials", "stores")
+"""The kinds whose plain objects the registry never looks into, so that a run's can go in slots."""
+
+
+class RunBlock(Run, Generic[R]):
+    """What `registry.run(...)` returns. Entering it opens the run, and gives the run's own registry."""
+
+    __slots__ = ()
+
+    owner: App
+    invocation: tuple[ComponentId, Any] | None = None
+    """The agent or graph that the run is for, with the payload of its `started` event."""
+    result: Any = None
+    """The payload of the `completed` event."""
+    is_quiet = False
+    """Whether it reports neither its start nor its end."""
+    _pair: Pair | None = None
+    _outcome: BaseException | None = None
+    _is_concluded = False
+
+    def take(self, options: dict[str, Any]) -> None:
+        """Apply the keywords of `registry.run`. It uses `options` up."""
+        for view in _VIEWS_OF_VALUES:
+            if view in options and type(named := options[view]) is dict:
+                values = tuple(named.values())
+                for value in values:
+                    if type(value) is not str and (isinstance(value, Provider) or value is Required):
+                        break
+                else:
+                    self.slot_names += ((view, *named),)
+                    self.values += values
+                    del options[view]
+                    if not options:
+                        return
+        self.settings, self.sources = split_options("run()", options, RunOptions)
+        self.user, self.has_options = self.settings.get("user"), True
+
+    def __enter__(self) -> R:
+        if not self._open(_getframe(1)):
+            block_on(self._load())
+        self.enter()
+        if self.owner.bus.hears_runs or (self.has_options and self.invocation):
+            try:
+                self._report_start(None)
+            except BaseException as error:
+                self.__exit__(None, error, None)
+                raise
+        registry: R = self.owner.bind(self)
+        return registry
+
+    async def __aenter__(self) -> R:
+        self.is_async = True
+        if not self._open(_getframe(1)):
+            await wait_on(self._load())
+        self.enter()
+        if self.owner.bus.hears_runs or (self.has_options and self.invocation):
+            blocked: Blocked = []
+            try:
+                try:
+                    self._report_start(blocked)
+                finally:
+                    await wait_for_room(blocked)
+            except BaseException as error:
+                await self.__aexit__(None, error, None)
+                raise
+        registry: R = self.owner.bind(self)
+        return registry
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._end_at_once(error):
+            return
+        try:
+            failed = block_on(self._end(error, None))
+        finally:
+            for close in self.at_end:
+                close()
+        if failed or self.failure:
+            self._raise(error, failed)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._end_at_once(error):
+            return
+        blocked: Blocked = []
+        try:
+            failed = await wait_on(self._end(error, blocked))
+            if blocked:
+                await wait_for_room(blocked)
+        finally:
+            for close in self.at_end:
+                close()
+        if failed or self.failure:
+            self._raise(error, failed)
+
+    def conclude(self, error: BaseException | None) -> None:
+        """Say how the run's own work has ended, although the block goes on, as for a request's background tasks.
+
+        The instances so far will close with that outcome, and later lookups build new ones. Only the first call counts.
+        """
+        if not self._is_concluded:
+            self._is_concluded, self._outcome = True, error
+            self.set_aside(error or self.failure)
+
+    async def settle(self, error: BaseException | None) -> None:
+        """Conclude, and close those instances now. Unless the work had failed already, their failures are raised."""
+        self.conclude(error)
+        failed = await wait_on(close_earlier(self, False)) if self.earlier else []
+        if failed or self.failure:
+            error = self._outcome
+            self._outcome = error or self.failure or failed[0].failure
+            self._raise(error, failed)
+
+    def _open(self, caller: FrameType) -> bool:
+        """Open the run, unless its tenant must be loaded first. Returns whether it did."""
+        if self.is_entered:
+            raise ScopeError("what run() returns is entered once. Call run() again for another run")
+        self.is_entered = True
+        app = self.owner
+        if get_current() is not NOWHERE or self.bound is not None or self.has_options:
+            self.find_parent()
+        code = caller.f_code
+        if code.co_flags & GENERATOR or code.co_name in ENTERING:
+            is_plain_child = self.up and not (self.settings or self.sources or self.slot_names)
+            if not is_plain_child:  # which shows its consumer nothing new
+                check_placement("a run", caller)
+        try:
+            if self.up is not None:
+                with app.lock:  # or a change to the parent's layer could pass it by
+                    self.register()
+                    self.attach(self.up)
+                return True
+            if app.host is not None:
+                app.host.notice_changes()
+            if self.tenant_id is not None:
+                return app.tenants.join(self, self.tenant_id)
+            self.register()
+            self.attach(app)
+            return True
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _load(self) -> Steps[None]:
+        try:
+            yield from self.owner.tenants.load(self, self.tenant_id or "")
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
+        """It could not be opened, but may have been counted as open."""
+        self.owner.open_runs.discard(self)
+        if self.up and self.up.children:
+            self.up.children.discard(self)
+        self.closed = True
+        self.leave_opener()
+        reaper.reap(self.owner)
+
+    def _end_at_once(self, error: BaseException | None) -> bool:
+        """End the run, as far as that takes no waiting and no event. Returns whether it has ended."""
+        is_unusual = bool(self.__dict__)
+        if self.children or self.earlier or self.owner.bus.hears_runs or (is_unusual and self._has_loose_ends()):
+            return False
+        if self.closers and (error is not None or not self.close_at_once()):
+            return False
+        self.closing = True
+        if self.closers or self.children:  # read second, as another thread adds to them first
+            return False
+        self.seal()
+        self.leave()
+        if is_unusual or self.is_awaited:
+            self._let_go()
+        return True
+
+    def _has_loose_ends(self) -> bool:
+        return bool(self._pair or self.at_end or self.failure or self.closing_elsewhere or self.records)
+
+    def _end(self, error: BaseException | None, blocked: Blocked | None) -> Steps[list[Closer]]:
+        """`blocked` is given if the caller can wait."""
+        blocking, failed = blocked is None, []
+        try:
+            try:
+                if self.earlier:
+                    failed += yield from close_earlier(self, blocking)
+                if self.closers or self.children or self.closing_elsewhere:
+                    failed += yield from self.wind_down(error or self.failure, blocking)
+            except BaseException as cancelled:
+                self._report_end(cancelled, failed, None)
+                raise
+            if self._pair or self.owner.bus.hears_runs:
+                self._report_end(error, failed, blocked)
+        finally:
+            try:
+                self.closing = True
+                if self.closers or self.children:
+                    failed += yield from self.close_the_rest(error or self.failure, blocking)
+                else:
+                    self.seal()
+            finally:
+                self.leave()
+                self._let_go()
+        return failed
+
+    def _let_go(self) -> None:
+        vars(self).pop("records", None)
+        if self.opened_in is not None:
+            self.leave_opener()
+        if self.is_awaited:
+            reaper.reap(self.owner)
+
+    def _report_start(self, blocked: Blocked | None) -> None:
+        if self.invocation:
+            self.calls += 1
+            if self.invocation[0].kind == "agent":
+                self.agent = self.invocation[0]
+        if not self.is_quiet:
+            self._events().start(self.invocation and self.invocation[1], blocked)
+
+    def _report_end(self, error: BaseException | None, failed: list[Closer], blocked: Blocked | None) -> None:
+        """A run whose teardown failed, as when its commit did, has failed."""
+        error = self._outcome or error or self.failure or (failed[0].failure if failed else None)
+        if not self.is_quiet:
+            self._events().end(error, self.result, blocked)
+
+    def _events(self) -> Pair:
+        id = self.invocation[0] if self.invocation else None
+        self._pair = self._pair or Pair(self.owner.reporter, self, f"{id.kind if id else 'run'}.", id, None)
+        return self._pair
+
+    def _raise(self, error: BaseException | None, failed: list[Closer]) -> None:
+        report(self.owner, failed, error or self.failure)
+        if error is None and self.failure:
+            raise self.failure
+
+
+class OverrideBlock:
+    """What `registry.override(...)` returns."""
+
+    def __init__(
+        self, app: App, bound: Scope | None, sources: Sources, policy: Any = None, *, everywhere: bool, create: bool
+    ) -> None:
+        self._app, self._bound, self._sources, self._policy = app, bound, sources, policy
+        self._everywhere, self._create = everywhere, create
+        self._scope: OverrideScope | None = None
+
+    def __enter__(self) -> None:
+        if self._scope is not None:
+            raise ScopeError("what override() returns is entered once. Call override() again")
+        if not self._everywhere:
+            check_placement("an override", _getframe())
+        app = self._app
+        scope = locate(app, self._bound, "registry.override()", needs_run=False).tie()
+        if scope.run:  # a closed registry may be entered again, with the fakes in place
+            scope.check_open()
+        for id in () if self._create else self._sources:
+            if scope.last_table().answer(id.key).definition is None:
+                raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True")
+        parent = app if self._everywhere else locate(app, None).untied
+        self._scope = open_override(parent, self._sources, self._policy, everywhere=self._everywhere)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        block_on(self._end(error, blocking=True))
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await wait_on(self._end(error, blocking=False))
+
+    def _end(self, error: BaseException | None, *, blocking: bool) -> Steps[None]:
+        assert self._scope is not None
+        report(self._app, (yield from end_override(self._scope, error).steps(blocking)), error)

@@ -1,0 +1,1 @@
+"""The one gate for every call: limits, middleware, spans, streams and metering."""

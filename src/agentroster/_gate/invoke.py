@@ -1,0 +1,174 @@
+"""`invoke`: the one gate for calling a component, with its limits, validation, middleware and events."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from agentroster._app.app import App
+from agentroster._app.blocks import RunBlock
+from agentroster._gate.generators import GENERATORS, Handover, collect, drain
+from agentroster._gate.middleware import Call, Next, middleware_of, through
+from agentroster._gate.model_calls import ModelCall, ModelChoice
+from agentroster._gate.streams import Send, is_reading_a_stream
+from agentroster._gate.tool_calls import Native, ToolCall, in_thread
+from agentroster._names.layers import Definition
+from agentroster._reporting.span_blocks import SpanBlock, bracket
+from agentroster._scopes.context import CURRENT, within
+from agentroster._scopes.lookup import aprovide, not_found
+from agentroster._scopes.position import Position, locate
+from agentroster._scopes.scope import Scope
+from agentroster._scopes.spans import current_span
+from agentroster._system.threads import Slots
+from agentroster._values.frozen import EMPTY
+from agentroster._values.ids import ComponentId
+from agentroster._values.signatures import is_async
+from agentroster.errors import LimitExceeded, TypeMismatch
+
+
+class Invocation:
+    """One call of a component.
+
+    With `send` it is streamed, and `options` go to the component's `stream_to`. With `collect`, a generator gives the
+    list of its items.
+    """
+
+    def __init__(
+        self,
+        ref: str,
+        input: Any,
+        *,
+        native: Native | None = None,
+        injected: Mapping[str, Any] = EMPTY,
+        collect: bool = False,
+        call_id: str | None = None,
+        send: Send | None = None,
+        options: Mapping[str, Any] = EMPTY,
+    ) -> None:
+        self._ref, self._input, self._native, self._injected = ref, input, native, injected
+        self._collect, self._send, self._options = collect, send, options
+        self._started = {"input": input} if call_id is None else {"input": input, "call_id": call_id}
+        self._handover = Handover()
+
+    async def run(self, app: App, bound: Scope | None) -> Any:
+        position = locate(app, bound, self._ref)
+        if (run := (scope := position.scope).run) is None:
+            block: RunBlock[Any] = RunBlock(app, bound, None)
+            async with self._handover.around(block):
+                return await self.run(app, block)
+        self._look_up(scope)
+        config, calls = run.config, (current_span(run) or run).calls
+        if calls >= config.recursion_limit:
+            raise LimitExceeded(
+                f"invoking {self._declared.id.label} would nest {calls + 1} deep {scope.label}, "
+                f"and recursion_limit is {config.recursion_limit}"
+            )
+        if config.max_concurrency and run.slots is None:
+            with run.owner.lock:
+                run.slots = run.slots or Slots(config.max_concurrency)
+        is_elsewhere = (
+            position.build is None and CURRENT.get() is not scope
+        )  # a run's own registry may be used from anywhere
+        with within(scope) if is_elsewhere else nullcontext():
+            # A nested call takes no slot: its caller holds one, and would wait for it for ever. So would a stream.
+            if run.slots and calls == run.calls and not is_reading_a_stream():
+                async with run.slots:
+                    return await self._reported(app, scope)
+            return await self._reported(app, scope)
+
+    def _look_up(self, scope: Scope) -> None:
+        lookup = Position(scope).ask(self._ref)
+        definition, declared = lookup.definition, lookup.declared
+        if self._native and not (definition and lookup.fakes):
+            id = ComponentId(self._ref)
+            is_admitted = scope.current_table().admits(id)
+            definition = declared = Definition(id, scope.owner.own(), value=self._native) if is_admitted else None
+        if definition is None or declared is None:
+            raise not_found(ComponentId(self._ref), scope)
+        self._definition, self._declared = definition, declared
+
+    def _reported(self, app: App, scope: Scope) -> Awaitable[Any]:
+        kind = self._declared.id.kind
+        if kind == "model":
+            return self._as_model_request(app, scope)
+        if kind in ("agent", "graph"):
+            return self._in_child_run(app, scope)
+        return self._in_span(app, scope)
+
+    async def _in_span(self, app: App, scope: Scope) -> Any:
+        id = self._declared.id
+        span = SpanBlock(app.reporter, scope, id, self._started, f"{id.kind}.", 1)
+        async with self._handover.around(span):
+            span.payload["output"] = output = await self._through_middleware(scope)
+        return output
+
+    async def _in_child_run(self, app: App, scope: Scope) -> Any:
+        id = self._declared.id
+        block: RunBlock[Any] = RunBlock(app, None, None)
+        block.invocation, block.has_options = (id, self._started), True
+        caller = scope.run.agent if scope.run and id.kind == "agent" else None
+        with bracket(scope, "agent.child", caller, {"child": id}) if caller else nullcontext():
+            async with self._handover.around(block):
+                output = await self._through_middleware(block)
+                block.result = {"output": output}
+        return output
+
+    async def _as_model_request(self, app: App, scope: Scope) -> Any:
+        model = await aprovide(Position(scope), self._definition)
+        choice, input, send = ModelChoice.of(self._declared, model), self._input, self._send
+        start = self._starter(model, scope)
+        async with ModelCall(app, scope, choice, request=input, prompt=input, streamed=bool(send), calls=1) as call:
+            if send:
+                self._send = partial(_with_deltas, call, send)
+            output = await self._output(start, input, scope)
+            call.report(response=output, output=output)
+        return output
+
+    async def _through_middleware(self, scope: Scope) -> Any:
+        id, input = self._declared.id, self._input
+        target = await aprovide(Position(scope), self._definition)
+        start: Callable[[Any], Awaitable[Any]]
+        if id.kind == "tool":
+            tool = ToolCall(target, self._definition, self._declared, scope, input, self._injected)
+            input, start = tool.input, tool.start
+        else:
+            start = self._starter(target, scope)
+        if self._options and not hasattr(target, "stream_to"):
+            raise TypeMismatch(f"the stream of {id.label} takes no option {min(self._options)!r}")
+
+        async def innermost(call: Call) -> Any:
+            if call.id != id:
+                raise TypeMismatch(f"middleware may change the input of {id.label}, but not the id of the call")
+            return await self._output(start, call.input, scope)
+
+        step: Next = innermost
+        for middleware in middleware_of(scope):
+            step = partial(through, await aprovide(Position(scope), middleware), step)
+        output = await step(Call(id, input, scope.keeper.config, self._send is not None))
+        return await self._handover.keep(output) if type(output) in GENERATORS else output
+
+    async def _output(self, start: Callable[[Any], Awaitable[Any]], input: Any, scope: Scope) -> Any:
+        output = await start(input)
+        if self._send and type(output) in GENERATORS:
+            return await drain(output, self._send, scope.threads)
+        if self._collect and type(output) in GENERATORS:
+            return await collect(output, scope.threads)
+        return output
+
+    def _starter(self, target: Any, scope: Scope) -> Callable[[Any], Awaitable[Any]]:
+        if self._send and hasattr(target, "stream_to"):
+            return lambda input: target.stream_to(input, self._send, **self._options)
+        fn = getattr(target, "ainvoke", None) or getattr(target, "invoke", None) or target
+        if not callable(fn):
+            raise TypeMismatch(
+                f"{self._declared.id.label} is a {type(target).__name__}, which has no ainvoke or invoke and is not "
+                "callable. A framework's agent needs its adapter's adapt()"
+            )
+        return fn if is_async(fn) else lambda input: in_thread(scope, partial(fn, input))
+
+
+async def _with_deltas(call: ModelCall, send: Send, item: Any, text: str | None = None) -> None:
+    await call.adelta(text or "")
+    await send(item, text)

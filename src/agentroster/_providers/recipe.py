@@ -1,0 +1,300 @@
+"""A DI provider as a recipe.
+
+A `Factory` is taken apart and not called. That is what lets it await its arguments on any event
+loop, be given its `RunConfig`, and stay clear of DI's async mode, which the first result fixes for good.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import CoroutineType
+from typing import Any
+
+from dependency_injector import errors, providers
+
+from agentroster._names.recipes import NOTHING, Argument, Arguments, Call, Computed, Given, Need
+from agentroster._providers.ahead import call_prepared, takes_components
+from agentroster._providers.graph import (
+    CACHING,
+    CONTEXT_LOCAL,
+    AnyProvider,
+    called,
+    fixed_option,
+    reached,
+    root_of,
+    walk,
+)
+from agentroster._providers.keywords import split_keywords
+from agentroster._providers.link import FollowsScope
+from agentroster._providers.refs import Ref
+from agentroster._providers.sources import Component
+from agentroster._scopes.build import Build, needs_aget
+from agentroster._scopes.lookup import alook_up, look_up
+from agentroster._scopes.scope import AppScope
+from agentroster._values.config import RunConfig
+from agentroster._values.signatures import annotated_as, function_of, is_async, positional_names, signature_of
+
+Fillers = Mapping[type, Callable[[Any], Any]]
+"""How to fill a factory's parameter, by its annotation."""
+
+_NO_ARGUMENTS: Arguments = ((), {})
+_Packed = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
+
+
+def _provided(provider: AnyProvider, call: Arguments = _NO_ARGUMENTS) -> Computed:
+    """Any provider but a ref. DI calls it, and calls the refs inside it synchronously."""
+    (args, kwargs), needs_preparing = call, takes_components(provider)
+
+    def get(build: Build) -> Any:
+        value = provider(*args, **kwargs)
+        if _is_pending(value):
+            getattr(value, "close", bool)()
+            assert build.node is not None
+            raise needs_aget(build.node.definition)
+        return value
+
+    async def aget(build: Build) -> Any:
+        value = await call_prepared(provider, call, build) if needs_preparing else provider(*args, **kwargs)
+        if not _is_pending(value):
+            return value
+        build.awaited()
+        # A future may be an async `Singleton`'s, which other requests are waiting for too.
+        return await (asyncio.shield(value) if asyncio.isfuture(value) else value)
+
+    return Computed(get, aget)
+
+
+def _is_pending(value: Any) -> bool:
+    return type(value) is CoroutineType or asyncio.isfuture(value)
+
+
+class _Setting:
+    """A configuration option, watched like any provider. It is overridden through its root, so its value tells."""
+
+    def __init__(self, option: providers.ConfigurationOption) -> None:
+        self._option, self._value = option, _value_of(option)
+
+    @property
+    def last_overriding(self) -> object:
+        return None if _same(_value_of(self._option), self._value) else self
+
+
+class ProviderRecipe:
+    def __init__(self, source: AnyProvider, app: AppScope, fillers: Fillers) -> None:
+        self._app = app
+        self.declared = source
+        self.certain = [p for p in walk([source], _called_for_certain) if _is_ref_or_context_local(p)]
+        """The refs and context-local providers that every build calls."""
+        watched = [provider for provider in walk([source], reached) if not isinstance(provider, Ref)]
+        options = [p for p in watched if isinstance(p, providers.ConfigurationOption)]
+        self._overridings = [(provider, provider.last_overriding) for provider in watched]
+        self._settings = [(_Setting(option), None) for option in options if not list(reached(option))]
+        self.watched: list[tuple[Any, Any]] = [*self._overridings, *self._settings]
+        self._roots = [(root, root.last_overriding) for root in map(root_of, options)]
+        self.references = [
+            provider.id
+            for provider in walk([source], _through_unnamed)
+            if isinstance(provider, Ref) and provider.link.leads_to(app)
+        ]
+
+        *passed, source = _handed_to(source)
+        self._source: Any = source
+        self._types = [p.instance_of for p in passed if isinstance(p, providers.Dependency)]
+        self._types = [cls for cls in self._types if cls is not object]
+        self.target: Any = source.provides if _is_plain_factory(source) else None
+        self.is_async = self.target is not None and (
+            is_async(self.target) or inspect.isasyncgenfunction(function_of(self.target))
+        )
+        self._fillers = fillers
+        self._call = self._make_call(_NO_ARGUMENTS)
+
+    @property
+    def reads_config(self) -> bool:
+        return takes_config(self._source) or any(
+            isinstance(provider, FollowsScope) and provider.label == "run_config" for provider, _ in self._overridings
+        )
+
+    def holds(self) -> bool:
+        return all(provider.last_overriding is overriding for provider, overriding in self.watched)
+
+    def lapsed(self) -> bool:
+        used = (*self._overridings, *self._roots)
+        return not self.holds() and any(fake and fake not in real.overridden for real, fake in used)
+
+    def constant(self) -> Any:
+        source = self._source
+        if isinstance(source, providers.ConfigurationOption):
+            return _value_of(source) if self._settings else NOTHING
+        return source() if type(source) is providers.Object else NOTHING
+
+    def call(self, added: Arguments | None) -> Call:
+        return self._call if added is None else self._make_call(added)
+
+    def _make_call(self, added: Arguments) -> Call:
+        source, target = self._source, self.target
+        if target is None:
+            # DI injects an aggregate as it is, since calling one takes a key.
+            is_injected = added is _NO_ARGUMENTS and isinstance(source, providers.Aggregate)
+            return Call(self._checked, [Given(source) if is_injected else self._called(source, added)], {})
+
+        args, kwargs = self._arguments(added)
+        attributes = source.attributes if isinstance(source, providers.Factory) else {}
+        if attributes or self._types or isinstance(target, providers.Provider):
+            kwargs |= {f".{name}": self._argument(value) for name, value in attributes.items()}
+            return Call(_packed, args, kwargs, Computed(self._finish, self._afinish))
+        for name in positional_names(target)[len(args) :]:  # a call by position is the quicker one
+            if name not in kwargs or name != next(iter(kwargs)):
+                break
+            args.append(kwargs.pop(name))
+        return Call(target, args, kwargs)
+
+    def _arguments(self, added: Arguments) -> tuple[list[Argument], dict[str, Argument]]:
+        """The factory's injections that `added` leaves to be made, what is filled by its annotation, and `added`."""
+        factory, parameters = self._source, _parameters(self._source)
+        args = [self._argument(value) for value in factory.args]
+        injected = dict(factory.kwargs)
+        for parameter in _not_given(factory, parameters):
+            if cls := annotated_as(parameter.annotation, self._fillers):
+                if parameter.kind is parameter.POSITIONAL_ONLY:
+                    args.append(Computed(self._fillers[cls]))
+                else:
+                    injected[parameter.name] = Computed(self._fillers[cls])
+
+        plain, passed_on = split_keywords(added[1], injected)
+        by_position = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        given = {*by_position[len(args) :][: len(added[0])], *plain}
+        kwargs = {
+            name: self._argument(value, ((), passed_on[name]) if name in passed_on else _NO_ARGUMENTS)
+            for name, value in injected.items()
+            if name not in given
+        }
+        return [*args, *map(Given, added[0])], kwargs | {name: Given(value) for name, value in plain.items()}
+
+    def _argument(self, value: Any, call: Arguments = _NO_ARGUMENTS) -> Argument:
+        if isinstance(value, Computed):
+            return value
+        if not providers.is_provider(value) or providers.is_delegated(value):
+            return Given(value)
+        return self._called(value, call)
+
+    def _called(self, provider: AnyProvider, call: Arguments) -> Need | Computed:
+        if isinstance(provider, Ref) and provider.request.gives != "provider" and provider.link.leads_to(self._app):
+            return Need(provider.label) if call is _NO_ARGUMENTS else _looked_up(provider.label, call)
+        return _provided(provider, call)
+
+    def _inner(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Computed:
+        """Where one factory is built on another, as in `Factory(base_factory, size=1)`."""
+        step = self._called(self.target, (args, kwargs) if args or kwargs else _NO_ARGUMENTS)
+        return _looked_up(step.question, None) if isinstance(step, Need) else step
+
+    def _finish(self, build: Build, packed: _Packed) -> Any:
+        args, kwargs, attributes = packed
+        if isinstance(self.target, providers.Provider):
+            return self._finished(self._inner(args, kwargs).get(build), attributes)
+        return self._finished(self.target(*args, **kwargs), attributes)
+
+    async def _afinish(self, build: Build, packed: _Packed) -> Any:
+        args, kwargs, attributes = packed
+        if isinstance(self.target, providers.Provider) and (aget := self._inner(args, kwargs).aget):
+            return self._finished(await aget(build), attributes)
+        return self._finish(build, packed)
+
+    def _finished(self, value: Any, attributes: dict[str, Any]) -> Any:
+        if inspect.iscoroutine(value) and (attributes or self._types):
+            return self._finished_later(value, attributes)
+        for name, attribute in attributes.items():
+            setattr(value, name, attribute)
+        return self._checked(value)
+
+    async def _finished_later(self, coroutine: Any, attributes: dict[str, Any]) -> Any:
+        return self._finished(await coroutine, attributes)
+
+    def _checked(self, value: Any) -> Any:
+        """Apply `instance_of`, for each `Dependency` that the recipe has bypassed. A generator has no instance yet."""
+        for cls in self._types:
+            if not (isinstance(value, cls) or inspect.isgenerator(value) or inspect.isasyncgen(value)):
+                raise errors.Error(f"{type(value).__name__} is not an instance of {cls}")
+        return value
+
+
+def _packed(*args: Any, **kwargs: Any) -> _Packed:
+    """A call's arguments, and apart from them the attributes to set, whose names start with a dot."""
+    attributes = {name[1:]: kwargs.pop(name) for name in list(kwargs) if name.startswith(".")}
+    return args, kwargs, attributes
+
+
+def _looked_up(question: str, call: Arguments | None) -> Computed:
+    return Computed(lambda build: look_up(build, question, call), lambda build: alook_up(build, question, call))
+
+
+def _is_plain_factory(provider: Any) -> bool:
+    """Whether it only calls its target with its arguments. A subclass that does more has to be called itself."""
+    cls = type(provider)
+    bases: tuple[Any, ...] = (providers.Factory, providers.Callable)
+    provides_as_base = any(issubclass(cls, base) and cls._provide is base._provide for base in bases)
+    return provides_as_base and cls.__call__ is providers.Provider.__call__
+
+
+def _handed_to(source: Any) -> list[Any]:
+    """`source`, and each provider that it hands its calls on to, as far as the recipe will notice if that changes."""
+    following = None
+    if source.last_overriding is not None:
+        # DI's own classes hand every call to the override. A subclass may do more.
+        definer = next(cls for cls in type(source).__mro__ if "__call__" in vars(cls))
+        if definer.__module__ == providers.__name__:
+            following = source.last_overriding
+    elif type(source) is providers.Dependency:
+        following = source.default
+    elif type(source) is providers.Selector and (option := fixed_option(source)):
+        if isinstance(choice := _value_of(option), Hashable):
+            following = source.providers.get(choice)  # type: ignore[call-overload]
+    return [source] if following is None else [source, *_handed_to(following)]
+
+
+def _called_for_certain(provider: AnyProvider) -> Iterable[AnyProvider]:
+    if handed_to := _handed_to(provider)[1:]:
+        return handed_to[:1]
+    if isinstance(provider, (*CACHING, providers.Selector, providers.Aggregate)):
+        return ()
+    if isinstance(provider, Component) and provider.is_shared:
+        return ()
+    return _through_unnamed(provider)
+
+
+def _is_ref_or_context_local(provider: AnyProvider) -> bool:
+    return isinstance(provider, (Ref, *CONTEXT_LOCAL)) and provider.last_overriding is None
+
+
+def takes_config(source: Any) -> bool:
+    parameters = _not_given(source, _parameters(source)) if _is_plain_factory(source) else ()
+    return any(annotated_as(parameter.annotation, [RunConfig]) for parameter in parameters)
+
+
+def _parameters(factory: Any) -> list[inspect.Parameter]:
+    signature = None if providers.is_provider(factory.provides) else signature_of(factory.provides)
+    return list(signature.parameters.values()) if signature else []
+
+
+def _not_given(factory: Any, parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
+    by_position = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    given = {*by_position[: len(factory.args)], *factory.kwargs}
+    return [p for p in parameters if p.name not in given and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _through_unnamed(provider: AnyProvider) -> Iterable[AnyProvider]:
+    if isinstance(provider, Component) and provider.last_overriding is None:
+        return provider.held()
+    return called(provider)
+
+
+def _value_of(option: providers.ConfigurationOption) -> Any:
+    try:
+        return option()
+    except errors.Error:  # required but undefined, which matters only if the build gets to it
+        return NOTHING
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and (a == b) is True)

@@ -1,0 +1,104 @@
+"""`Component` and `Required`: the sources that are not plain objects or DI's own providers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Generic, NoReturn, TypeVar, Unpack, overload
+
+from dependency_injector import providers
+
+from agentroster._names.layers import Definition
+from agentroster._providers.closing import SHARED_LIFETIMES
+from agentroster._providers.link import UNBOUND, FollowsScope, HoldsSources
+from agentroster._scopes.build import Build
+from agentroster._scopes.lookup import aprovide, provide
+from agentroster._scopes.position import locate
+from agentroster._scopes.scope import AppScope, Scope
+from agentroster._values.descriptors import ComponentOptions, check_options
+from agentroster._values.ids import ComponentId
+from agentroster.errors import MissingDependency
+
+T = TypeVar("T")
+
+
+class Required(providers.Provider[Any]):
+    """Declares a component that an inner layer, such as each tenant, must supply."""
+
+    def _provide(self, args: Any, kwargs: Any) -> NoReturn:
+        raise MissingDependency("Required() is the source of a named component, not an argument")
+
+
+class Component(providers.Provider[T], FollowsScope, HoldsSources, Generic[T]):
+    """A source with options. As a container's attribute, it is an unnamed component under the sharing rule."""
+
+    @overload
+    def __init__(self, source: providers.Provider[T], **options: Unpack[ComponentOptions]) -> None: ...
+    @overload
+    def __init__(self, source: T, **options: Unpack[ComponentOptions]) -> None: ...
+    def __init__(self, source: Any, **options: Any) -> None:
+        super().__init__()
+        self.disable_async_mode()
+        if isinstance(source, Component):
+            source, options = source.source, {**source.options, **options}
+        self.source: Any = source
+        self.options: dict[str, Any] = check_options(options)
+        self.link = UNBOUND
+        self.label = "component:unnamed"
+        self._definitions: dict[Scope, Definition] = {}
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.label = f"component:{name}"
+
+    def __deepcopy__(self, memo: Any) -> Component[T]:
+        copied: Component[T] = Component(self.source, **self.options)
+        memo[id(self)] = copied
+        copied.source = copy_source(self.source, memo)
+        copied.link, copied.label = providers.deepcopy(self.link, memo), self.label
+        self._copy_overridings(copied, memo)
+        return copied
+
+    @property
+    def related(self) -> Iterator[providers.Provider[Any]]:
+        if not (self.is_shared and self.link.connect):
+            yield from self.held()
+        yield from self.overridden
+
+    def held(self) -> Iterator[providers.Provider[Any]]:
+        return filter(providers.is_provider, [self.source])
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether its instances outlive a request."""
+        return self.options.get("lifetime") in SHARED_LIFETIMES
+
+    def _provide(self, args: Any, kwargs: Any) -> Any:
+        app = self.link.app(self.label)
+        position = locate(app, None, self.label)
+        return provide(position, self.definition(app, position.build), (args, kwargs) if args or kwargs else None)
+
+    async def async_(self, *args: Any, **kwargs: Any) -> T:
+        """The instance, where it or one of its dependencies is async."""
+        if self.last_overriding:
+            result = self.last_overriding(*args, **kwargs)
+            return await result if hasattr(result, "__await__") else result  # type: ignore[no-any-return]
+        app = self.link.app(self.label)
+        position = locate(app, None, self.label)
+        call = (args, kwargs) if args or kwargs else None
+        instance: T = await aprovide(position, self.definition(app, position.build), call)
+        return instance
+
+    def definition(self, app: AppScope, build: Build | None = None) -> Definition:
+        """Inside a tenant's or a run's source, it is that scope's, and goes when the scope goes."""
+        scope: Scope = app
+        if build and build.node and not self.link.connect:
+            scope = build.scope.holder_of(build.node.definition.layer)
+        with app.lock:
+            if scope not in self._definitions:
+                self._definitions = {s: d for s, d in self._definitions.items() if not s.closed}
+                self._definitions[scope] = app.define(ComponentId.unnamed(self.label), self, scope)
+            return self._definitions[scope]
+
+
+def copy_source(source: Any, memo: dict[int, Any]) -> Any:
+    """Providers are copied into each container instance. Plain objects are held by reference."""
+    return providers.deepcopy(source, memo) if providers.is_provider(source) else source

@@ -1,0 +1,299 @@
+"""`Registry`: the way in to everything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Self, Unpack
+
+from agentroster._app import lifecycle
+from agentroster._app.app import App, Host
+from agentroster._app.blocks import OverrideBlock, RunBlock
+from agentroster._app.catalog_view import Catalog
+from agentroster._names.recipes import NOTHING
+from agentroster._registry.events import Events
+from agentroster._registry.explain import Explanation, explain
+from agentroster._registry.model_view import ModelView
+from agentroster._registry.snapshot import Snapshot, take_snapshot
+from agentroster._registry.tenants import Tenants
+from agentroster._registry.validation import validate
+from agentroster._registry.view import View, resolve
+from agentroster._reporting.span_blocks import SpanBlock
+from agentroster._scopes.position import Position, locate
+from agentroster._scopes.runs import as_seen_with
+from agentroster._scopes.scope import Scope
+from agentroster._scopes.tenants import TenantSource
+from agentroster._values.config import RunConfig
+from agentroster._values.descriptors import ComponentDescriptor
+from agentroster._values.ids import KINDS, ComponentId
+from agentroster._values.policies import ModelResolverPolicy
+from agentroster._values.settings import OverrideOptions, RunOptions, check_policy, split_options
+from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, ScopeError, UnknownTenant
+from agentroster.events.bus import Blocked, Hook, wait_for_room
+from agentroster.events.kinds import Level
+from agentroster.models.entries import CatalogEntry, index
+
+
+class ConfigOutsideRun(ScopeError, AttributeError):
+    """Introspection must get past `registry.config`: LangGraph reads what a node's code names, to find subgraphs."""
+
+
+class Registry:
+    """Named components, as the current scope sees them.
+
+    `registry.root`, and what a run's block yields, are registries too. They are bound to one scope
+    and do not follow the context.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_app", "_bound")
+
+    agents: View
+    graphs: View
+    models: ModelView
+    tools: View
+    stores: View
+    middleware: View
+    listeners: View
+    credentials: View
+
+    _bound: Scope | None
+    _host: Host | None = None
+
+    def __init__(
+        self,
+        tenants: TenantSource | None = None,
+        *,
+        max_age: float = 300,
+        max_stale: float = 0,
+        max_idle: float = 1800,
+        max_tenants: int = 1000,
+        max_threads: int = 40,
+        load_timeout: float = 30,
+        teardown_timeout: float = 30,
+        model_policy: ModelResolverPolicy | None = None,
+        catalog: Iterable[CatalogEntry] = (),
+        redact: Hook | None = None,
+        drain_timeout: float = 5,
+    ) -> None:
+        """`tenants` is a mapping, or a sync or async function, from an id to a `Tenant`. Times are in seconds."""
+        for name, seconds in (("load_timeout", load_timeout), ("teardown_timeout", teardown_timeout)):
+            if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
+                raise InvalidDefinition(f"{name} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
+        if type(max_threads) is not int or max_threads < 1:
+            raise InvalidDefinition(f"max_threads is a whole number of at least 1, not {max_threads!r}")
+        self._app = app = App(
+            self,
+            _bound_to,
+            self._host,
+            check_policy("model_policy", model_policy),
+            teardown_timeout=teardown_timeout,
+            max_threads=max_threads,
+            drain_timeout=drain_timeout,
+            max_age=max_age,
+            max_stale=max_stale,
+            max_idle=max_idle,
+            max_tenants=max_tenants,
+            load_timeout=load_timeout,
+        )
+        self._bound = None
+        self._root = _bound_to(app)
+        for name, kind in KINDS.items():
+            setattr(self, name, _view_class(kind)(app, None, kind))
+        app.own().catalog = index(catalog)
+        if tenants is not None:
+            app.tenants.use(lambda: tenants)
+        if redact:
+            self._root.events.redact(redact)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # DI copies literal arguments, and a registry keeps its identity
+
+    @property
+    def root(self) -> Registry:
+        """The app's own layer, whatever run is open."""
+        root: Registry = self._app.registry._root
+        return root
+
+    @property
+    def config(self) -> RunConfig:
+        """The current run's. Outside a run it is a fresh one or, in a registry with tenants, a `ScopeError`."""
+        try:
+            position = locate(self._app, self._bound, "the run's config")
+        except ScopeClosed:
+            raise
+        except ScopeError as error:
+            raise ConfigOutsideRun(*error.args) from None
+        if self._bound is not None:
+            return position.scope.keeper.config
+        position.untied.check_open()
+        return position.config
+
+    @property
+    def tenants(self) -> Tenants:
+        return Tenants(self._app.tenants)
+
+    @property
+    def events(self) -> Events:
+        return Events(self._app, self._app.reporter, self._bound)
+
+    @property
+    def catalog(self) -> Catalog:
+        return Catalog(self._app, self._app.reporter, self._bound)
+
+    def run(
+        self, *, tenant: str = NOTHING, parent: RunConfig | None = NOTHING, **options: Unpack[RunOptions]
+    ) -> RunBlock[Registry]:
+        """A run, for `with` or `async with`. Inside another run it is a child, unless `parent` says otherwise."""
+        if tenant is NOTHING:
+            run: RunBlock[Registry] = RunBlock(self._app, self._bound, None)
+        elif isinstance(tenant, str):
+            run = RunBlock(self._app, self._bound, tenant)
+        else:
+            raise UnknownTenant(
+                f"a tenant's id is a string, not {'None' if tenant is None else type(tenant).__name__}. "
+                "For a run without a tenant, leave the argument out"
+            )
+        if parent is not NOTHING:
+            run.given_parent, run.has_options = parent, True
+        if options:
+            run.take(options)  # type: ignore[arg-type]
+        return run
+
+    def override(
+        self, *, everywhere: bool = False, create: bool = False, **options: Unpack[OverrideOptions]
+    ) -> OverrideBlock:
+        """Fakes that beat every layer, for `with` or `async with`: in this task, or with `everywhere` in all."""
+        settings, sources = split_options("override()", options, OverrideOptions)
+        return OverrideBlock(
+            self._app, self._bound, sources, settings.get("model_policy"), everywhere=everywhere, create=create
+        )
+
+    def resolve(self, ref: str, config: RunConfig | None = None) -> ComponentDescriptor:
+        """Describe `"kind:name"` as the current scope sees it, or as a run with `config` would."""
+        id = ComponentId(ref)
+        position = locate(self._app, self._bound, id, needs_run=config is None)
+        run = position.untied.run
+        if config is not None and not (run and config is run.config):
+            parent = self._app if config.tenant is None else self._app.tenants.peek(config.tenant)
+            position = Position(as_seen_with(config, parent))
+        return resolve(position, id)
+
+    def explain(self, ref: str) -> Explanation:
+        """Which layer supplies `"kind:name"`, and who shares its instance. Lookups inside a factory may narrow that."""
+        return explain(ComponentId(ref), locate(self._app, self._bound, ref, needs_run=False).tie())
+
+    def validate(self, tenants: Iterable[str] | None = None) -> list[RegistryError]:
+        """Every problem in the app and its tenants. Where a function supplies those, name the ones to check."""
+        problems = validate(self._app, tenants)
+        if problems:
+            payload = {"problems": [str(problem) for problem in problems]}
+            self._app.reporter.emit(self._app, "registry.validation_failed", None, payload)
+        return problems
+
+    def snapshot(self) -> Snapshot:
+        """What the current scope sees, sorted and without secrets."""
+        return take_snapshot(locate(self._app, self._bound, "a snapshot", needs_run=False))
+
+    def lock(self) -> None:
+        """Refuse further changes to the app's layer. Tenants, runs and overrides go on working."""
+        self._whole("lock").locked = True
+
+    def emit(self, kind: str, component: str | None = None, payload: Any = None, *, level: Level | None = None) -> None:
+        """Report an event in the current span. It never waits."""
+        if level is not None or self._app.reporter.bus.heard[kind]:
+            self._emit(kind, component, payload, level, None)
+
+    async def aemit(
+        self, kind: str, component: str | None = None, payload: Any = None, *, level: Level | None = None
+    ) -> None:
+        """Like `emit`, but waits for room in queues with `overflow="block"`."""
+        if level is not None or self._app.reporter.bus.heard[kind]:
+            blocked: Blocked = []
+            try:
+                self._emit(kind, component, payload, level, blocked)
+            finally:
+                await wait_for_room(blocked)
+
+    def span(self, component: str, payload: Any = None, *, kind: str | None = None) -> SpanBlock:
+        """A block between `tool.started` and `tool.completed` or `tool.failed`, by the component's kind.
+
+        `kind` gives other names: `"graph.node"` makes `graph.node_started`, and `"sync"` makes `sync.started`.
+        """
+        id = ComponentId(component)
+        prefix = f"{kind}_" if kind and "." in kind else f"{kind or id.kind}."
+        scope = locate(self._app, self._bound).untied
+        scope.check_open()
+        return SpanBlock(self._app.reporter, scope, id, payload, prefix)
+
+    def close(self) -> None:
+        """Close every instance. If one of them is async, it takes `aclose`."""
+        lifecycle.close(self._whole("close"))
+
+    async def aclose(self) -> None:
+        """Drain the listeners' queues, then close every instance."""
+        await lifecycle.aclose(self._whole("aclose"))
+
+    def __enter__(self) -> Self:
+        lifecycle.enter(self._whole("__enter__"), is_async=False)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if lifecycle.leave(self._app, is_async=False):
+            lifecycle.close(self._app, error)
+
+    async def __aenter__(self) -> Self:
+        lifecycle.enter(self._whole("__aenter__"), is_async=True)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if lifecycle.leave(self._app, is_async=True):
+            await lifecycle.aclose(self._app, error)
+        elif not self._app.entered_async:
+            await lifecycle.leave_loop(self._app, error)
+
+    def _emit(
+        self, kind: str, component: str | None, payload: Any, level: Level | None, blocked: Blocked | None
+    ) -> None:
+        id = None if component is None else ComponentId(component)
+        self._app.reporter.emit(locate(self._app, self._bound).untied, kind, id, payload, level=level, blocked=blocked)
+
+    @classmethod
+    def _hosted_by(cls, host: Host, options: dict[str, Any]) -> Self:
+        registry = cls.__new__(cls)
+        registry._host = host
+        cls.__init__(registry, **options)
+        return registry
+
+    def _whole(self, method: str) -> App:
+        if self._bound not in (None, self._app):
+            raise ScopeError(f"{method}() is for the whole registry, not for a run's. A run ends with its block")
+        return self._app
+
+
+def _view_class(kind: str) -> type[View]:
+    return ModelView if kind == "model" else View
+
+
+def _bound_view(kind: str) -> property:
+    view_class = _view_class(kind)
+
+    def view(registry: Registry) -> View:
+        made = _new(view_class)  # without the call of `__init__`, as each request makes one
+        made._app, made._bound, made.kind = registry._app, registry._bound, kind
+        return made
+
+    return property(view)
+
+
+BoundRegistry: type[Registry] = type(
+    "BoundRegistry", (Registry,), {"__slots__": (), **{name: _bound_view(kind) for name, kind in KINDS.items()}}
+)
+"""`registry.root`, or a run's registry. It makes a view when asked, since a run uses few of the eight."""
+
+
+def _bound_to(scope: Scope) -> Registry:
+    bound = _new(BoundRegistry)
+    bound._app, bound._bound = scope.owner, scope  # type: ignore[assignment]
+    return bound
+
+
+_new = object.__new__

@@ -1,0 +1,287 @@
+"""The view: one kind of component, as one scope sees it."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import UnionType
+from typing import Any, Self, TypeVar, Unpack, get_args, get_origin, overload
+
+from dependency_injector import providers
+from typing_extensions import get_protocol_members, is_protocol
+
+from agentroster._app.app import App
+from agentroster._app.describe import describe
+from agentroster._gate.invoke import Invocation
+from agentroster._gate.origins import note_model
+from agentroster._gate.streams import Stream
+from agentroster._names.layers import Definition
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import LIST, listed
+from agentroster._providers.sources import Component
+from agentroster._reporting.span_blocks import bracket
+from agentroster._scopes import changes
+from agentroster._scopes.context import NOWHERE, get_current
+from agentroster._scopes.lookup import aprovide, find, not_found, provide, remember
+from agentroster._scopes.position import Position, locate
+from agentroster._scopes.scope import Scope
+from agentroster._values.descriptors import ComponentDescriptor, ComponentOptions
+from agentroster._values.ids import VIEWS, ComponentId
+from agentroster.errors import InvalidName, ScopeError, TypeMismatch
+from agentroster.events.kinds import LEVELS
+
+T = TypeVar("T")
+
+_CLASSES = (type, UnionType)
+
+
+class View:
+    """`registry.tools`, `registry.agents` and so on. A `ref` is `name`, `namespace/name` or `name@version`."""
+
+    __slots__ = ("_app", "_bound", "kind")
+    __iter__ = None  # or Python would iterate by calling `view[0]`
+
+    def __init__(self, app: App, bound: Scope | None, kind: str) -> None:
+        self._app = app
+        self._bound = bound
+        self.kind = kind
+
+    def __repr__(self) -> str:
+        return f"<view of {VIEWS[self.kind]}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @overload
+    def get(self, ref: str) -> Any: ...
+    @overload
+    def get(self, ref: str, expected: Callable[..., T], /) -> T: ...
+    def get(self, ref: str, expected: Any = None) -> Any:
+        """The instance for the current scope. With a class, it is checked to be one, unless it is a fake."""
+        # The table remembers the node of each reference that needs nothing noted or checked. See `lookup.remember`.
+        app = self._app
+        scope: Any = get_current(app)
+        try:
+            node = scope.nodes[self.kind][ref]
+            for provider, overriding in node.watched:
+                if provider.last_overriding is not overriding:
+                    raise LookupError
+            instance = scope.caches[node.level].get(node, node.constant)
+        except (LookupError, TypeError):
+            scope = NOWHERE
+        if (
+            scope.owner is app
+            and (self._bound is None or self._bound is scope)
+            and not node.is_async
+            and not app.bus.tracing
+        ):
+            if instance is NOTHING:
+                instance = node.enter(scope, None, scope)
+        else:
+            with self._looking_up(ref) as (position, definition):
+                instance = self._noted(definition, provide(position, definition))
+        return instance if expected is None else self._checked(instance, expected, ref)
+
+    @overload
+    async def aget(self, ref: str) -> Any: ...
+    @overload
+    async def aget(self, ref: str, expected: Callable[..., T], /) -> T: ...
+    async def aget(self, ref: str, expected: Any = None) -> Any:
+        """Like `get`, for a component that is async or depends on one that is."""
+        app = self._app
+        scope: Any = get_current(app)
+        try:
+            node = scope.nodes[self.kind][ref]
+            for provider, overriding in node.watched:
+                if provider.last_overriding is not overriding:
+                    raise LookupError
+            instance = scope.caches[node.level].get(node, node.constant)
+        except (LookupError, TypeError):
+            scope = NOWHERE
+        if scope.owner is app and (self._bound is None or self._bound is scope) and not app.bus.tracing:
+            if instance is NOTHING:
+                instance = await node.enter_async(scope, None, scope)
+        else:
+            with self._looking_up(ref) as (position, definition):
+                instance = self._noted(definition, await aprovide(position, definition))
+        return instance if expected is None else self._checked(instance, expected, ref)
+
+    def __getitem__(self, ref: str) -> Any:
+        return self.get(ref)
+
+    def create(self, ref: str, /, **kwargs: Any) -> Any:
+        """A new instance, with `kwargs` added to its factory's arguments. It is never cached."""
+        position = self._position(question := self._question(ref))
+        return provide(position, _buildable(find(position, question)), ((), kwargs))
+
+    async def acreate(self, ref: str, /, **kwargs: Any) -> Any:
+        position = self._position(question := self._question(ref))
+        return await aprovide(position, _buildable(find(position, question)), ((), kwargs))
+
+    async def invoke(self, ref: str, input: Any = None) -> Any:
+        """Call the component inside a span, through the middleware."""
+        return await Invocation(self._question(ref), input).run(self._app, self._bound)
+
+    def stream(self, ref: str, input: Any = None, **options: Any) -> Stream:
+        """Like `invoke`, but `async with` gives the output as it arrives. Leaving the block early cancels the call.
+
+        `options` go to the adapter, as LangGraph's `stream_mode` does. What cannot stream gives its result as one item.
+        """
+        question, app, bound = self._question(ref), self._app, self._bound
+        return Stream(
+            lambda send: Invocation(question, input, send=send, options=options).run(app, bound),
+            lambda: locate(app, bound).untied,
+        )
+
+    def __contains__(self, ref: str) -> bool:
+        try:
+            id = ComponentId(ref, self.kind)
+        except InvalidName:
+            return False
+        return self._position(id).ask(id).definition is not None
+
+    def describe(self, ref: str) -> ComponentDescriptor:
+        id = ComponentId(ref, self.kind)
+        return resolve(self._position(id), id)
+
+    def list(self, *, include_hidden: bool = False) -> builtins.list[ComponentDescriptor]:
+        """The visible components, sorted by id. Builds nothing."""
+        position = self._position(f"the list of {VIEWS[self.kind]}")
+        lookups = listed(position.ask(LIST + self.kind))
+        found = [describe(each.declared, each.definition, each.lifetime) for each in lookups if each.declared]
+        return [descriptor for descriptor in found if include_hidden or not descriptor.metadata.hidden]
+
+    @overload
+    def register(self, name: str, source: T, *, replace: bool = False, **options: Unpack[ComponentOptions]) -> T: ...
+    @overload
+    def register(
+        self, name: str = ..., *, replace: bool = False, **options: Unpack[ComponentOptions]
+    ) -> Callable[[T], T]: ...
+    @overload
+    def register(self, name: T, *, replace: bool = False, **options: Unpack[ComponentOptions]) -> T: ...
+    def register(self, name: Any = NOTHING, source: Any = NOTHING, *, replace: bool = False, **options: Any) -> Any:
+        """Add a component, and return its source.
+
+        Without a name, it takes the object's. Without a source, it is a decorator.
+        """
+        if source is NOTHING:
+            if name is NOTHING or isinstance(name, str):
+                return lambda source: self.register(name, source, replace=replace, **options)
+            name, source = NOTHING, name
+        id, scope = (
+            ComponentId(_name_of(source) if name is NOTHING else name, self.kind),
+            self._own("register"),
+        )
+        definition = scope.owner.define(id, Component(source, **options) if options else source, scope)
+        replaced = changes.add(scope, definition, replace=replace)
+        self._announce(scope, id, "replaced" if replaced else "registered")
+        return source
+
+    def register_factory(
+        self, name: str, fn: Callable[..., Any], *, replace: bool = False, **options: Unpack[ComponentOptions]
+    ) -> None:
+        """Add a component that `fn` builds."""
+        self.register(name, providers.Factory(fn), replace=replace, **options)
+
+    def remove(self, ref: str) -> None:
+        """Remove a component or an alias. Its instances close when the runs that are open now have ended."""
+        scope = self._own("remove")
+        id = changes.remove(scope, ComponentId(ref, self.kind))
+        self._announce(scope, id, "removed")
+
+    def alias(self, old: str, new: str, *, reason: str) -> None:
+        """Make `old` mean `new`, in lookups, overrides, tenants' components and `allow` and `deny` lists."""
+        scope, ids = self._own("alias"), (ComponentId(old, self.kind), ComponentId(new, self.kind))
+        changes.alias(scope, *ids, reason)
+        if self.kind == "model":
+            payload = {"layer": scope.role, "alias": ids[0], "reason": reason}
+            scope.owner.report(scope, "model.alias_registered", ids[1], payload)
+
+    def _question(self, ref: str) -> str:
+        return f"{self.kind}:{ref}" if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
+
+    def _position(self, asked: str) -> Position:
+        return locate(self._app, self._bound, asked)
+
+    @contextmanager
+    def _looking_up(self, ref: str) -> Iterator[tuple[Position, Definition]]:
+        position = self._position(question := self._question(ref))
+        with traced(position.untied, "lookup", question):
+            lookup = position.ask(question)
+            if lookup.definition is None:
+                raise not_found(ComponentId(question), position.untied)
+            yield position, lookup.definition
+        is_model_to_note = self.kind == "model" and lookup.definition.compile and lookup.lifetime == "call"
+        if position.build is None and not is_model_to_note:
+            remember(position, lookup, ref)
+
+    def _noted(self, definition: Definition, instance: Any) -> Any:
+        return note_model(definition, instance) if self.kind == "model" else instance
+
+    def _checked(self, instance: Any, expected: Any, ref: str) -> Any:
+        cls = expected if expected is None or isinstance(expected, _CLASSES) else get_origin(expected) or expected
+        if cls is None or _is_a(instance, cls):
+            return instance
+        question = self._question(ref)
+        if self._position(question).untied.last_table().answer(question).fakes:
+            return instance
+        name = getattr(cls, "__name__", expected)
+        raise TypeMismatch(f"{ComponentId(question).label} is a {type(instance).__name__}, not a {name}")
+
+    def _own(self, action: str) -> Scope:
+        """The scope whose layer a change goes to."""
+        app = self._app
+        if bound := self._bound:
+            return bound
+        if locate(app, None).untied.keeper is not app:
+            view = VIEWS[self.kind]
+            raise ScopeError(
+                f"registry.{view}.{action}() inside a run is ambiguous. Use run.{view}.{action}() "
+                f"for this run, or registry.root.{view}.{action}() for everyone"
+            )
+        return app
+
+    def _announce(self, scope: Scope, id: ComponentId, change: str) -> None:
+        for kind in (
+            f"registry.component_{change}",
+            f"{self.kind}.{'removed' if change == 'removed' else 'registered'}",
+        ):
+            if kind in LEVELS:
+                scope.owner.report(scope, kind, id, {"layer": scope.role})
+
+
+def resolve(position: Position, id: ComponentId) -> ComponentDescriptor:
+    with traced(position.untied, "resolve", id):
+        lookup = position.ask(id)
+        if lookup.declared is None:
+            raise not_found(id, position.untied)
+        return describe(lookup.declared, lookup.definition, lookup.lifetime)
+
+
+def traced(scope: Scope, step: str, ref: str) -> AbstractContextManager[None]:
+    return bracket(scope, f"registry.{step}", ComponentId(ref)) if scope.owner.bus.tracing else nullcontext()
+
+
+def _is_a(instance: Any, cls: Any) -> bool:
+    """A protocol is met by having its members, whether or not it is `runtime_checkable`."""
+    if isinstance(cls, UnionType):
+        return any(_is_a(instance, get_origin(member) or member) for member in get_args(cls))
+    if is_protocol(cls):
+        return all(hasattr(instance, member) for member in get_protocol_members(cls))
+    return isinstance(instance, cls)
+
+
+def _buildable(definition: Definition) -> Definition:
+    if not (definition.compile or definition.required) and definition.layer.role != "override":
+        raise TypeMismatch(f"{definition.id.label} is a plain object, so there is no new one to create. Use get")
+    return definition
+
+
+def _name_of(source: Any) -> str:
+    source = source.source if isinstance(source, Component) else source
+    source = source.provides if isinstance(source, providers.Factory) else source
+    names = (getattr(source, attribute, None) for attribute in ("name", "__name__"))
+    if (name := next((name for name in names if isinstance(name, str)), None)) is None:
+        raise InvalidName(f"a {type(source).__name__} has no name of its own. Use register(name, source)")
+    return name

@@ -1,0 +1,1 @@
+"""From something that happens in a scope to the receivers that may hear of it."""

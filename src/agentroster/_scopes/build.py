@@ -1,0 +1,447 @@
+"""A build: where the context points while factories run, and all that is rare about making an instance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextvars import Token
+from functools import partial
+from threading import get_ident
+from types import CoroutineType, GeneratorType
+from typing import Any
+
+from agentroster._graph.nodes import Node
+from agentroster._names.layers import RUN, Definition
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import EVERYTHING, Lookup, at_root
+from agentroster._scopes import reaper
+from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
+from agentroster._scopes.context import CURRENT, Frame
+from agentroster._scopes.instances import Instance, Record
+from agentroster._scopes.scope import TAKEN, Scope
+from agentroster._scopes.teardown import Teardown, log
+from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
+from agentroster._values.config import RunConfig
+from agentroster.errors import DependencyCycle, RegistryError, ScopeClosed, ScopeError, TypeMismatch
+
+Notes = tuple[Record, "Notes"] | None
+"""The newest record first. Adding one makes a new tuple, so "anything since this mark?" is one comparison."""
+
+
+class Build(Frame):
+    """The making of `top`, and of those of its arguments that need no build of their own. See `_graph.builder`.
+
+    `node` is the one whose factory is running. Then the build stands for the requester's `scope`, and each lookup
+    that arrives adds a record to `noted`. What was noted while a node was being built is that instance's record.
+    Most builds note nothing, and then none of the methods here is called.
+
+    At other times `node` is `None`, and the build stands for `home`, where its instances are kept. So the tasks that a
+    factory started, which hold this frame in their context, lose sight of the request that came first.
+
+    A build holds each cached node that it is making in `home.claims`, and others wait on its `latch`. The home of a
+    shared one narrows as soon as a lookup does, so that other tenants stop waiting.
+    """
+
+    __slots__ = (
+        "__dict__", "callers_config_scope", "home", "latch", "node", "noted", "parent", "scope", "thread", "token",
+        "top",
+    )  # fmt: skip
+
+    top: Node
+    node: Node | None
+    scope: Scope
+    home: Scope
+    callers_config_scope: Scope
+    parent: Build | None
+    """The build that needs `top`, and takes on its record."""
+    thread: int
+    token: Token[Frame] | None
+    """From making it current. It has the frame outside."""
+    noted: Notes
+    latch: Latch | None
+    ready: dict[tuple[Node | None, Definition], list[Any]] | None = None
+    """Async dependencies that were awaited in advance, by the node whose sync code will ask for them."""
+    afterwards: Scope | None = None
+    """What stands in for `home` once it is over, if `top` was kept elsewhere or built on fakes."""
+    is_over = is_traced = False
+
+    # As a frame.
+
+    @property
+    def owner(self) -> Any:
+        return self.scope.owner if self.node else None
+
+    @property
+    def outer(self) -> Frame | None:  # type: ignore[override]
+        outer = self.token.old_value if self.token else None
+        return outer if isinstance(outer, Frame) else None
+
+    def next_outward(self) -> Frame | None:
+        if self.node is not None:
+            return self.outer
+        if self.top.is_cached:
+            return self.afterwards or self.home
+        return self.parent or self.scope
+
+    def passed(self, asked: str | None) -> None:
+        if asked is not None and self.node is not None:
+            self.confine()
+
+    # Taking notes.
+
+    def note(self, record: Record) -> None:
+        with self.scope.owner.lock:
+            if self.is_over:
+                return
+            self.noted = (record, self.noted)
+            build: Build | None = self
+            while build is not None and not build.is_over:
+                is_shared = build.top.is_cached and build.top.level < RUN
+                if is_shared and build.home.level < record.level:
+                    build._move(record.level)
+                build = build.parent
+
+    def saw(self, lookup: Lookup, scope: Scope) -> None:
+        """Note a lookup made in `scope`, which is this build's own or the root."""
+        self.used(Record(level=lookup.level, lookups=frozenset([lookup])), scope)
+
+    def used(self, record: Record, scope: Scope) -> None:
+        """Take on the record of something that was got in `scope`, which is this build's own or the root."""
+        if scope is not self.scope:
+            record = record.without("config_scope")
+            record.lookups = frozenset(at_root(scope.owner.names, lookup) for lookup in record.lookups)
+        self.note(record)
+
+    @property
+    def config_scope(self) -> Scope:
+        """Whose config the running factory sees."""
+        own = {"run": self.scope.root, "tenant": self.scope.tenant}.get(self.node.lifetime if self.node else "")
+        return own or getattr(self, "callers_config_scope", self.scope.keeper)
+
+    @property
+    def config(self) -> RunConfig:
+        # A "run" or "tenant" instance has a config of its own, which is the same whoever asks.
+        if self.node and self.node.lifetime not in ("run", "tenant"):
+            self.note(Record(level=self.config_scope.level, config_scope=self.config_scope))
+        return self.config_scope.config
+
+    def confine(self) -> None:
+        """Share the instance with no other scope, because its factory did something that leaves no record."""
+        scope = self.scope
+        everything = frozenset([scope.current_table().answer(EVERYTHING)])
+        self.note(Record(level=scope.keeper.level, lookups=everything, config_scope=self.config_scope))
+
+    def awaited(self) -> None:
+        self.note(Record(is_async=True))
+
+    def asked_for(self, other: Build) -> None:
+        """The running factory has started `other`, perhaps from a task that will outlast it."""
+        self.note(Record(builds=(other,)))
+
+    def _since(self, mark: Notes) -> Record:
+        records, notes = [], self.noted
+        while notes is not mark and notes is not None:
+            record, notes = notes
+            records.append(record)
+        return Record.merge(reversed(records))
+
+    def _move(self, level: int) -> None:
+        """Take the claim of a shared instance to a narrower scope. Waiters look again, and those outside it go on."""
+        old, self.home = self.home, self.scope.at(level)
+        if old.claims.get(self.top) is self:
+            del old.claims[self.top]
+            self.home.claims.setdefault(self.top, self)
+        self.wake()
+
+    # Building once.
+
+    def claim(self, node: Node, config_scope: Scope, blocking: bool) -> Steps[Any]:
+        """An instance that serves this requester, once others have built it. Or `NOTHING`, for this build to do it."""
+        scope, app = self.scope, self.scope.owner
+        self.node = None
+        while True:
+            with app.lock:
+                found, holder = self._search(node, config_scope, blocking)
+                if found is not NOTHING:
+                    return found
+                if holder is not None:
+                    latch = holder.latch = holder.latch or Latch()
+                    if node in scope.caches[node.level]:  # it was cached just now, without the lock
+                        continue
+                if holder is None or self._would_stop(holder, node, blocking):
+                    if holder is None:
+                        self.home.claims[node] = self
+                    self.noted = (Record(), self.noted)
+                    return NOTHING
+                app.waits[key := object()] = (list(builds_in_progress()), holder, latch)
+            try:
+                yield Wait(latch)
+            finally:
+                with app.lock:
+                    del app.waits[key]
+
+    def _search(self, node: Node, config_scope: Scope, blocking: bool) -> tuple[Any, Build | None]:
+        """From the narrowest scope that may have it: its instance, or else the build that holds it."""
+        table, holder = self.scope.current_table(), None
+        home: Any = self.scope.keeper
+        while home is not None and home.level >= node.level:
+            for instance in home.records.get(node, ()):
+                if instance.serves(table, config_scope):
+                    if instance.record.narrows(node):
+                        self.noted = (instance.record, self.noted)
+                    if instance.record.is_async and blocking:
+                        raise needs_aget(node.definition)
+                    return instance.value, None
+                if lapsed := [recipe for recipe in instance.record.recipes if recipe.lapsed()]:
+                    reaper.sweep(home.owner, lapsed)
+            if (value := home.cache.get(node, NOTHING)) is not NOTHING:
+                return value, None
+            if holder is None and (claim := home.claims.get(node, TAKEN)) is not TAKEN and claim is not self:
+                holder = claim
+            home = home.parent
+        return NOTHING, holder
+
+    def _would_stop(self, holder: Build, node: Node, blocking: bool) -> bool:
+        """Whether blocking this thread would stop `holder` for good. Raises if `holder` is waiting for this build."""
+        mine, would_stop = list(builds_in_progress()), False
+        paths = [[holder]]
+        for path in paths:  # grows as it goes: every build that `holder` is waiting for
+            if path[-1] in mine:
+                raise cycle([*path_here(node), *(build.top for build in path[1:])])
+            would_stop |= blocking and path[-1].thread == get_ident()
+            waits = self.scope.owner.waits.values()
+            awaited = (build for held, build, woken in waits if path[-1] in held and not woken.is_set)
+            paths += [[*path, build] for build in awaited if build not in path]
+        return would_stop
+
+    def wake(self) -> None:
+        with self.scope.owner.lock:
+            latch, self.latch = self.latch, None
+        if latch:
+            latch.set()
+
+    def _release(self, node: Node) -> None:
+        claims = self.home.claims
+        if claims.get(node) is self and node.level >= RUN:
+            claims[node] = TAKEN
+        elif claims.get(node) is self:
+            del claims[node]
+        self.wake()
+
+    # Generators and coroutines.
+
+    def open(self, generator: Any, mark: Notes) -> Any:
+        """Run what a factory has returned up to its `yield`, and return the instance."""
+        node: Any = self.node
+        if type(generator) is not GeneratorType:
+            getattr(generator, "close", bool)()  # or Python warns that it was never awaited
+            raise needs_aget(node.definition)
+        keeper = self.home if self.top.is_cached else self._keeper()
+        if keeper.earlier:
+            log(keeper.owner, block_on(close_earlier(keeper, True)))
+        if (value := next(generator, NOTHING)) is NOTHING:
+            raise wrong_yields(node, "nothing")
+        self._hold(SyncCloser(node, generator), mark)
+        return value
+
+    async def aopen(self, result: Any, mark: Notes) -> Any:
+        node: Any = self.node
+        if type(result) is GeneratorType:
+            return self.open(result, mark)
+        if not node.is_async:
+            self.awaited()
+        if type(result) is CoroutineType:
+            return await result
+        keeper, id = self._keeper(), node.definition.id
+        if (run := keeper.run) and not run.is_async:
+            raise ScopeError(
+                f"{id.label} is an async generator, which a plain `with` cannot close. "
+                f"Open the run with `async with registry.run(...)`{needed_by()}"
+            )
+        if not run and not keeper.owner.entered_async:
+            raise ScopeError(
+                f"{id.label} is an async generator that outlives the run, so something must close it. "
+                f"Run the app inside `async with registry`{needed_by()}"
+            )
+        if keeper.earlier:
+            log(keeper.owner, await wait_on(close_earlier(keeper, False)))
+        closer = AsyncCloser()
+        crashed = partial(_crashed, closer, keeper)
+        value = await closer.open(node, result, shared=not run, crashed=crashed)
+        self._hold(closer, mark)
+        return value
+
+    def _keeper(self) -> Scope:
+        """The scope that will close what this build opens, as far as is known yet."""
+        build = self
+        while not build.top.is_cached and build.parent and not build.parent.is_over:
+            build = build.parent
+        if keeper := build.home if build.top.is_cached else build.scope.run:
+            return keeper
+        self.confine()  # a factory above may catch this and fall back, which others must not inherit
+        assert self.node is not None
+        raise ScopeError(
+            f"{self.node.definition.id.label} has a teardown, but outside a run nothing would close it. Look it "
+            f'up inside `with registry.run()`, or give it the lifetime "app"{needed_by()}'
+        )
+
+    def _hold(self, closer: Closer, mark: Notes) -> None:
+        """Give the teardown to the run, or note it for `keep` if its instance will have a record."""
+        node, home = closer.node, self.home
+        if node.is_cached and self.noted is mark and not node.needs_record:
+            closer.frame = home
+            home.closers.append(closer)
+            if not home.closing:
+                return
+            with home.owner.lock:  # the run is ending, and may not have seen it
+                if closer not in home.closers:
+                    return
+                home.closers.remove(closer)
+        closer.frame = self
+        self.note(Record(closers=(closer,)))
+
+    # The end of a node.
+
+    def keep(self, node: Node, value: Any, mark: Notes) -> None:
+        """Give the instance its record, and to the scope that it belongs in. Raises if that has ended meanwhile."""
+        scope, home = self.scope, None
+        if any(not build.is_over for build in self._since(mark).builds):
+            self.confine()  # a task that the factory started is still building on the requester's layers
+        with scope.owner.lock:
+            if node.definition.id.kind == "credential":
+                self.noted = (Record(secrets=(value,)), self.noted)
+                (scope.root or scope.keeper).keep_secret(value)
+            is_part_of_another = node is not self.top or (self.parent is not None and not self.parent.is_over)
+            if node.is_cached or not is_part_of_another:
+                home = self._hand_over(node, value, mark)
+        if self.is_traced:
+            self._report_end(node, True, home.role if home and node.is_cached else None)
+
+    def _hand_over(self, node: Node, value: Any, mark: Notes) -> Scope:
+        scope, noted = self.scope, self._since(mark)
+        record = noted.without("closers", "secrets", "builds", "config_scope" if node.lifetime != "app" else "")
+        instance = Instance(node, value, record)
+        home = scope.at(max(node.level, record.level)) if node.is_cached else scope.keeper
+        is_cached = node.is_cached
+        if is_cached and not home.run and reaper.is_outdated(instance, home):
+            # Its definitions changed under it, so only this run can use it.
+            home, is_cached = scope.root or home, scope.root is not None
+            record.level = home.level
+        if home.closed or (home.closing and noted.closers):
+            raise ended_meanwhile(home, node)
+
+        fakes = instance.fakes
+        overrides = [each for each in scope.overrides_in_force() if each.layer in fakes] if fakes else []
+        seen_afterwards = home.with_overrides(overrides)
+        for closer in noted.closers:
+            closer.instance, closer.frame = instance, seen_afterwards
+            home.closers.append(closer)
+        for secret in noted.secrets:
+            home.keep_secret(secret)
+        for override in overrides:
+            override.tied[instance] = home
+        if is_cached:
+            home.add(instance)
+        if node.is_cached:
+            self._release(node)
+            if node is self.top:
+                self.afterwards = seen_afterwards
+        self.noted = (record, mark) if record.narrows(node) else mark
+        return home
+
+    def fail(self, node: Node, mark: Notes, error: BaseException, blocking: bool) -> Steps[None]:
+        """Close what was opened for the node. Those who waited for it try for themselves."""
+        self.node = node
+        is_noted = any(note.startswith("while building ") for note in getattr(error, "__notes__", ()))
+        if isinstance(error, Exception) and not isinstance(error, RegistryError) and not is_noted:
+            above = needed_by().rpartition(" -> ")[0]
+            error.add_note(f"while building {node.definition.id.label} {self.scope.label}{above}")
+        app = self.scope.owner
+        batch = Teardown(app)
+        with app.lock:
+            noted = self._since(mark)
+            batch.add(self.home, noted.closers, error)
+            self.noted = (noted.without("closers"), mark)  # a factory above may catch the error
+            self._release(node)
+        log(app, (yield from batch.steps(blocking)))
+        if self.is_traced:
+            self._report_end(node, False, None)
+
+    def finish(self) -> None:
+        """Pass the record on, and let go of the requester."""
+        parent = self.parent
+        with self.scope.owner.lock:
+            self.is_over = True
+            if parent is not None and self.noted is not None:
+                parent.used(record := self._since(None), self.scope)
+                if parent.is_over:  # it ended in another thread, just after `keep` left these to it
+                    self.scope.keeper.closers += record.closers
+        self.noted = self.ready = self.token = None
+        if self.top.is_cached or parent is not None:
+            self.scope = self.callers_config_scope = self.home if self.top.is_cached else self.scope.owner
+        if self.top.is_cached:
+            self.parent = None
+
+    def report_start(self, node: Node) -> None:
+        self.is_traced = True
+        self.scope.owner.report(self.scope, "registry.instantiate_started", node.definition.id, None)
+
+    def _report_end(self, node: Node, built: bool, shared_by: str | None) -> None:
+        payload = {"built": built, "shared_by": shared_by}
+        self.scope.owner.report(self.scope, "registry.instantiate_completed", node.definition.id, payload)
+
+
+def close_earlier(run: Scope, blocking: bool) -> Steps[list[Closer]]:
+    """Close the instances that a request has set aside. They may hold a lock that a new one would wait for."""
+    with run.owner.lock:
+        batch = run.earlier.pop() if run.earlier else None
+    return (yield from batch.steps(blocking)) if batch else []
+
+
+def _crashed(closer: Closer, keeper: Scope) -> None:
+    frame = closer.frame
+    reaper.retire_crashed(closer, frame.keeper if isinstance(frame, Scope) else keeper)
+
+
+def builds_in_progress() -> Iterator[Build]:
+    """The builds that the current code is part of, innermost first."""
+    frame: Frame | None = CURRENT.get()
+    while frame is not None:
+        if isinstance(frame, Build) and not frame.is_over:
+            yield frame
+        frame = frame.outer
+
+
+def path_here(next_node: Node | None = None) -> list[Node]:
+    """The nodes that led to the current code, outermost first, and then the one that is about to be built."""
+    path = [next_node] if next_node else []
+    for build in builds_in_progress():
+        if build.node is not None:
+            path = build.top.path_to(build.node) + path
+        elif path:  # it is getting an argument, which heads the path
+            path = build.top.path_to(path[0])[:-1] + path
+    return path
+
+
+def needed_by(further: Sequence[Node] = ()) -> str:
+    """A line for a message, with the path that led here. Empty outside a build."""
+    path = " -> ".join(node.definition.id for node in (*path_here(), *further))
+    return f"\n  needed by {path}" if path else ""
+
+
+def cycle(path: list[Node]) -> DependencyCycle:
+    ids = " -> ".join(node.definition.id for node in path)
+    return DependencyCycle(
+        f"{path[-1].definition.id.label} depends on itself: {ids}. "
+        "Break the cycle by taking one of them as `.provider` and calling that later"
+    )
+
+
+def needs_aget(definition: Definition) -> TypeMismatch:
+    return TypeMismatch(
+        f"{definition.id.label} is async, so it and what depends on it come from `await ....aget(...)`, "
+        f"not from get{needed_by()}"
+    )
+
+
+def ended_meanwhile(home: Scope, node: Node) -> ScopeClosed:
+    return ScopeClosed(f"the {home.role} ended while {node.definition.id.label} was being built")

@@ -1,0 +1,165 @@
+"""Retiring shared instances and tenants: nobody new gets them, and they close when the runs that may use them end.
+
+Runs come and go without the lock. So whoever retires something first makes it unreachable, then marks the runs that
+are open, and then looks again which of those still are. A run leaves `open_runs` before it reads its mark.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from threading import get_ident
+from typing import Any
+
+from agentroster._graph.nodes import Node
+from agentroster._names.tables import Table
+from agentroster._scopes.closers import Closer
+from agentroster._scopes.instances import Instance
+from agentroster._scopes.scope import AppScope, RunScope, Scope, TenantScope
+from agentroster._scopes.teardown import Teardown, log, unfinished
+from agentroster.errors import ScopeClosed
+
+_of_the_parent: list[object] = []  # after a fork; collecting a generator would run its `finally`
+
+
+def is_outdated(instance: Instance, home: Scope) -> bool:
+    """Whether nobody, in any scope, could get this instance again."""
+    node, fakes = instance.node, instance.fakes
+    if node.definition.retired or any(fake.closed for fake in fakes):
+        return True
+    if any(recipe.lapsed() for recipe in instance.recipes):
+        return True
+    table = home.table
+    if table.stale or fakes or table.overrides:
+        table = Table(home.owner.names, home.layers(), fakes)
+    return not table.agrees(instance.lookups) or table.lifetime_of(node.definition) != node.lifetime
+
+
+def sweep(app: AppScope, changed: Iterable[Any] | None = None) -> None:
+    """Retire the shared instances that a change has outdated. `changed` has the keys that it concerns, if known."""
+    with app.lock:
+        if changed is None:
+            suspects = _shared(app)
+        else:
+            suspects = {each: home for key in changed for each, home in app.dependents.get(key, {}).items()}
+        _retire(app, {instance: home for instance, home in suspects.items() if is_outdated(instance, home)})
+
+
+def retire_all(app: AppScope) -> None:
+    with app.lock:
+        _retire(app, _shared(app))
+
+
+def retire_crashed(closer: Closer, keeper: Scope) -> None:
+    """An async generator has ended by itself. Its instance and its dependents are built again at the next lookup."""
+    app, nodes = keeper.owner, {closer.node}
+    with app.lock:
+        scopes = [scope for scope in _all_scopes(app) if keeper in scope.chain()]
+        dropped = {instance: scope for scope in scopes for instance in scope.forget(nodes)}
+        _retire(app, {instance: scope for instance, scope in dropped.items() if not scope.run})
+    if not keeper.run:  # a run reports the failure itself, when it ends
+        log(app, [closer])
+
+
+def retire_tenant(tenant: TenantScope) -> None:
+    """Call under the lock, once no further run can join it, and then `reap`."""
+    app = tenant.owner
+    app.retired.append((_marked([run for run in app.open_runs.copy() if run.tenant is tenant]), tenant))
+
+
+def reap(app: AppScope) -> None:
+    """Start closing what is due. Each tenant has its own batch, so that one's trouble delays no other's."""
+    if not app.retired:
+        return
+    with app.lock:  # or closing the registry could overtake a batch that is taken but not yet started
+        due: dict[Instance, Scope] = {}
+        entries, app.retired = app.retired, []
+        for runs, retired in entries:
+            if not runs.isdisjoint(app.open_runs):
+                app.retired.append(({run for run in runs if run in app.open_runs}, retired))
+            elif isinstance(retired, TenantScope):
+                batch = Teardown(app)
+                batch.take_scope(retired)
+                batch.start_in_background()
+            else:
+                due |= retired
+        if due:  # last, since the tenants' instances may depend on these
+            batch = Teardown(app)
+            for home in set(due.values()):
+                batch.take(home, None, lambda closer: closer.instance in due)
+            batch.after = unfinished(app.in_background) if batch.parts else ()
+            batch.start_in_background()
+
+
+def everything(app: AppScope, *, for_good: bool) -> Teardown:
+    """All shared instances, at once. With `for_good`, the open runs, the tenants and the app too."""
+    batch = Teardown(app)
+    with app.lock:
+        batch.after = unfinished(app.in_background)
+        app.closing |= for_good
+        app.retired = [] if for_good else [entry for entry in app.retired if isinstance(entry[1], TenantScope)]
+        closing: set[Node] = set()
+        for instance, home in _shared(app).items():
+            closing.update(closer.node for closer in home.closers if closer.instance is instance)
+            home.drop(instance)
+        for scope in _all_scopes(app):
+            if for_good:
+                error = ScopeClosed("the registry closed before this run had ended") if scope.run else None
+                batch.take_scope(scope, error)
+            elif scope.run:
+                scope.forget(closing)
+            else:
+                batch.take(scope)
+    return batch
+
+
+def holds_instances(app: AppScope) -> bool:
+    with app.lock:
+        has_closers = any(scope.closers for scope in (app, *app.tenant_scopes))
+        return bool(app.dependents or has_closers or unfinished(app.in_background))
+
+
+def needs_loop(app: AppScope) -> bool:
+    with app.lock:
+        in_background = any(batch.needs_loop for batch in unfinished(app.in_background))
+        return in_background or any(closer.loop for scope in _all_scopes(app) for closer in scope.closers)
+
+
+def leave_to_the_parent(app: AppScope, own_run: RunScope | None) -> None:
+    """In a forked child, disown the work of threads and event loops that did not come along."""
+    _of_the_parent.append((app.open_runs.copy(), app.in_background))
+    app.open_runs &= {own_run}
+    app.in_background = ()
+    app.waits.clear()
+    app.entered_async = 0  # so that the child's own `async with` starts the listeners on its loop
+    shared = [app, *app.tenant_scopes]
+    on_a_loop = {closer.node for scope in shared for closer in scope.closers if closer.loop}
+    for scope in shared:
+        _of_the_parent.append((scope.claims, scope.closers))
+        scope.closing_elsewhere, scope.thread_slots = (), None
+        scope.claims = {node: build for node, build in scope.claims.items() if build.thread == get_ident()}
+        dropped = set(scope.forget(on_a_loop)) if on_a_loop else set()
+        scope.closers = [closer for closer in scope.closers if not closer.loop and closer.instance not in dropped]
+
+
+def _retire(app: AppScope, instances: dict[Instance, Scope]) -> None:
+    for instance, home in instances.items():
+        home.drop(instance)
+    if any(home.closers for home in instances.values()):
+        closing = {closer.instance for home in set(instances.values()) for closer in home.closers}
+        app.retired.append((_marked(app.open_runs.copy()), {i: home for i, home in instances.items() if i in closing}))
+        reap(app)
+
+
+def _marked(runs: Iterable[RunScope]) -> set[RunScope]:
+    runs = set(runs)
+    for run in runs:
+        run.is_awaited = True
+    return runs
+
+
+def _shared(app: AppScope) -> dict[Instance, Scope]:
+    return {instance: scope for scope in (app, *app.tenant_scopes) for instance in scope.instances()}
+
+
+def _all_scopes(app: AppScope) -> list[Scope]:
+    return [*(run for root in app.open_runs.copy() for run in root.family()), *app.tenant_scopes, app]

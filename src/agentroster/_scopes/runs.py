@@ -1,0 +1,263 @@
+"""Runs: deciding whose child a new one is, opening it, and closing what it has built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from agentroster._graph.nodes import Node
+from agentroster._names.layers import RUN, Definition, Layer
+from agentroster._names.model_rules import refuse_label_clash
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import Table
+from agentroster._scopes.closers import Closer
+from agentroster._scopes.context import get_current
+from agentroster._scopes.position import locate
+from agentroster._scopes.scope import NO_TABLE, AppScope, RunScope, Scope
+from agentroster._scopes.spans import SPAN, current_span
+from agentroster._scopes.teardown import Teardown
+from agentroster._system.loops import Steps
+from agentroster._values.access import intersect, unite
+from agentroster._values.config import RunConfig, brought, narrowed
+from agentroster._values.frozen import EMPTY
+from agentroster._values.ids import KINDS, ComponentId
+from agentroster._values.settings import parse_sources
+from agentroster.errors import ScopeClosed, ScopeError
+
+_LAYERED = frozenset({"allow", "deny", "resolver", "model_policy", "_policies"})
+"""The settings that change what a lookup finds."""
+
+_get_span = SPAN.get
+
+
+class Run(RunScope):
+    """A run is set up in three steps: `find_parent` if it may have one, `register` as open, and `attach`."""
+
+    __slots__ = ("bound", "has_options", "is_entered", "slot_names")
+
+    has_options: bool
+    """Whether it was given anything but a tenant and values for slots."""
+    given_parent: Any = NOTHING
+    sources: dict[ComponentId, Any] | None = None
+    slot_names: tuple[tuple[str, ...], ...]
+    """For each kind of which it brings only plain objects: the view, and then the names of its `values`."""
+    opened_in: Run | None = None
+    """For a root run of another tenant or user: the root run whose block it was opened in."""
+    opened_inside: tuple[Run, ...] = ()
+
+    def __init__(self, app: AppScope, bound: Scope | None, tenant_id: str | None) -> None:
+        """`bound` is the scope of the registry that opens it. This stands in for `Scope.__init__`, to save a call."""
+        self.owner = app
+        self.bound = bound
+        self.tenant_id = tenant_id
+        self.level = RUN
+        self.parent = self.tenant = self.layer = self.outer = self.earlier = self._token = None
+        self.up = self.children = None
+        self.table = NO_TABLE
+        self.nodes = EMPTY
+        self.overrides = self.values = self.slot_names = self.being_closed = ()
+        self.cache = {}
+        self.claims = {}
+        self.closers = []
+        self.closing = self.closed = self.is_async = self.is_awaited = self.is_entered = self.has_options = False
+
+    def find_parent(self) -> None:
+        app, bound = self.owner, self.bound
+        here: Any = get_current()
+        is_directly_inside = here.owner is app and type(here) is type(self) and not here.closed
+        if is_directly_inside and (bound is None or bound is here) and not self.has_options and self.tenant_id is None:
+            self.tenant_id, self.overrides = here.tenant_id, here.overrides
+            self._become_child_of(here)
+            return
+        parent = self.given_parent
+        is_detached = parent is not NOTHING or bound is app
+        # What is looked up inside the new run is not noted, so an instance whose factory opens one is not shared.
+        here = locate(app, None, None if is_detached else "registry.run()", needs_run=False).scope
+        if is_detached and (here.overrides or app.everywhere):
+            here = locate(app, app, "registry.run()").tie()
+        self.overrides = here.overrides
+        if not is_detached:
+            self._descend_from(bound or here)
+        elif parent is not NOTHING and parent is not None:
+            self._continue(parent)
+
+    def _descend_from(self, here: Scope) -> None:
+        if here.overrides is not self.overrides:
+            self.overrides = tuple(dict.fromkeys((*here.overrides, *self.overrides)))
+        up = here.run
+        if self._is_child_of(here.tenant.id if here.tenant else None, up.user if up else None) and up:
+            self._become_child_of(up)
+            return
+        root: Any = here.root
+        self.opened_in, self.has_options = root, True
+        if up and up.user is None and up.tenant_id == self.tenant_id:
+            up.check_open()  # what was refused to the whole request stays refused once it is known whose it is
+            self.settings = narrowed(self.settings, up.config)
+
+    def _become_child_of(self, up: RunScope) -> None:
+        self.up, self.level = up, up.level + 1
+        if up.__dict__ or _get_span() is not None:
+            self.user, self.agent, self.enclosing = up.user, up.agent, current_span(up)
+            self.calls = (self.enclosing or up).calls
+
+    def _continue(self, parent: object) -> None:
+        if not isinstance(parent, RunConfig):
+            raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
+        if not self._is_child_of(parent.tenant, parent.user):
+            raise ScopeError("a run that continues another has its tenant and user. For a new root, pass parent=None")
+        self.continues, self.user, self.calls = parent, parent.user, parent._depth
+
+    def _is_child_of(self, tenant: str | None, user: str | None) -> bool:
+        if self.tenant_id is None:
+            self.tenant_id = tenant
+        return self.tenant_id == tenant and self.user in (None, user)
+
+    def register(self) -> None:
+        """Count it among the open runs, under its parent run or the app. A tenant's cache does this for its own."""
+        parent: Scope = self.owner
+        if (up := self.up) is None:
+            self.owner.open_runs.add(self)
+        elif up.children is None:
+            parent, up.children = up, {self}
+        else:
+            parent = up
+            up.children.add(self)
+        if parent.closing or self.owner.closing:  # read second, as whoever is closing it reads its runs second
+            parent.check_open()
+            raise ScopeClosed(f"a run cannot start while the {parent.role} around it is closing")
+
+    def attach(self, parent: Scope) -> None:
+        """Take its names and caches from `parent`: the parent run, else the tenant, else the app."""
+        self.parent = parent
+        self.tenant = parent.tenant
+        self.caches = parent.caches + (self.cache,)  # noqa: RUF005 (unpacking would go through a list)
+        if self.has_options and self._attach_unusual(parent):
+            return
+        if self.overrides is parent.overrides or self.overrides == parent.overrides:
+            table = parent.table
+            if table.stale:
+                table = parent.current_table()
+            if self.slot_names:
+                table = table.variants.get((self.level, self.slot_names)) or self._make_variant(table)
+                self.layer = table.layers[-1]
+            self.table, self.nodes = table, table.nodes
+        elif self.slot_names:
+            self._make_layer(parent)
+
+    def _attach_unusual(self, parent: Scope) -> bool:
+        """Returns whether it has made a layer of its own, over which a table is made on first use."""
+        if self.opened_in is not None:
+            with self.owner.lock:
+                self.opened_in.opened_inside += (self,)
+        if self.sources or self.continues or not _LAYERED.isdisjoint(self.settings):
+            self._make_layer(parent)
+        return self.layer is not None
+
+    def _make_variant(self, table: Table) -> Table:
+        layer = self._with_slots(Layer("run", self.level, self.owner.lock))
+        with self.owner.lock:
+            variant = table.add_variant((self.level, self.slot_names), layer)
+            if table.stale:
+                table.outdate()
+        return variant
+
+    def _make_layer(self, parent: Scope) -> None:
+        settings, sources = self.settings, dict(self.sources or {})
+        allow, deny = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
+        policies = settings.get("_policies", ())
+        if config := self.continues:
+            allow, deny, policies = intersect(config.allow, allow), unite(config.deny, deny), config._policies
+        policies = [*policies, settings.get("model_policy")]
+        self.layer = layer = Layer("run", self.level, self.owner.lock, allow, deny, settings.get("resolver"), policies)
+        self._with_slots(layer)
+        for id in brought(config) if config else ():
+            if not layer.exact(id.key, id.version):
+                sources.setdefault(id, NOTHING)
+        for id, source in sources.items():
+            layer.put(self.owner.define(id, source, self))
+        with self.owner.lock:
+            refuse_label_clash([*parent.layers(), layer])
+
+    def _with_slots(self, layer: Layer) -> Layer:
+        ids = (id for view, *names in self.slot_names for id in parse_sources(KINDS[view], dict.fromkeys(names)))
+        for slot, id in enumerate(ids):
+            layer.put(Definition(id, layer, slot=slot))
+        return layer
+
+    def close_at_once(self) -> bool:
+        """Run the teardowns for as long as none has to be waited for. Returns whether all is closed, and well."""
+        self.nodes = EMPTY
+        self.being_closed = closers = self.closers.copy()
+        for closer in reversed(closers):
+            if not closer.close_here() or closer.failure:
+                return False
+        del self.closers[: len(closers)]
+        return True
+
+    def wind_down(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
+        """Close all but what its listeners need, so that they can still hear how the run ended.
+
+        The run stays open meanwhile. What these teardowns look up closes with `close_the_rest`.
+        """
+        batch = Teardown(self.owner)
+        batch.after = self.closing_elsewhere
+        if self.children:
+            self._take_children(batch, error)
+        self._take_instances(batch, error)
+        if batch.parts and batch.parts[-1][0] is self:
+            self.being_closed, self.nodes = batch.parts[-1][1], EMPTY
+        return batch.steps(blocking)
+
+    def close_the_rest(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
+        batch = Teardown(self.owner)
+        self._take_children(batch, error)
+        with self.owner.lock:
+            batch.take_scope(self, error)
+        return batch.steps(blocking)
+
+    def set_aside(self, error: BaseException | None) -> None:
+        """Start afresh, in this run and all that are open inside it. What they held will close with `error`."""
+        if not (self.cache or self.records or self.closers or self.children or self.opened_inside):
+            return
+        batch = Teardown(self.owner)
+        earlier: list[Teardown] = []
+        with self.owner.lock:
+            for run in self._with_all_inside():
+                is_cut_short = error is None and run.calls > self.calls  # an agent must not commit half its work
+                run._take_instances(batch, ScopeClosed("the request ended first") if is_cut_short else error)
+                run.forget_all_but(run._needed_by_listeners())
+                run.earlier = earlier
+            earlier += [batch] if batch.parts else []
+
+    def leave_opener(self) -> None:
+        if outer := self.opened_in:
+            with self.owner.lock:
+                outer.opened_inside = tuple(run for run in outer.opened_inside if run is not self)
+
+    def _with_all_inside(self) -> Iterator[Any]:
+        yield from self.family()
+        for root in self.opened_inside:
+            yield from root._with_all_inside()
+
+    def _needed_by_listeners(self) -> set[Node]:
+        listeners = [each for each in self.instances() if each.node.definition.id.kind == "listener"]
+        return {node for each in listeners for node in each.node.reach.nodes | each.record.nodes}
+
+    def _take_instances(self, batch: Teardown, error: BaseException | None) -> None:
+        with self.owner.lock:
+            needed = self._needed_by_listeners() if self.records else None
+            batch.take(self, error, (lambda closer: closer.node not in needed) if needed else None)
+
+    def _take_children(self, batch: Teardown, error: BaseException | None) -> None:
+        with self.owner.lock:
+            for child in list(self.family())[:0:-1]:  # one that is still open must not commit half its work
+                batch.take_scope(child, error or ScopeClosed("the parent run ended first"))
+
+
+def as_seen_with(config: RunConfig, parent: Scope) -> Scope:
+    """The layers that a run continuing `config` would have under `parent`, to read without opening one."""
+    run = Run(parent.owner, None, None)
+    run.given_parent, run.has_options = config, True
+    run.find_parent()
+    run.attach(parent)
+    return run

@@ -1,0 +1,568 @@
+"""The scopes: the nest of app, tenant, runs and overrides, and what each of them holds.
+
+This file has their state. Opening and ending them is in `runs`, `tenants`, `overrides` and `reaper`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import Token
+from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary, WeakSet
+
+from agentroster._graph.nodes import Node
+from agentroster._names.layers import APP, RUN, TENANT, Definition, Layer, Role
+from agentroster._names.recipes import NOTHING
+from agentroster._names.tables import Names, Table
+from agentroster._scopes.closers import Closer, Closing
+from agentroster._scopes.context import Frame, get_current, reset_current, set_current
+from agentroster._scopes.instances import Instance
+from agentroster._system.forks import lock_held_across_forks
+from agentroster._system.loops import Latch
+from agentroster._system.threads import Slots
+from agentroster._values.config import RunConfig, derive, new_id
+from agentroster._values.frozen import EMPTY
+from agentroster._values.ids import ComponentId
+from agentroster._values.tenant import Tenant
+from agentroster.errors import ScopeClosed
+from agentroster.events.bus import Bus
+from agentroster.events.secrets import Configurable
+
+MAX_SECRETS = 1024
+NO_LEVEL = -1
+
+NO_TABLE: Any = object.__new__(Table)
+NO_TABLE.stale = True
+
+TAKEN: Any = object()
+"""In `claims`: the node's build is over and left nothing in `cache`, so the next must look in `records` first."""
+
+_NOTHING_YET: Any = EMPTY
+_UNSET = Token.MISSING
+
+
+class Scope(Frame):
+    """A place where lookups are made. By itself, one that adds nothing to its parent but `overrides`.
+
+    The app, a tenant and a run also keep instances. `cache` has those that serve everyone who arrives at their node.
+    It is read without the lock, and a run's is also written without it, by the build that holds the node in `claims`.
+    `records` has the instances that the registry must know more of, and changes only under the lock. `closers` has
+    the teardowns in the order of building, so dependencies come before their dependents.
+
+    A run is made for each request. What every request uses has a slot. The rest has its default here on the class,
+    so an empty `__dict__` says that nothing unusual has happened to a run.
+    """
+
+    __slots__ = (
+        "__dict__", "__weakref__", "_token", "cache", "caches", "claims", "closed", "closers", "closing", "earlier",
+        "layer", "level", "nodes", "outer", "overrides", "owner", "parent", "table", "tenant", "values",
+    )  # fmt: skip
+
+    role: ClassVar[Role] = "override"
+    _token: Token[Frame] | None
+    owner: AppScope
+    parent: Scope | None
+    tenant: TenantScope | None
+    level: int
+    layer: Layer | None
+    table: Table
+    overrides: tuple[OverrideScope, ...]
+    """Those that were opened around it, in its task."""
+    settings: Mapping[str, Any] = EMPTY
+
+    caches: tuple[dict[Node, Any], ...]
+    """By level, the `cache` of each scope from the app to this one."""
+    cache: dict[Node, Any]
+    claims: dict[Node, Any]
+    records: dict[Node, tuple[Instance, ...]] = _NOTHING_YET
+    closers: list[Closer]
+    values: tuple[Any, ...]
+    """What is in its layer's slots."""
+    secrets: dict[object, Any] | None = None
+    thread_slots: Slots | None = None
+
+    closing_elsewhere: tuple[Closing, ...] = ()
+    """Batches in the background with instances from in here."""
+    earlier: list[Any] | None
+    """For the runs of a request that has set its instances aside: one list, with their teardown until that starts."""
+
+    def __init__(self, app: AppScope, level: int) -> None:
+        self.owner = app
+        self.level = level
+        self.parent = self.tenant = self.layer = self.outer = self.earlier = self._token = None
+        self.table = NO_TABLE
+        self.nodes = EMPTY
+        self.overrides = self.values = ()
+        self.cache = {}
+        self.claims = {}
+        self.closers = []
+        self.closing = self.closed = False
+
+    def stand_under(self, parent: Scope, overrides: Sequence[OverrideScope]) -> Self:
+        """Become a view of `parent` that keeps no instances, and has `overrides` too."""
+        self.parent, self.tenant, self.caches = parent, parent.tenant, parent.caches
+        self.overrides = tuple(dict.fromkeys((*parent.overrides, *overrides)))
+        return self
+
+    # Where it is.
+
+    @property
+    def run(self) -> RunScope | None:
+        return self.parent.run if self.parent else None
+
+    @property
+    def root(self) -> RunScope | None:
+        return self.parent.root if self.parent else None
+
+    @property
+    def keeper(self) -> Scope:
+        """The innermost scope that keeps instances: this one, unless it only adds overrides."""
+        return self.run or self.tenant or self.owner
+
+    def at(self, level: int) -> Scope:
+        """The scope around this one that keeps the instances of `level`. There must be one."""
+        scope: Any = self
+        while scope.level != level:
+            scope = scope.parent
+        return scope  # type: ignore[no-any-return]
+
+    def chain(self) -> list[Scope]:
+        """The app, the tenant and the runs that lead to this scope, outermost first."""
+        outer = self.parent.chain() if self.parent else []
+        return outer if self.role == "override" else [*outer, self]
+
+    def with_overrides(self, overrides: Sequence[OverrideScope]) -> Scope:
+        """This scope as a task sees it that has `overrides` open too."""
+        return Scope(self.owner, NO_LEVEL).stand_under(self, overrides) if overrides else self
+
+    def overrides_in_force(self) -> list[OverrideScope]:
+        """The oldest first."""
+        overrides = {scope for scope in (*self.overrides, *self.owner.everywhere) if not scope.closed}
+        return sorted(overrides, key=lambda scope: scope.own().serial)
+
+    @property
+    def label(self) -> str:
+        """Where this is, for a message."""
+        if self.tenant:
+            return f'for tenant "{self.tenant.id}"'
+        return "in this run" if self.run else "in the app"
+
+    @property
+    def config(self) -> RunConfig:
+        return derive(None, EMPTY, EMPTY, run_id=self.owner.new_id(), tenant=None)
+
+    @property
+    def threads(self) -> Slots:
+        """Limits the worker threads of the tenant's sync calls or, without a tenant, of all that have none."""
+        holder = self.tenant or self.owner
+        if holder.thread_slots is None:
+            with self.owner.lock:
+                holder.thread_slots = holder.thread_slots or Slots(self.owner.max_threads)
+        return holder.thread_slots
+
+    def check_open(self) -> None:
+        if self.owner.closed:
+            raise ScopeClosed("the registry is closed. To open it again, enter it with `with` or `async with`")
+        if self.run and self.run.closed:
+            raise ScopeClosed(
+                f"the run has ended{' ' + self.label if self.tenant else ''}. "
+                "Work that outlives a run opens its own, with registry.run(tenant=..., parent=None)"
+            )
+        if self.tenant and self.tenant.closed:
+            raise ScopeClosed(f'tenant "{self.tenant.id}" has been evicted, and its instances closed')
+
+    # Its names.
+
+    def own(self) -> Layer:
+        """The layer, made on first use: most runs never need one."""
+        if self.layer is None:
+            with self.owner.lock:
+                if self.layer is None:
+                    self.layer = Layer(self.role, self.level, self.owner.lock)
+        return self.layer
+
+    def editable_layer(self) -> Layer:
+        with self.owner.lock:
+            if (layer := self.own()).is_shared:
+                self.outdate()
+                self.layer = layer = layer.private_copy()
+        return layer
+
+    def layers(self) -> list[Layer]:
+        return [scope.own() for scope in self.chain()]
+
+    def holder_of(self, layer: Layer) -> Scope:
+        """The scope, among those that apply here, that has `layer`."""
+        fakes = (scope for scope in (*self.overrides, *self.owner.everywhere) if scope.layer is layer)
+        return next(fakes, None) or self.at(layer.level)
+
+    def value_of(self, definition: Definition) -> Any:
+        """The object of a definition that is not built, or `NOTHING`."""
+        if definition.slot is None:
+            return definition.value
+        return self.at(definition.layer.level).values[definition.slot]
+
+    def current_table(self) -> Table:
+        """The table for this scope's layers as they are now. Raises once the scope has ended."""
+        if not (table := self.table).stale:
+            return table
+        with self.owner.lock:
+            self.check_open()
+            parent = self.parent if self.role == "run" and self.parent else None
+            if parent and parent.overrides != self.overrides:
+                parent = None
+            if parent and not self.layer:
+                table = parent.current_table()
+            else:
+                table = self.plain_table(self.overrides_in_force())
+                if parent:
+                    table.inherit(parent.current_table(), self.own())
+                for layer in (*table.layers, *table.overrides):
+                    layer.underlies(table)
+            self.use(table)
+        return table
+
+    def last_table(self) -> Table:
+        """The same, also after the end, since the events of stray work must still find their listeners."""
+        try:
+            return self.current_table()
+        except ScopeClosed:
+            return self.plain_table(self.overrides_in_force())
+
+    def plain_table(self, overrides: Sequence[OverrideScope] = ()) -> Table:
+        """A table for one use, which nobody keeps or outdates."""
+        return Table(self.owner.names, self.layers(), [scope.own() for scope in overrides])
+
+    def use(self, table: Table) -> None:
+        self.table = table
+
+    def changed(self) -> None:
+        """Call under the lock after changing the layer."""
+        self.own().changed()
+        self.outdate()
+        self.note_new_secrets()
+
+    def outdate(self) -> None:
+        """Make every table over this scope's layer start again. Call under the lock."""
+        self.own().outdate()
+
+    # Its instances.
+
+    def forget(self, nodes: set[Node]) -> list[Instance]:
+        """Stop serving what was built on `nodes`, and return those of it that have a record. Call under the lock."""
+        for node in [node for node in self.cache.copy() if not node.reach.nodes.isdisjoint(nodes)]:
+            self._uncache(node)
+        dropped = [each for found in self.records.values() for each in found if each.uses(nodes)]
+        for instance in dropped:
+            self.drop(instance)
+        return dropped
+
+    def forget_all_but(self, nodes: set[Node]) -> None:
+        for node in self.cache.keys() - nodes:
+            self._uncache(node)
+        for instance in self.instances():
+            if instance.node not in nodes:
+                self.drop(instance)
+
+    def add(self, instance: Instance) -> None:
+        """Call under the lock."""
+        node = instance.node
+        if self.records is _NOTHING_YET:
+            self.records = {}
+        self.records[node] = (*self.records.get(node, ()), instance)
+        node.is_particular |= instance.record.narrows(node)
+        if not node.is_particular:  # or it would come before an instance that a narrower scope has been given
+            self.cache.setdefault(node, instance.value)
+        for key in instance.keys if self.level < RUN else ():
+            self.owner.dependents.setdefault(key, {})[instance] = self
+
+    def drop(self, instance: Instance) -> None:
+        """Stop serving it. Call under the lock."""
+        node, dependents = instance.node, self.owner.dependents
+        if instance not in self.records.get(node, ()):
+            return
+        self.records[node] = tuple(other for other in self.records[node] if other is not instance)
+        if not self.records[node]:
+            del self.records[node]
+        if self.cache.get(node, NOTHING) is instance.value:
+            self._uncache(node)
+        for key in instance.keys if self.level < RUN else ():
+            del dependents[key][instance]
+            if not dependents[key]:
+                del dependents[key]
+
+    def instances(self) -> list[Instance]:
+        return [instance for found in self.records.values() for instance in found]
+
+    def _uncache(self, node: Node) -> None:
+        if self.level >= RUN:
+            self.claims[node] = TAKEN
+        self.cache.pop(node, None)
+
+    def keep_secret(self, value: Any) -> None:
+        """Remember, for redaction, a credential that is in no layer: built, or replaced. Call under the lock."""
+        secrets = self.secrets = self.secrets or {}
+        key = value if type(value) is str else id(value)
+        secrets[key] = secrets.pop(key, value)
+        if len(secrets) > MAX_SECRETS:
+            del secrets[next(iter(secrets))]
+        self.note_new_secrets()
+
+    def note_new_secrets(self) -> None:
+        """Call under the lock when its credentials may have changed. Only a tenant's are indexed, and need this."""
+
+    def seal(self) -> None:
+        """Refuse all further use. Call under the lock."""
+        self.closing = self.closed = True
+        for instance in self.instances():
+            self.drop(instance)
+        self.own().closed = True
+        self.outdate()
+
+    # The context.
+
+    def enter(self) -> None:
+        """Become the current scope."""
+        self._token = token = set_current(self)
+        if (outer := token.old_value) is not _UNSET:
+            while isinstance(outer, Scope) and outer.owner is self.owner:  # shadowed, so not worth keeping
+                outer = outer.outer
+            self.outer = outer
+
+    def leave(self) -> bool:
+        """Stop being current, and say whether that worked.
+
+        A generator or a fixture may end the block in another context, or after other scopes were
+        entered. Resetting then would raise, or would put back a scope that belongs to someone else.
+        """
+        token, frame = self._token, get_current()
+        while frame is not self:
+            has_ended = isinstance(frame, Scope) and (frame.closed or frame.keeper.closed)
+            entered = frame._token if isinstance(frame, Scope) and has_ended else None
+            if entered is None or entered.old_value is _UNSET:
+                return False
+            frame = entered.old_value
+        if token is None:
+            return False
+        try:
+            reset_current(token)
+        except (ValueError, RuntimeError):
+            return False
+        self._token = None
+        before = token.old_value
+        if before is not _UNSET and isinstance(before, Scope) and before.closed:  # it ended meanwhile
+            before.leave()
+        return True
+
+
+class AppScope(Scope):
+    """The outermost scope, with the state that all of one registry's scopes share. The registry completes it."""
+
+    role = "app"
+    registry: Any
+    """The `Registry` that follows the context, for providers that have found this scope."""
+
+    def __init__(self, bus: Bus, *, teardown_timeout: float, max_threads: int) -> None:
+        super().__init__(self, APP)
+        self.lock = lock_held_across_forks()
+        """Guards bookkeeping only. No factory, teardown, loader or receiver runs while it is held."""
+        self.names = Names(self.lock)
+        self.bus = bus
+        self.caches = (self.cache, _NOTHING_YET)  # a run without a tenant adds its own to these
+        self.teardown_timeout, self.max_threads = teardown_timeout, max_threads
+        self.new_id: Callable[[], str] = new_id
+        self.locked = self.has_tenants = False
+        self.entered = self.entered_async = 0
+
+        self.tenant_scopes: set[TenantScope] = set()
+        """Loaded, or evicted and waiting for their last run."""
+        self.tenants_with_new_secrets: WeakSet[Scope] = WeakSet()
+        """Those that came, went or got a credential since redaction last looked. It empties this under the lock."""
+        self.open_runs: set[RunScope] = set()
+        """The roots. They add and remove themselves without the lock."""
+        self.everywhere: list[OverrideScope] = []
+        self.dependents: dict[Hashable, dict[Instance, Scope]] = {}
+        """The shared instances, with their scopes, by each of their `keys`."""
+        self.retired: list[tuple[set[RunScope], TenantScope | dict[Instance, Scope]]] = []
+        """What will close when those runs have ended."""
+        self.in_background: tuple[Closing, ...] = ()
+        self.waits: dict[object, tuple[list[Any], Any, Latch]] = {}
+        """For each waiting lookup: the builds that it holds up, the build that it waits for, and its latch."""
+
+    def define(self, id: ComponentId, source: Any, scope: Scope) -> Definition:
+        """Turn a source into a definition for the scope's layer. `NOTHING` stands for `Required()`."""
+        raise NotImplementedError
+
+    def report(self, scope: Scope, kind: str, component: ComponentId, payload: Any) -> None:
+        raise NotImplementedError
+
+    def notice_changes(self) -> None:
+        """Let a container see which of its providers have been added or overridden."""
+
+    def use(self, table: Table) -> None:
+        self.table = table
+        self.nodes = EMPTY if self.has_tenants else table.nodes  # with tenants, a lost context must not pass for it
+
+
+class TenantScope(Scope):
+    __slots__ = (
+        "_config", "declared", "evicted", "fresh_until", "id", "listed_in", "loaded_async", "loaded_at", "settings",
+        "used_at",
+    )  # fmt: skip
+
+    role = "tenant"
+
+    def __init__(self, app: AppScope, id: str, declared: Tenant) -> None:
+        super().__init__(app, TENANT)
+        self.parent = app
+        self.tenant, self.id, self.declared, self.settings = self, id, declared, declared.settings
+        self.caches = (app.cache, self.cache)
+        self.fresh_until = -math.inf
+        """Runs may join without the lock until then. An eviction ends it."""
+        self.loaded_at = self.used_at = 0.0
+        self.evicted = self.loaded_async = False
+        self.listed_in: Mapping[str, Tenant] | None = None
+        """The dict that it came from. A dict is quick enough to check at each run."""
+        self._config: RunConfig | None = None
+
+    @property
+    def config(self) -> RunConfig:
+        with self.owner.lock:
+            if self._config is None:
+                self._config = derive(None, EMPTY, self.settings, run_id=self.owner.new_id(), tenant=self.id)
+            return self._config
+
+    def seal(self) -> None:
+        super().seal()
+        self.owner.tenant_scopes.discard(self)
+        self.note_new_secrets()
+
+    def note_new_secrets(self) -> None:
+        self.owner.tenants_with_new_secrets.add(self)
+
+
+class OverrideScope(Scope):
+    """Instances built on its fakes live in their usual scopes. It only sees to it that they end with it."""
+
+    def __init__(self, parent: Scope) -> None:
+        super().__init__(parent.owner, NO_LEVEL)
+        self.stand_under(parent, ())
+        self.overrides = (*(scope for scope in parent.overrides if not scope.closed), self)
+        self.tied: WeakKeyDictionary[Instance, Scope] = WeakKeyDictionary()
+
+
+class RunScope(Scope):
+    __slots__ = ("being_closed", "children", "is_async", "is_awaited", "tenant_id", "up")
+
+    role = "run"
+    tenant_id: str | None
+    user: str | None = None
+    is_async: bool
+    up: RunScope | None
+    """The parent run."""
+    children: set[RunScope] | None
+    continues: RunConfig | None = None
+    """The config given as `parent=`, of a run that is not open here."""
+    brought: list[ComponentId] | None = None
+    """The ids in its layer, once its config has been made."""
+    is_awaited: bool
+    """Whether something retired waits for its end."""
+    being_closed: Sequence[Closer]
+    """While its teardowns run, those whose instances have not been taken out of the cache yet."""
+    failure: Exception | None = None
+    """What the run must end with, even if the code that it was raised in has caught it."""
+    at_end: tuple[Callable[[], None], ...] = ()
+
+    # For the gate and for events.
+    enclosing: Any = None
+    """The span that it was opened in."""
+    calls = 0
+    agent: ComponentId | None = None
+    """The agent that it runs, or else its parent's."""
+    slots: Slots | None = None
+    info: Any = None
+    redaction: Any = None
+    _config: RunConfig | None = None
+
+    @property
+    def run(self) -> RunScope:
+        return self
+
+    @property
+    def root(self) -> RunScope:
+        return self.up.root if self.up else self
+
+    @property
+    def keeper(self) -> Scope:
+        return self
+
+    @property
+    def config(self) -> RunConfig:
+        """Made on first use: most runs never read it, and its id alone costs as much as a lookup."""
+        if self._config is None:
+            parent = self.up.config if self.up else self.continues
+            with self.owner.lock:
+                if self._config is None:
+                    self.brought = [definition.id for definition in self.layer or ()]
+                    self._config = derive(
+                        parent,
+                        self.tenant.settings if self.tenant else EMPTY,
+                        self.settings,
+                        run_id=self.owner.new_id(),
+                        tenant=self.tenant_id,
+                        _brought=(*(parent._brought if parent else ()), self.brought),
+                        _depth=self.calls,
+                    )
+        return self._config
+
+    def family(self) -> Iterator[RunScope]:
+        yield self
+        for child in list(self.children or ()):
+            yield from child.family()
+
+    def use(self, table: Table) -> None:
+        self.table = table
+        if not self.being_closed:
+            self.nodes = table.nodes
+
+    def changed(self) -> None:
+        super().changed()
+        if self.brought is not None:
+            self.brought[:] = [definition.id for definition in self.own()]
+
+    def outdate(self) -> None:
+        for run in self.family():  # their table may be the tenant's, which others go on using
+            run.table, run.nodes = NO_TABLE, EMPTY
+        super().outdate()
+
+    def seal(self) -> None:
+        """Refuse all further use. It needs no lock, unless a table was made over its layer or it has a parent's."""
+        self.closing = self.closed = True
+        self.table = NO_TABLE
+        self.nodes = EMPTY
+        self.cache.clear()
+        self.claims.clear()
+        if (layer := self.layer) is not None and (layer.derived or not layer.is_shared):
+            self._seal_layer(layer)
+        if (up := self.up) is None:
+            self.owner.open_runs.discard(self)
+        else:
+            if self.layer is not None or self.__dict__:
+                self._leave_secrets_to(self.root)
+            up.children.discard(self)  # type: ignore[union-attr]
+
+    def _seal_layer(self, layer: Layer) -> None:
+        if layer.derived:
+            with self.owner.lock:
+                layer.outdate()
+        layer.closed = not layer.is_shared
+
+    def _leave_secrets_to(self, root: RunScope) -> None:
+        """A child's exception, or its result, may carry what it was given into the events of its parent."""
+        with self.owner.lock:
+            for definition in self.layer.supplied() if self.layer else ():
+                if definition.id.kind == "credential" and (value := self.value_of(definition)) is not NOTHING:
+                    root.keep_secret(value)
+            if "configurable" in self.settings:
+                root.keep_secret(Configurable(self.settings["configurable"]))

@@ -1,0 +1,189 @@
+"""`RunConfig`: who a run is for and what limits it, with the JSON that continues it elsewhere."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
+from pydantic_core import PydanticSerializationError, core_schema
+
+from agentroster._values.access import Patterns, intersect, unite
+from agentroster._values.faults import word_faults
+from agentroster._values.frozen import EMPTY, FrozenDict
+from agentroster._values.ids import ComponentId
+from agentroster._values.policies import ModelResolverPolicy
+from agentroster._values.settings import CHECKS
+from agentroster.errors import InvalidDefinition
+
+DEFAULT_RECURSION_LIMIT = 25
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def _empty() -> Any:
+    return EMPTY
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """The settings of one run, frozen down to its nested containers."""
+
+    run_id: str = field(default_factory=new_id)
+    parent_run_id: str | None = None
+    root_run_id: str = ""
+    thread_id: str | None = None
+    tenant: str | None = None
+    user: str | None = None
+    tags: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] = field(default_factory=_empty)
+    local_tags: tuple[str, ...] = ()
+    local_metadata: Mapping[str, Any] = field(default_factory=_empty)
+    configurable: Mapping[str, Any] = field(default_factory=_empty, repr=False)
+    allow: Patterns = field(default_factory=_empty)
+    deny: Patterns = field(default_factory=_empty)
+    model_policy: ModelResolverPolicy | None = None
+    max_concurrency: int | None = None
+    recursion_limit: int = DEFAULT_RECURSION_LIMIT
+    # One collection per enclosing run. They are live, because a run can register more after this is made.
+    _brought: tuple[Collection[ComponentId], ...] = field(default=(), repr=False, compare=False)
+    # Those of every enclosing run, the outermost first. `model_policy` is the last.
+    _policies: tuple[ModelResolverPolicy, ...] = field(default=(), repr=False, compare=False)
+    # How many invocations enclose the run.
+    _depth: int = field(default=0, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        values.update({name: check(name, values[name]) for name, check in CHECKS.items()})
+        values["root_run_id"] = self.root_run_id or self.run_id
+        if self.model_policy and self._policies[-1:] != (self.model_policy,):
+            values["_policies"] = (*self._policies, self.model_policy)
+
+    def __hash__(self) -> int:
+        return hash(self.run_id)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        # Left to itself, pydantic would dump every field of a dataclass, `configurable` among them.
+        dump = core_schema.plain_serializer_function_ser_schema(lambda config: config._stored())
+        return core_schema.is_instance_schema(cls, serialization=dump)
+
+    def to_json(self) -> str:
+        """The run as text that `from_json` reads in another process. It holds no `configurable`."""
+        try:
+            return self._stored().model_dump_json()
+        except PydanticSerializationError as error:
+            raise InvalidDefinition(f"the run's metadata is not JSON: {error}") from None
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> RunConfig:
+        """Read what `to_json` wrote. Pass the result to `registry.run(parent=...)`."""
+        try:
+            values = dict(_Stored.model_validate_json(text))
+        except ValidationError as error:
+            raise InvalidDefinition(f"not a RunConfig of version 1. {word_faults(error.errors(), 'text')}") from None
+        json.loads(text, object_pairs_hook=_refuse_repeats)
+        del values["version"]
+        if policies := tuple(values.pop("model_policies")):
+            values |= {"_policies": policies, "model_policy": policies[-1]}
+        return cls(_brought=(values.pop("components"),), _depth=values.pop("depth"), **values)
+
+    def _stored(self) -> _Stored:
+        shared = {name: value for name, value in vars(self).items() if name in _Stored.model_fields}
+        return _Stored(
+            version=1, components=brought(self), depth=self._depth, model_policies=list(self._policies), **shared
+        )
+
+
+class _Stored(BaseModel):
+    """The JSON form. Every field is required, so a damaged record cannot lose a restriction."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    version: Literal[1]
+    run_id: str
+    parent_run_id: str | None
+    root_run_id: str
+    thread_id: str | None
+    tenant: str | None
+    user: str | None
+    tags: list[str]
+    metadata: dict[str, Any]
+    local_tags: list[str]
+    local_metadata: dict[str, Any]
+    allow: dict[str, list[str]]
+    deny: dict[str, list[str]]
+    model_policies: list[ModelResolverPolicy]
+    max_concurrency: int | None
+    recursion_limit: int
+    components: list[ComponentId]
+    depth: NonNegativeInt
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_policy(cls, stored: Any) -> Any:
+        """Version 1 may have a single `model_policy` in place of the list."""
+        if not isinstance(stored, dict) or "model_policy" not in stored or "model_policies" in stored:
+            return stored
+        policy = stored.pop("model_policy")
+        return {**stored, "model_policies": [] if policy is None else [policy]}
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    """Of two equal keys the last would win, and could lift a restriction."""
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise InvalidDefinition(f"not a RunConfig of version 1. The key {key[:128]!r} is given twice")
+
+
+def brought(config: RunConfig) -> list[ComponentId]:
+    """The components that the run and the runs around it added."""
+    return sorted({id for ids in config._brought for id in tuple(ids)})
+
+
+def narrowed(settings: Mapping[str, Any], outer: RunConfig) -> dict[str, Any]:
+    """A new root's settings, under the filters and model policies of a run that is not its parent."""
+    allow, deny = intersect(outer.allow, settings.get("allow", EMPTY)), unite(outer.deny, settings.get("deny", EMPTY))
+    return {**settings, "allow": allow, "deny": deny, "_policies": outer._policies}
+
+
+def derive(
+    parent: RunConfig | None, of_tenant: Mapping[str, Any], own: Mapping[str, Any], **identity: Any
+) -> RunConfig:
+    """The config of a run, from its parent's and from settings that `split_options` has checked."""
+    inherited = vars(parent) if parent else EMPTY
+    layers = (inherited, own, of_tenant)  # the later one wins
+
+    def merged(name: str) -> Mapping[str, Any]:
+        items = {key: value for layer in layers for key, value in layer.get(name, EMPTY).items()}
+        return FrozenDict(items) if items else EMPTY
+
+    def lowest(name: str) -> int | None:
+        return min((layer[name] for layer in layers if layer.get(name)), default=None)
+
+    config = object.__new__(RunConfig)  # skips `__post_init__`: the values are frozen already
+    vars(config).update(
+        identity,
+        parent_run_id=inherited.get("run_id"),
+        root_run_id=inherited.get("root_run_id", identity["run_id"]),
+        thread_id=own.get("thread_id", inherited.get("thread_id")),
+        user=own.get("user", inherited.get("user")),
+        tags=tuple(dict.fromkeys(t for layer in (of_tenant, inherited, own) for t in layer.get("tags", ()))),
+        metadata=merged("metadata"),
+        local_tags=own.get("local_tags", ()),
+        local_metadata=own.get("local_metadata", EMPTY),
+        configurable=merged("configurable"),
+        allow=intersect(inherited.get("allow", EMPTY), own.get("allow", EMPTY)),
+        deny=unite(inherited.get("deny", EMPTY), own.get("deny", EMPTY)),
+        model_policy=own.get("model_policy", inherited.get("model_policy")),
+        _policies=(*inherited.get("_policies", own.get("_policies", ())), *filter(None, [own.get("model_policy")])),
+        max_concurrency=lowest("max_concurrency"),
+        recursion_limit=lowest("recursion_limit") or DEFAULT_RECURSION_LIMIT,
+    )
+    return config

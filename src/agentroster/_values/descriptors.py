@@ -1,0 +1,152 @@
+"""What can be known about a component without building it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict, cast, get_args
+
+from agentroster._values.frozen import FrozenDict, freeze_mapping, freeze_strings, thaw
+from agentroster._values.ids import ComponentId
+from agentroster._values.policies import AgentModelPolicy
+from agentroster._values.settings import did_you_mean
+from agentroster.errors import InvalidDefinition
+
+Lifetime = Literal["call", "run", "tenant", "app"]
+
+
+class _CopiedWhenRead:
+    """A field that takes a frozen mapping, and makes its plain copy on first use. That may be large."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, metadata: object, value: Mapping[str, Any] | None) -> None:
+        vars(metadata)[self._name] = value
+
+    def __get__(self, metadata: object, owner: type | None = None) -> dict[str, Any] | None:
+        if metadata is None:
+            return None  # the field's default
+        if isinstance(vars(metadata)[self._name], FrozenDict):
+            vars(metadata)[self._name] = thaw(vars(metadata)[self._name])
+        value: dict[str, Any] | None = vars(metadata)[self._name]
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComponentMetadata:
+    """For discovery and display. `schema` and `output_schema` are JSON Schemas, and each read is a copy."""
+
+    id: ComponentId
+    display_name: str
+    description: str | None = None
+    tags: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
+    output_schema: dict[str, Any] | None = None
+    capabilities: tuple[str, ...] = ()
+    created_by: str | None = None
+    provider: str | None = None
+    hidden: bool = False
+    extra: dict[str, Any] | None = None
+    source: Literal["builtin", "custom_python", "custom_manifest"] | None = None
+    """For an agent: whether it comes from code, or from a folder."""
+    conversation_starters: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    """For an agent: the tools that it asks for. A scope may offer it fewer."""
+    graph: dict[str, Any] | None = cast("Any", _CopiedWhenRead())  # noqa: RUF009
+    """For a graph: its nodes and edges."""
+    agent_dir: Path | None = None
+    model_id: str | None = None
+    context_window: int | None = None
+    request_defaults: dict[str, Any] | None = None
+    model_policy: AgentModelPolicy | None = None
+    filter: dict[str, Any] | None = None
+    """A listener's `EventFilter`, field by field."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComponentDescriptor:
+    """One component as the current scope sees it."""
+
+    id: ComponentId
+    metadata: ComponentMetadata
+    dependencies: tuple[ComponentId, ...] = ()
+    event_kinds: tuple[str, ...] = ()
+    lifetime: Lifetime | None = None
+    """`None` for a plain object and for `Required()`, which are never built."""
+    layer: Literal["app", "tenant", "run", "override"] = "app"
+    """The layer that supplies it."""
+    required: bool = False
+    """True while it is a `Required()` that no layer has filled."""
+
+
+class ComponentOptions(TypedDict, total=False):
+    """The keywords of `Component` and `register`."""
+
+    lifetime: Lifetime
+    dependencies: Iterable[str]
+    event_kinds: Iterable[str]
+    hidden: bool
+    display_name: str
+    description: str
+    tags: Iterable[str]
+    schema: Mapping[str, Any]
+    output_schema: Mapping[str, Any]
+    capabilities: Iterable[str]
+    created_by: str
+    provider: str
+    redact: Callable[[Any], Any]
+    extra: Mapping[str, Any]
+    conversation_starters: Iterable[str]
+    models: Iterable[str]
+    tools: Iterable[str]
+    offers: Iterable[str]
+    graph: Mapping[str, Any]
+    agent_dir: Path
+    origin: Literal["builtin", "custom_python", "custom_manifest"]
+    model_id: str
+    context_window: int
+    request_defaults: Mapping[str, Any]
+    model_policy: AgentModelPolicy
+    filter: Any
+    content: bool
+    required: bool
+    buffer: int
+    overflow: Literal["block", "drop_oldest", "drop_newest", "fail"]
+
+
+ONLY_FOR = {
+    **dict.fromkeys(["filter", "content", "required", "buffer", "overflow"], "listener"),
+    **dict.fromkeys(["model_id", "context_window", "request_defaults"], "model"),
+    **dict.fromkeys(["model_policy", "conversation_starters", "models", "tools", "agent_dir", "origin"], "agent"),
+    "graph": "graph",
+}
+"""The options that only one kind takes."""
+
+
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A frozen copy of a component's options."""
+    checked = {}
+    for name, value in options.items():
+        if name not in (known := ComponentOptions.__annotations__):
+            raise InvalidDefinition(f"a component has no option {name!r}.{did_you_mean(name, known)}")
+        if value is None:
+            continue
+        if name == "lifetime" and value not in get_args(Lifetime):
+            raise InvalidDefinition(f'lifetime is "call", "run", "tenant" or "app", not {value!r}')
+        if name == "model_policy" and not isinstance(value, AgentModelPolicy):
+            raise InvalidDefinition(f"an agent's model_policy is an AgentModelPolicy, not a {type(value).__name__}")
+        if name in ("hidden", "content", "required") and not isinstance(value, bool):
+            raise InvalidDefinition(f"{name} is True or False, not {value!r}")
+        if name == "context_window" and (type(value) is not int or value < 1):
+            raise InvalidDefinition(f"context_window is a number of tokens, not {value!r}")
+        if name == "dependencies":
+            value = tuple(map(ComponentId, freeze_strings(name, value)))
+        elif name in ("event_kinds", "tags", "capabilities", "conversation_starters", "models", "tools", "offers"):
+            value = freeze_strings(name, value)
+        elif name in ("schema", "output_schema", "request_defaults", "extra", "graph"):
+            value = freeze_mapping(name, value)
+        checked[name] = value
+    return checked

@@ -1,0 +1,134 @@
+"""What a tenant or a run may declare, and the check that turns it into frozen values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, TypedDict
+
+from agentroster._values.access import parse_patterns
+from agentroster._values.frozen import freeze_mapping, freeze_strings
+from agentroster._values.ids import KINDS, ComponentId
+from agentroster._values.policies import ModelResolverPolicy
+from agentroster._values.signatures import is_async
+from agentroster.errors import DuplicateComponent, InvalidDefinition
+
+Sources = dict[ComponentId, Any]
+
+
+class ComponentsByKind(TypedDict, total=False):
+    """Sources by name, for each kind."""
+
+    agents: Mapping[str, Any]
+    graphs: Mapping[str, Any]
+    models: Mapping[str, Any]
+    tools: Mapping[str, Any]
+    stores: Mapping[str, Any]
+    middleware: Mapping[str, Any]
+    listeners: Mapping[str, Any]
+    credentials: Mapping[str, Any]
+
+
+class OverrideOptions(ComponentsByKind, total=False):
+    """The keywords of `Registry.override`, beside `everywhere` and `create`."""
+
+    model_policy: ModelResolverPolicy | None
+
+
+class _ScopeOptions(OverrideOptions, total=False):
+    tags: Iterable[str] | None
+    metadata: Mapping[str, Any] | None
+    configurable: Mapping[str, Any] | None
+    allow: Mapping[str, Iterable[str]] | None
+    deny: Mapping[str, Iterable[str]] | None
+    resolver: Callable[[ComponentId], Any] | None
+    max_concurrency: int | None
+    recursion_limit: int | None
+
+
+class TenantOptions(_ScopeOptions, total=False):
+    """The keywords of `Tenant`."""
+
+    catalog: Iterable[Any] | None
+
+
+class RunOptions(_ScopeOptions, total=False):
+    """The keywords of `Registry.run`, beside `tenant` and `parent`."""
+
+    user: str | None
+    thread_id: str | None
+    local_tags: Iterable[str] | None
+    local_metadata: Mapping[str, Any] | None
+
+
+def _text(name: str, value: object) -> object:
+    if value is not None and not isinstance(value, str):
+        raise InvalidDefinition(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
+def _limit(name: str, value: object) -> object:
+    if value is not None and (type(value) is not int or value < 1):
+        raise InvalidDefinition(f"{name} must be a whole number of at least 1, not {value!r}")
+    return value
+
+
+def check_policy(name: str, value: Any) -> Any:
+    if not isinstance(value, ModelResolverPolicy | None):
+        raise InvalidDefinition(f"{name} must be a ModelResolverPolicy here, not a {type(value).__name__}")
+    return value
+
+
+CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "user": _text,
+    "thread_id": _text,
+    "tags": freeze_strings,
+    "local_tags": freeze_strings,
+    "metadata": freeze_mapping,
+    "local_metadata": freeze_mapping,
+    "configurable": freeze_mapping,
+    "allow": parse_patterns,
+    "deny": parse_patterns,
+    "model_policy": check_policy,
+    "max_concurrency": _limit,
+    "recursion_limit": _limit,
+}
+
+
+def split_options(caller: str, options: Mapping[str, Any], accepted: type) -> tuple[dict[str, Any], Sources]:
+    """Check keywords against the `accepted` TypedDict. Returns the frozen settings and the sources."""
+    settings: dict[str, Any] = {}
+    sources: Sources = {}
+    for name, value in options.items():
+        if name not in accepted.__annotations__:
+            raise TypeError(f"{caller} takes no {name!r}.{did_you_mean(name, accepted.__annotations__)}")
+        if value is None:
+            continue
+        if name in KINDS:
+            sources.update(parse_sources(KINDS[name], value))
+        elif name == "catalog":
+            settings[name] = tuple(value)
+        elif name == "resolver":
+            if not callable(value) or is_async(value):
+                raise InvalidDefinition("resolver must be a sync function from an id to a source or None")
+            settings[name] = value
+        else:
+            settings[name] = CHECKS[name](name, value)
+    return settings, sources
+
+
+def parse_sources(kind: str, named: Mapping[str, Any]) -> Sources:
+    if not isinstance(named, Mapping):
+        raise InvalidDefinition(f"{kind} components are a mapping by name, not a {type(named).__name__}")
+    sources: Sources = {}
+    for name, source in named.items():
+        if (id := ComponentId(name, kind)) in sources:
+            raise DuplicateComponent(f"{id.label} is given twice: {name!r} is another spelling of it")
+        sources[id] = source
+    return sources
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is close."""
+    close = get_close_matches(word, list(known), n=1)
+    return f' Did you mean "{close[0]}"?' if close else ""

@@ -1,0 +1,28 @@
+"""What one tenant brings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from agentroster._values.frozen import EMPTY, FrozenDict
+from agentroster._values.ids import ComponentId
+from agentroster._values.settings import TenantOptions, split_options
+
+
+class Tenant:
+    """A tenant's own components, its settings, and the filters on what it inherits from the app.
+
+    The arguments are copied, so changing a dict afterwards changes nothing here.
+    """
+
+    __slots__ = ("settings", "sources")
+
+    def __init__(self, **options: Unpack[TenantOptions]) -> None:
+        settings, sources = split_options("Tenant", options, TenantOptions)
+        self.settings: Mapping[str, Any] = FrozenDict(settings) if settings else EMPTY
+        self.sources: Mapping[ComponentId, Any] = FrozenDict(sources)
+
+    def __repr__(self) -> str:
+        # Names only: both the sources and `configurable` may be secrets.
+        return f"<Tenant with {', '.join([*self.sources, *self.settings]) or 'nothing of its own'}>"
