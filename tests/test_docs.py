@@ -57,7 +57,7 @@ def test_every_event_kind_and_public_name_is_documented():
         *events.__all__,
         *sources.__all__,
         *testing.__all__,
-        *(cls.__name__ for cls in errors.RegistryError.__subclasses__()),
+        *(name for name, cls in vars(errors).items() if isinstance(cls, type) and issubclass(cls, Exception)),
     ]
     assert [name for name in [*LEVELS, *names] if not re.search(rf"`{re.escape(name)}\b", text)] == []
 

@@ -8,11 +8,25 @@ class RegistryError(Exception):
     """The base of all errors in this module."""
 
 
-class DuplicateComponent(RegistryError):
+class ComponentError(RegistryError):
+    """An error that a lookup or a registration can raise. Its attributes say what was asked for, and by whom.
+
+    `id` is the component that was asked for, and `path` has the ids that led to it, the outermost first. `tenant` is
+    the id of the tenant that asked. Each is empty where it does not apply.
+    """
+
+    def __init__(
+        self, message: str, *, id: str | None = None, path: Sequence[str] = (), tenant: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.id, self.path, self.tenant = id, tuple(path), tenant
+
+
+class DuplicateComponent(ComponentError):
     """The id is taken, by a component or an alias."""
 
 
-class ComponentNotFound(RegistryError, KeyError):
+class ComponentNotFound(ComponentError, KeyError):
     """Nothing with this id is visible in the current scope."""
 
     __str__ = Exception.__str__  # KeyError would print the message as a quoted repr
@@ -30,11 +44,11 @@ class InvalidDefinition(RegistryError, ValueError):
     """A component, tenant or run was declared with something that cannot work."""
 
 
-class MissingDependency(RegistryError):
+class MissingDependency(ComponentError):
     """No layer supplies a component that is required."""
 
 
-class DependencyCycle(RegistryError):
+class DependencyCycle(ComponentError):
     """Components, or aliases, lead back to themselves."""
 
 
@@ -42,7 +56,7 @@ class CaptiveDependency(RegistryError):
     """A DI singleton would keep one scope's component for everyone."""
 
 
-class TypeMismatch(RegistryError, TypeError):
+class TypeMismatch(ComponentError, TypeError):
     """The component is not what the caller took it for: another type, async, or not callable."""
 
 
@@ -50,7 +64,7 @@ class RegistryLocked(RegistryError):
     """The app's layer was changed after `lock()`."""
 
 
-class ScopeError(RegistryError):
+class ScopeError(ComponentError):
     """The call needs a scope that is not there."""
 
 
@@ -58,11 +72,19 @@ class ScopeClosed(ScopeError):
     """The run or registry has ended."""
 
 
-class UnknownTenant(RegistryError):
+class TenantError(RegistryError):
+    """An error about the tenant whose id is `tenant`, or `None` if the caller named none."""
+
+    def __init__(self, message: str, *, tenant: str | None = None) -> None:
+        super().__init__(message)
+        self.tenant = tenant
+
+
+class UnknownTenant(TenantError):
     """`tenants` does not know the id."""
 
 
-class TenantUnavailable(RegistryError):
+class TenantUnavailable(TenantError):
     """The `tenants` function did not answer within `load_timeout`."""
 
 

@@ -285,7 +285,7 @@ class OverrideBlock:
             scope.check_open()
         for id in () if self._create else self._sources:
             if scope.last_table().answer(id.key).definition is None:
-                raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True")
+                raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True", id=id)
         parent = app if self._everywhere else locate(app, None).untied
         self._scope = open_override(parent, self._sources, self._policy, everywhere=self._everywhere)
 

@@ -52,7 +52,7 @@ def _provided(provider: AnyProvider, call: Arguments = _NO_ARGUMENTS) -> Compute
         if _is_pending(value):
             getattr(value, "close", bool)()
             assert build.node is not None
-            raise needs_aget(build.node.definition)
+            raise needs_aget(build.node.definition, build.scope)
         return value
 
     async def aget(build: Build) -> Any:

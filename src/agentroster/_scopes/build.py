@@ -189,7 +189,7 @@ class Build(Frame):
                     if instance.record.narrows(node):
                         self.noted = (instance.record, self.noted)
                     if instance.record.is_async and blocking:
-                        raise needs_aget(node.definition)
+                        raise needs_aget(node.definition, self.scope)
                     return instance.value, None
                 if lapsed := [recipe for recipe in instance.record.recipes if recipe.lapsed()]:
                     reaper.sweep(home.owner, lapsed)
@@ -234,7 +234,7 @@ class Build(Frame):
         node: Any = self.node
         if type(generator) is not GeneratorType:
             getattr(generator, "close", bool)()  # or Python warns that it was never awaited
-            raise needs_aget(node.definition)
+            raise needs_aget(node.definition, self.scope)
         keeper = self.home if self.top.is_cached else self._keeper()
         if keeper.earlier:
             log(keeper.owner, block_on(close_earlier(keeper, True)))
@@ -428,18 +428,29 @@ def needed_by(further: Sequence[Node] = ()) -> str:
     return f"\n  needed by {path}" if path else ""
 
 
+def about(id: str, scope: Scope, further: Sequence[Node] = ()) -> dict[str, Any]:
+    """The attributes of an error about `id`."""
+    path = [node.definition.id for node in (*path_here(), *further)]
+    if path[-1:] == [id]:  # its own factory has shown the fault
+        path.pop()
+    return {"id": id, "path": path, "tenant": scope.tenant.id if scope.tenant else None}
+
+
 def cycle(path: list[Node]) -> DependencyCycle:
     ids = " -> ".join(node.definition.id for node in path)
     return DependencyCycle(
         f"{path[-1].definition.id.label} depends on itself: {ids}. "
-        "Break the cycle by taking one of them as `.provider` and calling that later"
+        "Break the cycle by taking one of them as `.provider` and calling that later",
+        id=path[-1].definition.id,
+        path=[node.definition.id for node in path[:-1]],
     )
 
 
-def needs_aget(definition: Definition) -> TypeMismatch:
+def needs_aget(definition: Definition, scope: Scope) -> TypeMismatch:
     return TypeMismatch(
         f"{definition.id.label} is async, so it and what depends on it come from `await ....aget(...)`, "
-        f"not from get{needed_by()}"
+        f"not from get{needed_by()}",
+        **about(definition.id, scope),
     )
 
 

@@ -45,10 +45,10 @@ def _swap(scope: Scope, table: Table, old: Sequence[Definition], new: Sequence[D
     refuse_label_clash(scope.layers(), *(definition.id.key for definition in new))
     for id in (definition.id for definition in new):
         if (target := table.follow(id)[-1]) != id:
-            raise DuplicateComponent(f'{id.label} is an alias of "{target.ref}". Register under that name')
+            raise DuplicateComponent(f'{id.label} is an alias of "{target.ref}". Register under that name', id=id)
         if (there := layer.exact(id.key, id.version)) and there not in leaving:
             fix = "A version is never replaced" if id.version else "To replace it, register it with replace=True"
-            raise DuplicateComponent(f"{id.label} is already registered {scope.label}. {fix}")
+            raise DuplicateComponent(f"{id.label} is already registered {scope.label}. {fix}", id=id)
     for definition in old:
         _retire(scope, definition)
     for definition in new:
@@ -73,13 +73,15 @@ def alias(scope: Scope, old: ComponentId, new: ComponentId, reason: str) -> None
         refuse_label_clash(scope.layers(), old.key)
         path = table.follow(new)
         if any(old in (id, id.key) for id in path):
-            raise DependencyCycle(f"the alias would make a loop: {' -> '.join([old, *path])}")
+            raise DependencyCycle(f"the alias would make a loop: {' -> '.join([old, *path])}", id=old, path=path)
         if old in table.aliases():
-            raise DuplicateComponent(f'{old.label} is already an alias of "{table.follow(old)[1].ref}"')
+            raise DuplicateComponent(f'{old.label} is already an alias of "{table.follow(old)[1].ref}"', id=old)
         if (shadowed := table.answer(old)).definition or shadowed.refused:
-            raise DuplicateComponent(f"{old.label} is registered, and an alias would shadow it. Remove it first")
+            raise DuplicateComponent(
+                f"{old.label} is registered, and an alias would shadow it. Remove it first", id=old
+            )
         if scope.run and table.answer(new).definition is None:  # only the app's may wait for its target
-            raise ComponentNotFound(f"cannot make the alias: {not_found(new, scope)}")
+            raise ComponentNotFound(f"cannot make the alias: {not_found(new, scope)}", id=new)
         layer.aliases[old] = (new, reason)
 
 

@@ -12,7 +12,7 @@ from agentroster._names.layers import RUN, Definition
 from agentroster._names.recipes import NOTHING, Arguments
 from agentroster._names.tables import Lookup, Table
 from agentroster._scopes import reaper
-from agentroster._scopes.build import Build, cycle, ended_meanwhile, needed_by, needs_aget, path_here
+from agentroster._scopes.build import Build, about, cycle, ended_meanwhile, needed_by, needs_aget, path_here
 from agentroster._scopes.context import get_current, reset_current, set_current
 from agentroster._scopes.instances import Record
 from agentroster._scopes.position import Position
@@ -114,7 +114,7 @@ def _cached(
         _refuse_cycle(node, build)
         build.used(Record.of_using(node), scope)
     if node.is_async and blocking:
-        raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition)
+        raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition, scope)
     _forget_closed(scope)
     value = scope.caches[node.level].get(node, NOTHING)
     return value, node if value is NOTHING else None
@@ -197,14 +197,15 @@ def not_found(id: ComponentId, scope: Scope) -> ComponentNotFound:
     hint = did_you_mean(id.ref, [d.id.ref for d in visible if d and not d.options.get("hidden")])
     if target != id and not any(d.id.key == target.key for d in table.definitions()):
         hint = f' It is an alias of "{target.ref}", which is gone.'
-    return ComponentNotFound(f"{id.label} is not registered {scope.label}.{hint}{needed_by()}")
+    return ComponentNotFound(f"{id.label} is not registered {scope.label}.{hint}{needed_by()}", **about(id, scope))
 
 
 def unfilled(id: ComponentId, scope: Scope) -> MissingDependency:
     given = f'{VIEWS[id.kind]}={{"{id.ref}": ...}}'
     return MissingDependency(
         f"{id.label} is required, but nothing supplies it {scope.label}. "
-        f"Give it in Tenant({given}) or run({given}){needed_by()}"
+        f"Give it in Tenant({given}) or run({given}){needed_by()}",
+        **about(id, scope),
     )
 
 
@@ -213,8 +214,10 @@ def _no_scope(node: Node, position: Position) -> ScopeError:
         position.build.confine()
     lifetime = "tenant" if node.lifetime == "tenant" and not position.untied.tenant else "run"
     lacking = next(each for each in node.walk() if each.lifetime == lifetime)
+    above = node.path_to(lacking)[:-1]
     fix = "registry.run()" if lifetime == "run" else "registry.run(tenant=...)"
     return ScopeError(
         f'{lacking.definition.id.label} has the lifetime "{lifetime}", but there is no {lifetime} here. '
-        f"Look it up inside `with {fix}`{needed_by(node.path_to(lacking)[:-1])}"
+        f"Look it up inside `with {fix}`{needed_by(above)}",
+        **about(lacking.definition.id, position.untied, above),
     )

@@ -294,7 +294,7 @@ class TenantCache:
     def _time_out(self, load: _Load) -> None:
         if not load.done.is_set:
             message = f"`tenants` did not answer for {load.id[:128]!r} within {self.load_timeout:g} s"
-            self._fail(load, TenantUnavailable(message))
+            self._fail(load, TenantUnavailable(message, tenant=load.id))
 
     def _fail(self, load: _Load, error: Exception) -> None:
         now = monotonic()
@@ -376,7 +376,9 @@ def _needs_async(id: str) -> ScopeError:
 
 def _ask(source: TenantSource | None, load: _Load) -> Any:
     if source is None:
-        raise UnknownTenant(f"tenant {load.id[:128]!r} is unknown: this registry was given no `tenants`")
+        raise UnknownTenant(
+            f"tenant {load.id[:128]!r} is unknown: this registry was given no `tenants`", tenant=load.id
+        )
     if not isinstance(source, Mapping) and not callable(source):
         raise InvalidDefinition(f"`tenants` is a mapping or a function, not a {type(source).__name__}")
     load.listed_in = source if type(source) is dict else None
@@ -393,7 +395,7 @@ def _not_awaitable(id: str, found: Any) -> Any:
 
 def _checked(id: str, found: object) -> Tenant:
     if found is None:
-        raise UnknownTenant(f"tenant {id[:128]!r} is unknown: `tenants` has nothing under that id")
+        raise UnknownTenant(f"tenant {id[:128]!r} is unknown: `tenants` has nothing under that id", tenant=id)
     if not isinstance(found, Tenant):
         raise InvalidDefinition(f"`tenants` gave a {type(found).__name__} for {id!r}, not a Tenant")
     return found
