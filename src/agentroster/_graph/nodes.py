@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from agentroster._names.layers import APP, RUN, TENANT, Definition, Layer
@@ -79,19 +80,21 @@ class Node:
 
         self.level: int = max(_WIDEST[lifetime], definition.layer.level)
         self.is_async: bool = recipe is not None and recipe.is_async
-        self.kinds: frozenset[str] = frozenset([definition.id.kind])
-        self.fakes: frozenset[Layer] = frozenset([definition.layer] if definition.layer.role == "override" else ())
+        kinds, fakes = {definition.id.kind}, {definition.layer} if definition.layer.role == "override" else set()
         for lookup, node in needs.values():
-            self.kinds |= {lookup.question.partition(":")[0]}
+            kinds.add(lookup.question.partition(":")[0])
             if node is not None:
                 self.level = max(self.level, lookup.level, node.level)
                 self.is_async |= node.is_async
-                self.kinds |= node.kinds
-                self.fakes |= {*lookup.fakes, *node.fakes}
+                kinds |= node.kinds
+                fakes.update(lookup.fakes, node.fakes)
+        self.kinds: frozenset[str] = _one_of(frozenset(kinds))
+        self.fakes: tuple[Layer, ...] = tuple(fakes)
         is_shared = self.is_cached and self.level < RUN
         self.needs_record = is_shared or bool(self.fakes) or definition.id.kind in ("credential", "listener")
         """Whether the registry must be able to find its instances again: to retire, redact or drain them."""
         self.constant = definition.value
+        """A plain object is its own instance. For any other it is `NOTHING`."""
 
     def arguments(self) -> Iterator[Node]:
         return (node for _, node in self.needs.values() if node is not None)
@@ -106,8 +109,9 @@ class Node:
         return nodes
 
     def watch(self) -> tuple[tuple[Any, Any], ...]:
+        """Work out `watched`, which only the nodes that are asked for directly need."""
         if not hasattr(self, "watched"):
-            pairs = (pair for recipe in self.reach.recipes for pair in recipe.watched)
+            pairs = (pair for node in self.walk() if node.recipe for pair in node.recipe.watched)
             self.watched = tuple({(id(provider), id(was)): (provider, was) for provider, was in pairs}.values())
         return self.watched
 
@@ -127,6 +131,12 @@ class Node:
                 if other in node.reach.nodes:
                     return [self, *node.path_to(other)]
         return [self]
+
+
+@cache
+def _one_of(kinds: frozenset[str]) -> frozenset[str]:
+    """There are few sets of kinds, and many nodes."""
+    return kinds
 
 
 def node_for(definition: Definition, table: Table) -> Node:

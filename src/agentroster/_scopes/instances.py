@@ -95,7 +95,7 @@ class Instance:
     @property
     def fakes(self) -> list[Layer]:
         """The overrides that it was built on, the oldest first."""
-        fakes = self.node.fakes.union(*(lookup.fakes for lookup in self.record.lookups))
+        fakes = set(self.node.fakes).union(*(lookup.fakes for lookup in self.record.lookups))
         return sorted(fakes, key=lambda layer: layer.serial)
 
     @property

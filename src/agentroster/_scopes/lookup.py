@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from threading import get_ident
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
@@ -74,16 +75,23 @@ def remember(position: Position, lookup: Lookup, ref: str) -> None:
         return
     node = node_for(definition, table)
     node.watch()
-    if definition.compile is None:
-        node.enter, node.enter_async = _plain_getters(definition)
-    else:
-        node.enter, node.enter_async = (_enter(node, scope.owner, is_async) for is_async in (False, True))
+    if definition.slot is not None and not hasattr(node, "enter"):
+        node.enter, node.enter_async = _slot_getters(definition)
+    elif definition.compile is not None and not hasattr(node, "enter"):
+        node.enter, node.enter_async = (partial(_first_enter, node, is_async) for is_async in (False, True))
     with scope.owner.lock:
         if not table.stale and table.answers.get(lookup.question) is lookup:
             table.nodes.setdefault(kind, {})[ref] = node
 
 
-def _plain_getters(definition: Definition) -> tuple[Any, Any]:
+def _first_enter(node: Node, is_async: bool, scope: Scope, parent: None, config_scope: Scope) -> Any:
+    """Stands in for a node's `enter` until that is needed, as most nodes need only one of the two."""
+    enter = functions_of(node, Form(is_async), _HELPERS)["enter"]
+    setattr(node, "enter_async" if is_async else "enter", enter)
+    return enter(scope, parent, config_scope)
+
+
+def _slot_getters(definition: Definition) -> tuple[Any, Any]:
     def get(scope: Scope, parent: None, config_scope: Scope) -> Any:
         return scope.value_of(definition)
 

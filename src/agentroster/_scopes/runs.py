@@ -11,7 +11,7 @@ from agentroster._names.model_rules import refuse_label_clash
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
 from agentroster._scopes.closers import Closer
-from agentroster._scopes.context import get_current
+from agentroster._scopes.context import NOWHERE, get_current
 from agentroster._scopes.position import locate
 from agentroster._scopes.scope import NO_TABLE, AppScope, RunScope, Scope
 from agentroster._scopes.spans import SPAN, current_span
@@ -72,7 +72,10 @@ class Run(RunScope):
         parent = self.given_parent
         is_detached = parent is not NOTHING or bound is app
         # What is looked up inside the new run is not noted, so an instance whose factory opens one is not shared.
-        here = locate(app, None, None if is_detached else "registry.run()", needs_run=False).scope
+        if here is not NOWHERE:
+            here = locate(app, None, None if is_detached else "registry.run()", needs_run=False).scope
+        else:
+            here = app
         if is_detached and (here.overrides or app.everywhere):
             here = locate(app, app, "registry.run()").tie()
         self.overrides = here.overrides
@@ -217,7 +220,9 @@ class Run(RunScope):
 
     def set_aside(self, error: BaseException | None) -> None:
         """Start afresh, in this run and all that are open inside it. What they held will close with `error`."""
-        if not (self.cache or self.records or self.closers or self.children or self.opened_inside):
+        if not (self.records or self.closers or self.children or self.opened_inside):
+            for node in self.cache.copy():
+                self._uncache(node)
             return
         batch = Teardown(self.owner)
         earlier: list[Teardown] = []

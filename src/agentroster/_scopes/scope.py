@@ -219,7 +219,8 @@ class Scope(Frame):
                 if parent:
                     table.inherit(parent.current_table(), self.own())
                 for layer in (*table.layers, *table.overrides):
-                    layer.underlies(table)
+                    if layer is not self.layer:  # which `outdate` sees to, without the memory of a weak set
+                        layer.underlies(table)
             self.use(table)
         return table
 
@@ -245,6 +246,8 @@ class Scope(Frame):
 
     def outdate(self) -> None:
         """Make every table over this scope's layer start again. Call under the lock."""
+        if not self.table.stale:
+            self.table.outdate()
         self.own().outdate()
 
     # Its instances.
@@ -259,6 +262,7 @@ class Scope(Frame):
         return dropped
 
     def forget_all_but(self, nodes: set[Node]) -> None:
+        """Stop serving all other instances. Call under the lock."""
         for node in self.cache.keys() - nodes:
             self._uncache(node)
         for instance in self.instances():
@@ -297,7 +301,7 @@ class Scope(Frame):
 
     def _uncache(self, node: Node) -> None:
         if self.level >= RUN:
-            self.claims[node] = TAKEN
+            self.claims[node] = TAKEN  # first, or a lookup would wait for the build that is over
         self.cache.pop(node, None)
 
     def keep_secret(self, value: Any) -> None:

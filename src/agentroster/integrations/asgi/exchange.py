@@ -12,7 +12,7 @@ from agentroster.integrations.asgi.outbox import Outbox
 from agentroster.integrations.outcomes import Cancelled, failure_of
 
 # With these the server reads the body from a file, after a teardown may have deleted it.
-_SENT_BY_THE_SERVER = ("http.response.pathsend", "http.response.zerocopysend")
+_SENT_BY_THE_SERVER = frozenset({"http.response.pathsend", "http.response.zerocopysend"})
 
 
 class Exchange:
@@ -27,13 +27,13 @@ class Exchange:
 
     def __init__(self, run: RunBlock[Any], scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = WatchedScope(scope)
-        if any(name in (scope.get("extensions") or ()) for name in _SENT_BY_THE_SERVER):
-            self.scope["extensions"] = {k: v for k, v in scope["extensions"].items() if k not in _SENT_BY_THE_SERVER}
+        if (extensions := scope.get("extensions")) and not _SENT_BY_THE_SERVER.isdisjoint(extensions):
+            self.scope["extensions"] = {k: v for k, v in extensions.items() if k not in _SENT_BY_THE_SERVER}
         self._run, self._outer_scope, self._receive = run, scope, receive
         self._outbox = Outbox(send)
         self._status = 0  # until there is a response
         self._bytes_left: int | None = None
-        self._is_streaming = self._client_has_left = False
+        self._is_streaming = self._client_has_left = self._is_settled = False
         self._may_be_one_chunk = self._is_end_in_doubt = False
 
     async def receive(self) -> Message:
@@ -43,13 +43,15 @@ class Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        await self._outbox.take_over()
+        if self._outbox.was_timed:
+            await self._outbox.take_over()
         may_go = True
         if message["type"] == "http.response.start":
             may_go = self._note_head(message)
         elif message["type"] == "http.response.body":
             may_go = await self._note_chunk(message)
-        self._cancel_if_cut_short()
+        if self._client_has_left:
+            self._cancel_if_cut_short()
         self._outbox.held.append(message)
         if may_go:
             try:
@@ -69,10 +71,13 @@ class Exchange:
     def end(self, error: BaseException | None) -> None:
         """The app has returned or raised. Unless its response was complete, the request has failed."""
         self._outbox.stop_timer()
-        self._share_scope()
-        if error is None and self.scope["type"] == "http":
+        if not self._status:
+            self._share_scope()
+        if error is not None or self._is_settled:
+            return
+        if self.scope["type"] == "http":
             self._run.conclude(self._failure() or Cancelled("the app returned before its response was complete"))
-        elif error is None:
+        else:
             self._run.conclude(self._failure())
 
     def _note_head(self, head: Message) -> bool:
@@ -94,6 +99,7 @@ class Exchange:
         is_complete = self._bytes_left is not None and self._bytes_left <= 0
         self._is_streaming = chunk.get("more_body", False) and not is_complete
         if not self._is_streaming:
+            self._is_settled = True
             await self._run.settle(self._failure())
             # A `BaseHTTPMiddleware` inside ends a stream that raised as if it were whole, and raises afterwards.
             self._is_end_in_doubt = bool(self.scope.raised) and self._bytes_left is None and self._status < 400
@@ -118,9 +124,10 @@ class Exchange:
 
     def _share_scope(self) -> None:
         """Middleware outside, such as for metrics, expects to find the route in its own scope."""
-        for key, value in self.scope.items():
-            if key not in (HANDLERS, "extensions"):
-                self._outer_scope[key] = value
+        shared = self.scope.copy()
+        shared.pop(HANDLERS, None)
+        shared.pop("extensions", None)
+        self._outer_scope.update(shared)
 
 
 def _length_of_body(method: str, head: Message) -> int | None:

@@ -19,6 +19,8 @@ class Outbox:
     def __init__(self, send: Send) -> None:
         self._send = send
         self.held: list[Message] = []
+        self.was_timed = False
+        """Whether `flush_soon` has been called."""
         self._is_partly_sent = False
         self._timer: object = None
         self._timed_flush: Latch | None = None
@@ -36,6 +38,7 @@ class Outbox:
     def flush_soon(self) -> None:
         """Flush in another task, unless `stop_timer` comes first. Call `take_over` before the next use."""
         self._timer = timer = object()
+        self.was_timed = True
         Loop().spawn(lambda: self._flush_in_time(timer), copy_context())
 
     def stop_timer(self) -> None:
