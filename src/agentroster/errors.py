@@ -16,9 +16,9 @@ class ComponentError(RegistryError):
     """
 
     def __init__(
-        self, message: str, *, id: str | None = None, path: Sequence[str] = (), tenant: str | None = None
+        self, *args: object, id: str | None = None, path: Sequence[str] = (), tenant: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(*args)
         self.id, self.path, self.tenant = id, tuple(path), tenant
 
 
@@ -75,8 +75,8 @@ class ScopeClosed(ScopeError):
 class TenantError(RegistryError):
     """An error about the tenant whose id is `tenant`, or `None` if the caller named none."""
 
-    def __init__(self, message: str, *, tenant: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, *args: object, tenant: str | None = None) -> None:
+        super().__init__(*args)
         self.tenant = tenant
 
 
