@@ -369,3 +369,22 @@ def test_the_schema_of_a_mounted_api_says_where_it_is(registry):
     app.mount("/roster", create_app(registry, authorize))
     schema = TestClient(app).get("/roster/openapi.json", headers={"x-who": "acme"}).json()
     assert schema["servers"] == [{"url": "/roster"}]
+
+
+def test_an_authorize_that_blocks_makes_no_other_caller_wait(registry):
+    is_blocked, release, answers = threading.Event(), threading.Event(), []
+
+    def slow_for_acme(request):
+        if request.headers["x-who"] == "acme":
+            is_blocked.set()
+            answers.append("released" if release.wait(5) else "timed out")
+        return authorize(request)
+
+    with TestClient(create_app(registry, slow_for_acme)) as client:
+        slow = threading.Thread(target=lambda: client.get("/access", headers={"x-who": "acme"}))
+        slow.start()
+        assert is_blocked.wait(5)
+        assert client.get("/access", headers={"x-who": "globex/u1"}).status_code == 200
+        release.set()
+        slow.join()
+    assert answers == ["released"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from agentroster.adapters import has_tenants
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import EventLog
+from agentroster.integrations.request_functions import RequestFunction
 from agentroster.web.mirror import Mirror
 
 
@@ -55,7 +55,7 @@ Authorize = Callable[[Request], Access | Awaitable[Access | None] | None]
 @dataclass(frozen=True)
 class Service:
     registry: Registry
-    authorize: Authorize
+    authorize: RequestFunction
     log: EventLog
     mirror: Mirror
     max_body: int
@@ -73,8 +73,7 @@ async def identify(request: Request, service: Served, tenant: str | None = None,
     """An operator may name a tenant and a user. Anyone else may name only their own."""
     if _is_foreign(request):
         raise HTTPException(403, "a page on another origin may not use this API")
-    answer = service.authorize(request)
-    access = await answer if inspect.isawaitable(answer) else answer
+    access = await service.authorize.ask(request)
     if access is None:
         raise HTTPException(403, "not authorised")
     if not isinstance(access, Access):

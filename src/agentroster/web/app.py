@@ -19,6 +19,7 @@ from agentroster._values.faults import word_faults
 from agentroster.adapters import check_type, unbound
 from agentroster.errors import InvalidDefinition, InvalidName, LogUnavailable, UnknownTenant
 from agentroster.events.log import EventLog, MemoryLog
+from agentroster.integrations.request_functions import RequestFunction
 from agentroster.web import components, history, invoking, stream
 from agentroster.web.access import Authorize, Caller, Service
 from agentroster.web.mirror import Mirror
@@ -58,7 +59,7 @@ def create_app(
 
     app = FastAPI(title="agentroster", lifespan=lifespan, openapi_url=None)
     log = MemoryLog() if log is None else log
-    app.state.service = Service(registry.root, authorize, log, Mirror(log), max_body)
+    app.state.service = Service(registry.root, RequestFunction(authorize), log, Mirror(log), max_body)
     registry.root.events.record(log, content=content)
     for module in (components, history, stream, invoking):
         app.include_router(module.routes)

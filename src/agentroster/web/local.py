@@ -19,7 +19,7 @@ def serve(registry: Registry, port: int = 0, *, content: bool = False, log: Even
     """Serve on loopback until interrupted. With port 0, a free one is taken."""
     token = secrets.token_urlsafe(24)
 
-    def authorize(request: Request) -> Access | None:
+    async def authorize(request: Request) -> Access | None:
         # A header and not a cookie, which a browser would send to every other port of this host too.
         given = request.headers.get("authorization", "").encode()
         return Access.operator() if secrets.compare_digest(given, f"Bearer {token}".encode()) else None

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import traceback
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
-from functools import partial
 from typing import Any
 
 from starlette.exceptions import HTTPException, WebSocketException
@@ -15,18 +13,14 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster import Registry
-from agentroster._system.threads import Slots, in_worker
 from agentroster._values.frozen import freeze_strings
-from agentroster._values.signatures import is_async
 from agentroster.adapters import RunBlock, has_tenants, outside_any_run, request_run
 from agentroster.errors import InvalidDefinition, TenantUnavailable, TypeMismatch, UnknownTenant
 from agentroster.integrations.asgi.exchange import Exchange
+from agentroster.integrations.request_functions import RequestFunction
 
 Identify = Callable[[Any], str | Awaitable[str | None] | None]
 """Takes a Starlette `Request` or, for a WebSocket, an `HTTPConnection`."""
-
-_MAX_THREADS = 1000
-"""For each sync `tenant` or `user`. It is high because nobody knows yet whose request takes a thread."""
 
 
 class RegistryMiddleware:
@@ -160,20 +154,13 @@ class RegistryMiddleware:
 
 
 class _Identifier:
-    """The `tenant` or `user` function. A sync one may block, so it is kept off the event loop."""
+    """The `tenant` or `user` function."""
 
     def __init__(self, option: str, identify: Identify) -> None:
-        self._option, self._identify = option, identify
-        self._threads = None if is_async(identify) else Slots(_MAX_THREADS)
+        self._option, self._identify = option, RequestFunction(identify)
 
     async def ask(self, request: HTTPConnection) -> str | None:
-        answer: object
-        if self._threads:
-            answer = await in_worker(partial(self._identify, request), self._threads)
-        else:
-            answer = self._identify(request)
-        if inspect.isawaitable(answer):
-            answer = await answer
+        answer = await self._identify.ask(request)
         if answer is None or isinstance(answer, str):
             return answer
         raise TypeMismatch(f"the `{self._option}` function must return a string or None, not {type(answer).__name__}")
