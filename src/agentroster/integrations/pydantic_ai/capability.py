@@ -22,7 +22,7 @@ from agentroster import AgentModelPolicy, Registry, ResolvedModel
 from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits
 from agentroster.errors import ScopeError
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
-from agentroster.integrations.pydantic_ai.requests import GatedModel
+from agentroster.integrations.pydantic_ai.requests import GatedModel, is_gated
 from agentroster.integrations.pydantic_ai.toolsets import GatedToolset, RegistryToolset, with_offer
 
 
@@ -83,9 +83,9 @@ class InRun(AbstractCapability[Any]):
         return replace(request_context, model_settings=settings)
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        parts = list(parts_of(model))
-        if any(isinstance(part, GatedModel) for part in parts):  # the agent has a second `RegistryCapability`
+        if is_gated(model):  # the agent has a second `RegistryCapability`
             return None
+        parts = list(parts_of(model))
         if model is self.chosen and self.gate.chosen:
             self.gate.check_parts(parts)
             choice = self.gate.chosen

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,11 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
 
-from agentroster.adapters import ModelCall, ModelChoice, ModelGate
+from agentroster.adapters import ModelCall, ModelChoice, ModelGate, current_model_call
 from agentroster.integrations.pydantic_ai.models import can_stream, parts_of
+
+_OPENING: ContextVar[ModelCall | None] = ContextVar("agentroster.pydantic_ai.opening", default=None)
+"""The streamed request that its model is opening. `current_model_call` knows only those that are not streamed."""
 
 
 class GatedModel(WrapperModel):
@@ -78,7 +82,7 @@ class GatedModel(WrapperModel):
             await call.start()
             try:
                 async with AsyncExitStack() as stack:
-                    with call.current():
+                    with call.current(), _opening(call):
                         opened = await stack.enter_async_context(self.wrapped.request_stream(*request, run_context))
                     # The hook that models implement. A proxy would miss what Pydantic AI sets on the stream itself.
                     vars(opened)["_get_event_iterator"] = partial(_tapped, call, opened._get_event_iterator)
@@ -123,6 +127,25 @@ class GatedModel(WrapperModel):
         return own  # type: ignore[no-any-return]
 
 
+def is_gated(model: Model) -> bool:
+    return any(isinstance(part, GatedModel) for part in parts_of(model))
+
+
+def is_sending() -> bool:
+    """Whether this code is a model's own, at work on a request that has passed the gate."""
+    opening = _OPENING.get()
+    return current_model_call() is not None or (opening is not None and not opening.has_ended)
+
+
+@contextmanager
+def _opening(call: ModelCall) -> Iterator[None]:
+    token = _OPENING.set(call)
+    try:
+        yield
+    finally:
+        _OPENING.reset(token)
+
+
 async def _tapped(call: ModelCall, source: Callable[[], Any]) -> AsyncIterator[Any]:
     events = source()
     try:
@@ -135,10 +158,14 @@ async def _tapped(call: ModelCall, source: Callable[[], Any]) -> AsyncIterator[A
             await events.aclose()
 
 
+def counts_of(response: ModelResponse) -> dict[str, Any]:
+    counts = {unit: count for unit, count in vars(response.usage).items() if type(count) in (int, float) and count}
+    counts.pop("unmeasured_requests", None)
+    return counts
+
+
 def _report(call: ModelCall, response: ModelResponse) -> None:
-    counted = response.usage
-    usage = {unit: count for unit, count in vars(counted).items() if type(count) in (int, float) and count}
-    usage.pop("unmeasured_requests", None)
+    usage = counts_of(response)
     is_cut_off = response.state in ("incomplete", "interrupted")
     if is_cut_off or not usage:
         for part in response.parts:  # thoughts and arguments are output too
@@ -150,7 +177,7 @@ def _report(call: ModelCall, response: ModelResponse) -> None:
         output=response.text,
         model_id=response.model_name,
         price_context=response.provider_details,
-        cost=counted.cost,
+        cost=response.usage.cost,
         partial=is_cut_off,
         finish_reason=response.finish_reason,
         response_id=response.provider_response_id,
