@@ -14,7 +14,8 @@ class Gated(SimpleNamespace, Model):
 
     async def get_response(self, **asked):
         prompt, cap = [asked["system_instructions"], asked["input"]], asked["model_settings"].max_tokens
-        return await self.turn.ask(partial(self.request, asked), asked, APIError, prompt=prompt, max_output_tokens=cap)
+        size = {"prompt": prompt, "tools": [t.params_json_schema for t in asked["tools"]], "max_output_tokens": cap}
+        return await self.turn.ask(partial(self.request, asked), asked, APIError, **size)
 
     async def request(self, asked, call):
         if self.turn.streamed:
@@ -29,6 +30,9 @@ class Gated(SimpleNamespace, Model):
 
 
 async def run(agent, turn, input):
+    if agent.handoffs or agent.mcp_servers or any(type(t) is not FunctionTool or t._is_agent_tool for t in agent.tools):
+        raise TypeError("only function tools can be gated: register other agents and MCP servers, and invoke them")
+
     async def registered(tool, context, arguments):
         return await turn.call_tool(tool.ref, json.loads(arguments or "{}"))
 
@@ -41,7 +45,7 @@ async def run(agent, turn, input):
     tools = [replace(t, on_invoke_tool=partial(own, t)) for t in agent.tools if adapters.permits(turn.registry, t.name)]
     for name, tool in (await turn.tools()).items():
         tools.append(FunctionTool(name, tool.description or "", tool.schema, partial(registered, tool), False))
-    config = RunConfig(model=Gated(turn=turn), tracing_disabled=True)
+    config = RunConfig(model=Gated(turn=turn), tracing_disabled=True, tool_not_found_behavior="return_error_to_model")
     return await Runner.run(agent.clone(tools=tools), input, run_config=config)
 
 

@@ -153,6 +153,13 @@ async def _read(request: Request, limit: int) -> Invocation:
 
 def _as_json(result: Any, run: Registry) -> Any:
     """The whole answer, less the run's credentials."""
-    is_transcript = hasattr(result, "all_messages")  # Pydantic AI's result, which holds the instructions too
-    answer = to_jsonable_python(result.output if is_transcript else result, inf_nan_mode="strings")
-    return AnswerScrubber(run).whole(answer)
+    return AnswerScrubber(run).whole(to_jsonable_python(_answer_in(result), inf_nan_mode="strings"))
+
+
+def _answer_in(result: Any) -> Any:
+    """The results of Pydantic AI and of the OpenAI Agents SDK hold the instructions too, which stay on the server."""
+    if hasattr(result, "all_messages"):
+        return result.output
+    if hasattr(result, "final_output") and hasattr(result, "raw_responses"):
+        return result.final_output
+    return result
