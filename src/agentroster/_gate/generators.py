@@ -19,6 +19,7 @@ import anyio
 from agentroster._gate.streams import Send
 from agentroster._scopes.context import CURRENT
 from agentroster._scopes.spans import SPAN
+from agentroster._system.stepping import await_in, step_in
 from agentroster._system.threads import Slots, in_worker
 
 GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
@@ -111,7 +112,7 @@ def _kept(generator: Generator[Any, Any, Any], context: Context, blocks: list[An
     with ExitStack() as stack:
         stack.push(lambda *details: context.run(_close, generator, blocks, details))
         yield None
-        return (yield from _in_context(context, generator))
+        return (yield from step_in(context, generator))
 
 
 def _close(generator: Generator[Any, Any, Any], blocks: list[Any], details: Any) -> None:
@@ -124,12 +125,12 @@ def _close(generator: Generator[Any, Any, Any], blocks: list[Any], details: Any)
 
 async def _kept_async(generator: AsyncGenerator[Any, Any], context: Context, blocks: list[Any]) -> Any:
     async with AsyncExitStack() as stack:
-        stack.push_async_exit(lambda *details: _awaited_in(context, _aclose(generator, blocks, details)))
+        stack.push_async_exit(lambda *details: await_in(context, _aclose(generator, blocks, details)))
         yield None
         step = generator.asend(None)
         while True:
             try:
-                item = await _awaited_in(context, step)
+                item = await await_in(context, step)
             except StopAsyncIteration:
                 return
             try:
@@ -144,25 +145,3 @@ async def _aclose(generator: AsyncGenerator[Any, Any], blocks: list[Any], detail
         stack.push_async_exit(block)
     stack.push_async_callback(generator.aclose)
     await stack.__aexit__(*details)
-
-
-@types.coroutine
-def _awaited_in(context: Context, awaitable: Any) -> Generator[Any, Any, Any]:
-    return (yield from _in_context(context, awaitable))
-
-
-def _in_context(context: Context, steps: Any) -> Generator[Any, Any, Any]:
-    """`yield from steps`, with each step taken in `context`."""
-    resume, value = steps.send, None
-    while True:
-        try:
-            yielded = context.run(resume, value)
-        except StopIteration as stop:
-            return stop.value
-        try:
-            resume, value = steps.send, (yield yielded)
-        except GeneratorExit:
-            context.run(steps.close)
-            raise
-        except BaseException as thrown:
-            resume, value = steps.throw, thrown

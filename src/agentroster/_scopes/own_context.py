@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from contextvars import Context, copy_context
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextvars import copy_context
 from typing import Any, TypeVar, cast
 
+from agentroster._system.stepping import await_in, step_in
 from agentroster.errors import TypeMismatch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ def own_context(function: F) -> F:
     if inspect.isgeneratorfunction(function):
 
         def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            return (yield from _step_in(copy_context(), function(*args, **kwargs)))
+            return (yield from step_in(copy_context(), function(*args, **kwargs)))
 
         return cast(F, functools.wraps(function)(generate))
 
@@ -35,7 +35,7 @@ def own_context(function: F) -> F:
         step = generator.asend(None)
         while True:
             try:
-                item = await _await_in(context, step)
+                item = await await_in(context, step)
             except StopAsyncIteration:
                 return
             try:
@@ -44,22 +44,3 @@ def own_context(function: F) -> F:
                 step = generator.athrow(error)
 
     return cast(F, functools.wraps(function)(agenerate))
-
-
-def _step_in(context: Context, generator: Any) -> Generator[Any, Any, Any]:
-    """Like `yield from`, with each step taken in `context`."""
-    resume, value = generator.send, None
-    while True:
-        try:
-            item = context.run(resume, value)
-        except StopIteration as end:
-            return end.value
-        try:
-            resume, value = generator.send, (yield item)
-        except BaseException as error:
-            resume, value = generator.throw, error
-
-
-@types.coroutine
-def _await_in(context: Context, step: Awaitable[Any]) -> Generator[Any, Any, Any]:
-    return (yield from _step_in(context, step.__await__()))
