@@ -1,5 +1,8 @@
+import asyncio
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from dependency_injector import providers
@@ -11,7 +14,7 @@ from langchain.agents.middleware import (
     SummarizationMiddleware,
 )
 from langchain_core.messages import HumanMessage
-from langchain_core.tools import tool
+from langchain_core.tools import BaseTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 from pydantic import BaseModel
@@ -278,3 +281,47 @@ async def test_a_model_may_be_registered_by_name_and_another_middlewares_request
     async with registry.agents.stream("desk", [("user", "a"), ("assistant", "b"), ("user", "c")]) as stream:
         assert "".join([text async for text in stream.text()]) == "Hello from here"
     assert [event.component for event in events] == ["model:small", "model:fast"]
+
+
+@pytest.mark.parametrize(("called", "last"), [(["direct"], "7"), (["direct", "shout"], "Done."), (["shout"], "Done.")])
+async def test_the_agent_ends_after_registered_tools_that_return_directly(registry, server, called, last):
+    @tool(return_direct=True)
+    def direct(text: str) -> str:
+        """Say it as it is."""
+        return text
+
+    calls = [(name, {"text": "7"}) for name in called]
+    server.script = lambda request: Reply(["Done."], calls=() if request.results else calls)
+    registry.models.register("fast", gpt(server))
+    registry.tools.register("direct", direct)
+    registry.tools.register("shout", shout)
+    registry.agents.register("desk", scoped_agent(tools=["direct", "shout"]))
+    assert (await registry.agents.invoke("desk", "hi"))["messages"][-1].text == last
+    assert server.request().tools == ["direct", "shout"]
+
+
+class WhereAmI(BaseTool):
+    name: str = "where"
+    description: str = "Name the thread."
+
+    def _run(self) -> str:
+        return threading.current_thread().name
+
+
+@tool
+def where() -> str:
+    """Name the thread."""
+    return threading.current_thread().name
+
+
+@pytest.mark.parametrize("sync_tool", [where, WhereAmI()], ids=["decorated", "subclass"])
+@pytest.mark.parametrize("is_registered", [True, False])
+async def test_a_sync_tool_takes_no_thread_from_the_pool_that_all_tenants_share(shared, sync_tool, is_registered):
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(thread_name_prefix="everyone"))
+    shared.models.register("fast", FakeModel(FakeCall("where", {}), "Done."))
+    if is_registered:
+        shared.tools.register("where", sync_tool)
+    shared.agents.register("desk", scoped_agent(tools=["where" if is_registered else sync_tool]))
+    async with shared.run(tenant="acme"):
+        result = (await shared.agents.invoke("desk", "hi"))["messages"][2]
+    assert (result.status, result.text.startswith("everyone")) == ("success", False)

@@ -1,6 +1,7 @@
 """Any LangChain model that is called inside an adapted graph passes the gate."""
 
 import asyncio
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -8,7 +9,9 @@ import anyio
 import pytest
 from dependency_injector import providers
 from langchain_core.caches import InMemoryCache
-from langchain_core.language_models import BaseChatModel, FakeStreamingListLLM
+from langchain_core.embeddings import Embeddings
+from langchain_core.globals import set_llm_cache
+from langchain_core.language_models import BaseChatModel, FakeListChatModel, FakeListLLM, FakeStreamingListLLM
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -397,3 +400,92 @@ async def test_a_sync_node_that_leaves_a_stream_or_is_cancelled_pays_an_estimate
         ("model.completed", True),
         ("model.failed", True),
     ]
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("client", [gpt, claude])
+@pytest.mark.parametrize("method", ["ainvoke", "astream"])
+async def test_a_reader_who_leaves_amid_the_chunks_closes_the_request(registry, server, no_collector, client, method):
+    async def node(state):
+        if method == "ainvoke":
+            await model.ainvoke("hi")
+        else:
+            async for _ in model.astream("hi"):
+                pass
+
+    model = client(server)
+    registry.graphs.register("ask", adapt(graph_of(node)))
+    server.script = lambda request: Reply(["word "] * 20, then="stall")
+    for steps in range(4):  # the client takes several steps of the loop for each chunk
+        async with registry.graphs.stream("ask", ASK) as stream:
+            await anext(stream.text())
+            for _ in range(steps):
+                await asyncio.sleep(0)
+        assert await anyio.to_thread.run_sync(server.request(steps).disconnected.wait, PATIENCE / 2)
+
+
+@pytest.fixture(params=["its own", "the global"])
+def cache_option(request):
+    class Later(InMemoryCache):
+        """Defined after the adapter was imported."""
+
+        async def alookup(self, prompt, llm_string):
+            return self._cache.get((prompt, llm_string))
+
+    if request.param == "its own":
+        yield Later()
+    else:
+        set_llm_cache(InMemoryCache())
+        yield None
+        set_llm_cache(None)
+
+
+@pytest.mark.parametrize("kind", [FakeListChatModel, FakeListLLM])
+@pytest.mark.parametrize("is_sync", [False, True])
+async def test_a_cached_answer_serves_only_its_own_tenant_and_user(shared, cache_option, kind, is_sync):
+    async def node(state):
+        return said(await asyncio.to_thread(chain.invoke, "hi") if is_sync else await chain.ainvoke("hi"))
+
+    async def ask(tenant, user=None):
+        async with shared.run(tenant=tenant, user=user):
+            return (await shared.graphs.invoke("ask", ASK))["messages"][-1].text
+
+    chain = kind(responses=list("abcde"), cache=cache_option) | StrOutputParser()
+    shared.graphs.register("ask", adapt(graph_of(node)))
+    assert chain.invoke("hi") == "a"
+    for _ in range(2):
+        assert [await ask("acme"), await ask("globex"), await ask("acme", "ann")] == ["b", "c", "d"]
+    assert chain.invoke("hi") == "a"
+
+
+async def test_a_cached_answer_of_a_registered_model_serves_only_its_own_tenant(shared):
+    shared.models.register("fast", FakeListChatModel(responses=list("abc"), cache=InMemoryCache()))
+    for tenant, answer in [("acme", "a"), ("globex", "b"), ("acme", "a")]:
+        async with shared.run(tenant=tenant):
+            assert (await shared.models.invoke("fast", "hi")).text == answer
+
+
+class Lengths(Embeddings):
+    def embed_documents(self, texts):
+        return [self.embed_query(text) for text in texts]
+
+    def embed_query(self, text):
+        return [len(text)]
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+async def test_usage_is_not_complete_after_a_request_for_embeddings(registry, is_sync):
+    async def node(state):
+        return said(len(model.embed_documents(["a"]) if is_sync else await model.aembed_documents(["a"])))
+
+    model, events = Lengths(), listen(registry, "model.completed")
+    registry.graphs.register("ask", adapt(graph_of(node)))
+    model.embed_query("outside the graph")
+    assert (await registry.graphs.invoke("ask", ASK))["messages"][-1].text == "1"
+    assert ([event.component for event in events], Usage(events).total.complete) == (["model:embeddings"], False)

@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+from langchain_anthropic import ChatAnthropic
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool
 from langchain_openai import ChatOpenAI
@@ -31,3 +32,7 @@ def test_get_ls_params_names_the_provider_the_model_and_the_cap():
 
 def test_a_tool_finds_its_injected_arguments_by_this_property():
     assert "_injected_args_keys" in vars(BaseTool).keys() & vars(private.WithoutInjectedArguments).keys()
+
+
+def test_this_method_opens_the_response_of_anthropics_client():
+    assert inspect.iscoroutinefunction(getattr(ChatAnthropic, private.OPEN_RESPONSE))

@@ -21,6 +21,7 @@ from agentroster._names.layers import Definition
 from agentroster._reporting.redaction import redaction_for
 from agentroster._reporting.span_blocks import SpanBlock
 from agentroster._scopes.scope import Scope
+from agentroster._values.config import RunConfig
 from agentroster._values.frozen import EMPTY, thaw
 from agentroster._values.ids import ComponentId
 from agentroster.events.bus import Blocked, wait_for_room
@@ -111,6 +112,11 @@ class ModelCall:
         self._error: BaseException | None = None
         self._usage: ModelUsage | None = None
         self._has_begun = self.has_ended = False
+
+    @property
+    def config(self) -> RunConfig:
+        """That of the run which makes the request."""
+        return self._scope.keeper.config
 
     @property
     def usage(self) -> ModelUsage:
@@ -233,7 +239,7 @@ class ModelCall:
         if self._requests.refusal:
             raise self._requests.refusal
         if middleware_of(self._scope):
-            call = Call(self.choice.id, self._request, self._scope.keeper.config, self._streamed)
+            call = Call(self.choice.id, self._request, self.config, self._streamed)
             self._admission = Admission(self._scope, call, self._abort)
             try:
                 await self._admission.ask()

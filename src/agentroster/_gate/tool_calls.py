@@ -49,7 +49,8 @@ class ToolCall:
         if type(tool) is Native:
             return tool.call(arguments)
         if isinstance(own, ForeignTool):
-            return own.call(arguments, dict(self._injected))
+            foreign = partial(own.call, arguments, dict(self._injected))
+            return foreign() if inspect.iscoroutinefunction(own.call) else in_thread(self._scope, foreign)
         if own is None:
             return in_thread(self._scope, partial(tool, **arguments))
         if own.config_names:

@@ -34,6 +34,7 @@ from agentroster.adapters.runs import (
 from agentroster.adapters.text import AnswerScrubber, scrub
 from agentroster.adapters.tools import (
     OfferedTool,
+    call_in_thread,
     call_tool,
     declare_pauses,
     invoke_native,
@@ -66,6 +67,7 @@ __all__ = [
     "accompany",
     "agent_source",
     "as_tool_result",
+    "call_in_thread",
     "call_tool",
     "calling_registry",
     "check_type",

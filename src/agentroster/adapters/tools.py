@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from agentroster._app.app import App
 from agentroster._app.describe import declared_interface, describe, interface_of
 from agentroster._gate.invoke import Invocation
-from agentroster._gate.tool_calls import Native
+from agentroster._gate.tool_calls import Native, in_thread
 from agentroster._names.tables import LIST, Lookup, listed
 from agentroster._registry.registry import Registry
 from agentroster._registry.validation import any_layer_has, declared_by_tenants
@@ -170,6 +170,11 @@ async def invoke_native(
     return await Invocation(native_id(name), arguments, native=Native(call), call_id=call_id).run(
         registry._app, registry._bound
     )
+
+
+async def call_in_thread(registry: Registry, function: Callable[[], Any]) -> Any:
+    """Call a framework's sync tool in one of the tenant's threads, so that it cannot take those of other tenants."""
+    return await in_thread(locate(registry._app, registry._bound, "a thread").scope, function)
 
 
 def declare_pauses(*exceptions: type[BaseException]) -> None:

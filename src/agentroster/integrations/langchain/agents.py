@@ -22,6 +22,7 @@ from agentroster.integrations.langgraph.fakes import FakeChatModel
 from agentroster.integrations.langgraph.graph import ScopedGraph, source_of
 from agentroster.integrations.langgraph.invocation import Invocation, Policy, current_invocation
 from agentroster.integrations.langgraph.keys import StoreScope
+from agentroster.integrations.langgraph.tools import WAY_OUT, own_tools
 from agentroster.testing import FakeModel
 
 _UNADAPTED = "the graph of a scoped_agent runs only through the registry"
@@ -52,13 +53,14 @@ def scoped_agent(
     storage = {role: options.pop(role) for role in roles}
     graph = create_agent(
         model or FakeChatModel(fake=FakeModel(ScopeError(_UNADAPTED))),  # the middleware puts the chosen in its place
-        [tool for tool in tools if not isinstance(tool, str)],
+        [*(tool for tool in tools if not isinstance(tool, str)), WAY_OUT],
         middleware=[_OfTheAgent(names, has_model=model is not None), *middleware],
         **options,
     )
     node = graph.nodes["tools"].bound
     assert isinstance(node, ToolNode)
-    described: dict[str, Any] = {"tools": (*names, *(native_id(name).ref for name in node.tools_by_name))}
+    own = [native_id(tool.name).ref for tool in own_tools(node) if tool is not WAY_OUT]
+    described: dict[str, Any] = {"tools": (*names, *own)}
     if model_policy is not None:
         policy = check_options({"model_policy": model_policy})["model_policy"]
         described |= {"model_policy": policy, "models": policy.words()}

@@ -11,15 +11,18 @@ import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
+from weakref import WeakSet
 
+from langchain_core.caches import BaseCache
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
+from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 
 from agentroster.adapters import declare_pauses
-from agentroster.integrations.langgraph import config, native, private, requests, tools
+from agentroster.integrations.langgraph import answers, config, embeddings, native, private, requests, tools
 
 _MODEL_METHODS: dict[str, Callable[..., Any]] = {
     "generate": requests.gated_generate,
@@ -46,12 +49,48 @@ HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
 }
 """Each hook is called with the original function, and then with that function's arguments."""
 
+FAMILY_HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
+    BaseCache: dict.fromkeys(("lookup", "alookup", "update", "aupdate"), answers.for_the_caller),
+    Embeddings: {
+        **dict.fromkeys(("embed_documents", "embed_query"), embeddings.reported_embed),
+        **dict.fromkeys(("aembed_documents", "aembed_query"), embeddings.reported_aembed),
+    },
+    BaseChatModel: {private.OPEN_RESPONSE: requests.closed_with_the_request},
+}
+"""For methods that each subclass writes itself. They are wrapped in every subclass, also in those defined later."""
+
+_WRAPPERS: WeakSet[Callable[..., Any]] = WeakSet()
+
 
 def install() -> None:
     declare_pauses(GraphInterrupt)
     for cls, hooks in HOOKS.items():
         for name, hook in hooks.items():
             setattr(cls, name, _wrapped(inspect.getattr_static(cls, name), hook))
+    for base, hooks in FAMILY_HOOKS.items():
+        _wrap_family(base, hooks)
+        _wrap_later_subclasses(base, hooks)
+
+
+def _wrap_family(cls: Any, hooks: dict[str, Callable[..., Any]]) -> None:
+    for name, hook in hooks.items():
+        method = inspect.getattr_static(cls, name, None)
+        if inspect.isfunction(method) and method not in _WRAPPERS:  # its own, or that of a mixin
+            setattr(cls, name, wrapper := _wrapped(method, hook))
+            _WRAPPERS.add(wrapper)
+    for subclass in cls.__subclasses__():
+        _wrap_family(subclass, hooks)
+
+
+def _wrap_later_subclasses(base: Any, hooks: dict[str, Callable[..., Any]]) -> None:
+    own = vars(base).get("__init_subclass__")
+
+    def init_subclass(cls: type, /, **options: Any) -> None:
+        original = own.__get__(None, cls) if own else super(base, cls).__init_subclass__
+        original(**options)
+        _wrap_family(cls, hooks)
+
+    base.__init_subclass__ = classmethod(init_subclass)
 
 
 def _wrapped(original: Any, hook: Callable[..., Any]) -> Any:

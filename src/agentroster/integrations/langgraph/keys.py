@@ -66,6 +66,11 @@ Whose = Callable[[], Owner | None]
 """It gives `None` where a subgraph that serves no tenants is used on its own, and then keys stay as they are."""
 
 
+def answer_label(tenant: str | None, user: str | None) -> str:
+    """For the cached answers of models, which all of a user's graphs share."""
+    return f"agentroster-{_VERSION}-{_digest(tenant)}-{_digest('answers', user)}"
+
+
 def _json(*parts: str | int | None) -> str:
     return json.dumps(parts, separators=(",", ":"))
 

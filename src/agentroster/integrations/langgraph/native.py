@@ -17,12 +17,13 @@ from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.prebuilt import ToolRuntime
 
 from agentroster import Registry
-from agentroster.adapters import invoke_native, permits
+from agentroster.adapters import call_in_thread, invoke_native, permits
 from agentroster.errors import ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.blocking import Relay
 from agentroster.integrations.langgraph.injection import injected_parameters
 from agentroster.integrations.langgraph.invocation import current_invocation, setting
+from agentroster.integrations.langgraph.private import is_only_sync
 
 _ADMITTED: ContextVar[BaseTool | None] = ContextVar("agentroster.langgraph.admitted", default=None)
 
@@ -63,7 +64,10 @@ class NativeTool(GatedTool):
         arguments, call_id = split_call(input)
 
         async def run(passed: Any) -> Any:
-            return await invoke_admitted(self.tool, passed, call_id, config, **kwargs)
+            if is_only_sync(self.tool):
+                call = partial(invoke_admitted, self.tool, passed, call_id, config, **kwargs)
+                return await call_in_thread(self.registry, call)
+            return await ainvoke_admitted(self.tool, passed, call_id, config, **kwargs)
 
         return await _through_gate(self.registry, self.tool, arguments, call_id, run)
 
@@ -75,14 +79,25 @@ def split_call(input: Any) -> tuple[Any, str | None]:
     return input, None
 
 
-async def invoke_admitted(
+def invoke_admitted(
     tool: BaseTool, arguments: Any, call_id: str | None, config: RunnableConfig | None = None, **kwargs: Any
 ) -> Any:
     """Invoke a tool for a call that has passed the gate."""
-    if call_id is not None:
-        arguments = {"type": "tool_call", "name": tool.name, "args": arguments, "id": call_id}
     with setting(_ADMITTED, tool):
-        return await tool.ainvoke(arguments, config, **kwargs)
+        return tool.invoke(_joined_call(tool, arguments, call_id), config, **kwargs)
+
+
+async def ainvoke_admitted(
+    tool: BaseTool, arguments: Any, call_id: str | None, config: RunnableConfig | None = None, **kwargs: Any
+) -> Any:
+    with setting(_ADMITTED, tool):
+        return await tool.ainvoke(_joined_call(tool, arguments, call_id), config, **kwargs)
+
+
+def _joined_call(tool: BaseTool, arguments: Any, call_id: str | None) -> Any:
+    if call_id is None:
+        return arguments
+    return {"type": "tool_call", "name": tool.name, "args": arguments, "id": call_id}
 
 
 async def gated_arun(run: Any, tool: BaseTool, /, tool_input: Any, *args: Any, **options: Any) -> Any:

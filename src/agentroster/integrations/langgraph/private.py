@@ -6,12 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
+from langchain_core.tools import BaseTool, StructuredTool, Tool
 
 CACHE_KEY = "__pregel_cache"
 """The key in `configurable` under which a graph hands its cache down to the graphs that its nodes call."""
 
 EVENT_STREAM, ASYNC_EVENT_STREAM = "_iter_v2_events", "_aiter_v2_events"
 """The methods of a chat model that send the request of `stream_events(version="v3")`."""
+
+OPEN_RESPONSE = "_acreate"
+"""The method of `ChatAnthropic` that gives the HTTP response of a request, which its stream never closes."""
+
+
+def is_only_sync(tool: BaseTool) -> bool:
+    """Whether LangChain would run it in the event loop's default pool of threads."""
+    if type(tool).ainvoke in (StructuredTool.ainvoke, Tool.ainvoke):
+        return getattr(tool, "coroutine", None) is None
+    return all(getattr(type(tool), name) is getattr(BaseTool, name) for name in ("ainvoke", "arun", "_arun"))
 
 
 def model_params(model: BaseLanguageModel[Any], options: Mapping[str, Any]) -> tuple[str | None, str | None, Any]:

@@ -6,12 +6,15 @@ it only calls that.
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+import anyio
+import anyio.lowlevel
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.messages import AIMessageChunk
@@ -21,7 +24,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 
 from agentroster.adapters import ModelCall, current_model_call
 from agentroster.integrations.langgraph.blocking import Relay
-from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, setting
+from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, running_loop, setting
 from agentroster.integrations.langgraph.models import identify
 from agentroster.integrations.langgraph.private import model_params
 from agentroster.integrations.langgraph.usage import report, units_of
@@ -48,6 +51,10 @@ class _Request(BaseCallbackHandler):
         self.inner_requests = 0
         self._counts: Counter[str] = Counter()
         self._has_spoken = self._has_tokens = False
+        self.responses: list[Any] = []
+        self._caller: asyncio.Task[Any] | None = None
+        self._earlier_cancels = 0
+        self._has_cancelled_again = False
 
     def joined(self, callbacks: Any) -> Any:
         if isinstance(callbacks, BaseCallbackManager):
@@ -60,6 +67,8 @@ class _Request(BaseCallbackHandler):
 
     @contextmanager
     def sending(self) -> Iterator[None]:
+        self._caller = asyncio.current_task() if running_loop() else None
+        self._earlier_cancels = self._caller.cancelling() if self._caller else 0
         try:
             with setting(SENDING, self), self.call.current():
                 yield
@@ -67,6 +76,23 @@ class _Request(BaseCallbackHandler):
             if (failures := FAILURES.get()) is not None and not self._has_spoken:
                 failures.append(error)
             raise
+
+    async def __aenter__(self) -> None:
+        """Around the whole of an async request, so that it leaves no connection open."""
+
+    async def __aexit__(self, *details: object) -> None:
+        if self.responses:
+            with anyio.CancelScope(shield=True):
+                for response in self.responses:
+                    await response.aclose()
+        if self._has_cancelled_again:  # a cancel scope catches only an error that it has raised itself
+            await anyio.lowlevel.checkpoint_if_cancelled()
+
+    def _stop_if_cancelled(self) -> None:
+        """A client may read with `asyncio.wait_for`, which in Python 3.11 drops a cancellation if a chunk is ready."""
+        if self._caller and self._caller.cancelling() > self._earlier_cancels:
+            self._has_cancelled_again = True
+            raise asyncio.CancelledError
 
     def report(self, result: LLMResult) -> None:
         report(self.call, result, self._sent)
@@ -86,11 +112,13 @@ class _Request(BaseCallbackHandler):
             if message.usage_metadata:
                 self._counts.update(units_of(message.usage_metadata))
                 self.call.report(self._counts)
+        self._stop_if_cancelled()
 
     def on_stream_event(self, event: Any, **kwargs: Any) -> None:
         match event:
             case {"delta": {"type": "text-delta", "text": str(text)}} if not self._has_tokens:  # some report both
                 self._hear(text)
+        self._stop_if_cancelled()
 
     def _hear(self, text: str) -> None:
         if text:
@@ -158,7 +186,7 @@ async def gated_agenerate(
     batch, request = _batch(model, batch, options)
     if request is None:
         return await send(model, batch, stop, callbacks, **options)
-    async with request.call if request.invocation else nullcontext():
+    async with request.call if request.invocation else nullcontext(), request:
         with request.sending():
             result = await send(model, batch, stop, request.joined(callbacks), **options)
         request.report(result)
@@ -205,6 +233,14 @@ def gated_events(send: Any, model: Model, /, messages: Any, *, run_manager: Any,
     return _ending_with_its_message(_stream(request, lambda: events, finish))
 
 
+async def closed_with_the_request(open_response: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A stream that is left half read would otherwise go on until the garbage collector finds it."""
+    response = await open_response(*args, **kwargs)
+    if (request := SENDING.get()) and hasattr(response, "http_response"):
+        request.responses.append(response.http_response)
+    return response
+
+
 def _ending_with_its_message(events: Iterator[Any]) -> Iterator[Any]:
     """LangChain reads no further than the end of the message, so the request must have ended by then."""
     for event in events:
@@ -224,7 +260,7 @@ async def _astream(
     if request.invocation:
         await call.start()
     try:
-        async with aclosing(start()) as chunks:
+        async with request, aclosing(start()) as chunks:
             while True:
                 with request.sending():
                     chunk = await call.wait_for(anext(chunks, _END))

@@ -51,7 +51,13 @@ def _listed(native: Iterable[BaseTool]) -> list[BaseTool]:
 
 
 def may_use(registry: Registry, tool: BaseTool) -> bool:
+    if tool is WAY_OUT:
+        return False
     return tool.offered.ref in registry.tools if isinstance(tool, _Registered) else permits(registry, tool.name)
+
+
+WAY_OUT = GatedTool(name="agentroster_way_out", description="", args_schema={}, return_direct=True)
+"""Never offered. An agent can end after a tool only if it was compiled with one that has `return_direct`."""
 
 
 class _Injected(BaseModel):
@@ -68,11 +74,13 @@ class _Registered(GatedTool):
 
     @classmethod
     def of(cls, name: str, offered: OfferedTool, registry: Registry) -> _Registered:
+        original = offered.original if isinstance(offered.original, BaseTool) else None
         return cls(
             name=name,
             description=offered.description or "",
             args_schema={"properties": {}, **offered.schema},
-            extras=offered.original.extras if isinstance(offered.original, BaseTool) else None,
+            extras=original.extras if original else None,
+            return_direct=original.return_direct if original else False,
             registry=registry,
             offered=offered,
         )
@@ -113,7 +121,8 @@ class _Traced(WithoutInjectedArguments, GatedTool):
         return await self.call()
 
 
-_OFFER: ContextVar[tuple[ToolNode, dict[str, BaseTool]] | None] = ContextVar("agentroster.offer", default=None)
+_OFFER: ContextVar[tuple[ToolNode, dict[str, BaseTool] | None] | None] = ContextVar("agentroster.offer", default=None)
+"""A node, and the tools that it has for now. `None` stands for those that it was made with."""
 
 
 class ScopedToolNode(ToolNode):
@@ -137,7 +146,12 @@ class ScopedToolNode(ToolNode):
 
 def offered_by_name(own: Callable[[ToolNode], dict[str, BaseTool]], node: ToolNode) -> dict[str, BaseTool]:
     offer = _OFFER.get()
-    return offer[1] if offer and offer[0] is node else own(node)
+    if offer and offer[0] is node:
+        return own(node) if offer[1] is None else offer[1]
+    tools = own(node)
+    if WAY_OUT.name in tools and (invocation := current_invocation()):  # its router looks for `return_direct` here
+        return invocation.tools | {name: tool for name, tool in tools.items() if tool is not WAY_OUT}
+    return tools
 
 
 async def gated_node_ainvoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +161,7 @@ async def gated_node_ainvoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: 
         registry, names = invocation.registry, ()
     else:
         return await run(node, *args, **kwargs)
-    tools = await scoped_tools(registry, names, native=_own_tools(node))
+    tools = await scoped_tools(registry, names, native=own_tools(node))
     with invocation_of(registry), setting(_OFFER, (node, {tool.name: tool for tool in tools})):
         return await run(node, *args, **kwargs)
 
@@ -155,11 +169,11 @@ async def gated_node_ainvoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: 
 def gated_node_invoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: Any) -> Any:
     if (invocation := current_invocation()) is None:
         return run(node, *args, **kwargs)
-    tools = {tool.name: tool for tool in _own_tools(node) if may_use(invocation.registry, tool)}
+    tools = {tool.name: tool for tool in own_tools(node) if may_use(invocation.registry, tool)}
     with setting(_OFFER, (node, tools)):
         return run(node, *args, **kwargs)
 
 
-def _own_tools(node: ToolNode) -> list[BaseTool]:
-    with setting(_OFFER, None):  # one of its tools may call the node again, in another scope
+def own_tools(node: ToolNode) -> list[BaseTool]:
+    with setting(_OFFER, (node, None)):  # one of its tools may call the node again, in another scope
         return list(node.tools_by_name.values())
