@@ -4,6 +4,7 @@ import operator
 import sqlite3
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -634,3 +635,25 @@ def test_importing_without_langgraph_says_what_to_install():
     code = "import sys; sys.modules['langgraph'] = None; import agentroster.integrations.langgraph"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert 'install "agentroster[langgraph]"' in result.stderr
+
+
+async def test_sync_nodes_routers_and_tasks_take_no_thread_from_the_pool_that_all_tenants_share(shared):
+    def note(state):
+        names.append(threading.current_thread().name)
+
+    def route(state):
+        note(state)
+        return "second"
+
+    async def second(state):
+        await task(note)(state)
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(thread_name_prefix="everyone"))
+    builder = StateGraph(dict).add_node(note).add_node(second).add_edge(START, "note")
+    graph = builder.add_conditional_edges("note", route).compile()
+    shared.graphs.register("where", adapt(graph))
+    names = []
+    async with shared.run(tenant="acme"):
+        await shared.graphs.invoke("where", {})
+    await graph.ainvoke({})
+    assert [name.startswith("everyone") for name in names] == [False] * 3 + [True] * 3

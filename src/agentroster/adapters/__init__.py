@@ -34,9 +34,9 @@ from agentroster.adapters.runs import (
 from agentroster.adapters.text import AnswerScrubber, scrub
 from agentroster.adapters.tools import (
     OfferedTool,
-    call_in_thread,
     call_tool,
     declare_pauses,
+    in_thread,
     invoke_native,
     native_id,
     offered_tools,
@@ -67,7 +67,6 @@ __all__ = [
     "accompany",
     "agent_source",
     "as_tool_result",
-    "call_in_thread",
     "call_tool",
     "calling_registry",
     "check_type",
@@ -77,6 +76,7 @@ __all__ = [
     "declare_pauses",
     "follow_aliases",
     "has_tenants",
+    "in_thread",
     "invoke_native",
     "known_tenants",
     "native_id",

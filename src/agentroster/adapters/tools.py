@@ -5,27 +5,33 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import anyio.to_thread
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from agentroster._app.app import App
 from agentroster._app.describe import declared_interface, describe, interface_of
 from agentroster._gate.invoke import Invocation
-from agentroster._gate.tool_calls import Native, in_thread
+from agentroster._gate.tool_calls import Native
 from agentroster._names.tables import LIST, Lookup, listed
 from agentroster._registry.registry import Registry
 from agentroster._registry.validation import any_layer_has, declared_by_tenants
 from agentroster._reporting.span_blocks import PAUSES
+from agentroster._scopes.context import CURRENT, outward
 from agentroster._scopes.position import locate
 from agentroster._scopes.scope import Scope
+from agentroster._system.threads import in_worker
 from agentroster._values.access import covers, parse_patterns
 from agentroster._values.faults import word_faults
 from agentroster._values.foreign import ForeignTool
 from agentroster._values.frozen import EMPTY, freeze_strings
 from agentroster._values.ids import MAX_LENGTH, ComponentId
 from agentroster.errors import ToolFailed, TypeMismatch
+
+T = TypeVar("T")
 
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 
@@ -172,9 +178,13 @@ async def invoke_native(
     )
 
 
-async def call_in_thread(registry: Registry, function: Callable[[], Any]) -> Any:
-    """Call a framework's sync tool in one of the tenant's threads, so that it cannot take those of other tenants."""
-    return await in_thread(locate(registry._app, registry._bound, "a thread").scope, function)
+async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call a framework's sync code in one of the current tenant's threads, so that it cannot take those of others."""
+    call = partial(function, *args, **kwargs)
+    for frame in outward(CURRENT.get()):
+        if frame.owner is not None:
+            return await in_worker(call, locate(frame.owner, None).untied.threads)
+    return await anyio.to_thread.run_sync(call)
 
 
 def declare_pauses(*exceptions: type[BaseException]) -> None:

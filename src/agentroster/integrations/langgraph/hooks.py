@@ -22,7 +22,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 
 from agentroster.adapters import declare_pauses
-from agentroster.integrations.langgraph import answers, config, embeddings, native, private, requests, tools
+from agentroster.integrations.langgraph import answers, config, embeddings, native, private, requests, threads, tools
 
 _MODEL_METHODS: dict[str, Callable[..., Any]] = {
     "generate": requests.gated_generate,
@@ -44,6 +44,7 @@ HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
         "ainvoke": tools.gated_node_ainvoke,
         "tools_by_name": tools.offered_by_name,
     },
+    private.FunctionStep: {"ainvoke": threads.with_tenants_threads},
     CallbackManager: {"configure": config.configure_without_secrets},
     AsyncCallbackManager: {"configure": config.configure_without_secrets},
 }

@@ -17,7 +17,7 @@ from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.prebuilt import ToolRuntime
 
 from agentroster import Registry
-from agentroster.adapters import call_in_thread, invoke_native, permits
+from agentroster.adapters import in_thread, invoke_native, permits
 from agentroster.errors import ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.blocking import Relay
@@ -65,8 +65,7 @@ class NativeTool(GatedTool):
 
         async def run(passed: Any) -> Any:
             if is_only_sync(self.tool):
-                call = partial(invoke_admitted, self.tool, passed, call_id, config, **kwargs)
-                return await call_in_thread(self.registry, call)
+                return await in_thread(invoke_admitted, self.tool, passed, call_id, config, **kwargs)
             return await ainvoke_admitted(self.tool, passed, call_id, config, **kwargs)
 
         return await _through_gate(self.registry, self.tool, arguments, call_id, run)

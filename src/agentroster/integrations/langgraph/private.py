@@ -7,6 +7,10 @@ from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langgraph._internal._runnable import RunnableCallable
+
+FunctionStep = RunnableCallable
+"""What LangGraph makes of a function. For a sync one, its `afunc` is a partial of LangChain's `run_in_executor`."""
 
 CACHE_KEY = "__pregel_cache"
 """The key in `configurable` under which a graph hands its cache down to the graphs that its nodes call."""

@@ -1,0 +1,28 @@
+"""Sync nodes, routers and tasks, in the tenant's threads. LangGraph would use the one pool of the event loop."""
+
+from __future__ import annotations
+
+from functools import partial, update_wrapper
+from typing import Any
+
+from langchain_core.runnables.config import run_in_executor
+
+from agentroster.adapters import in_thread
+from agentroster.integrations.langgraph.invocation import in_invocation
+
+
+class _InTenantsThread(partial[Any]):
+    """Still a partial of `run_in_executor`, since that is how LangGraph knows a sync function."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not in_invocation():
+            return super().__call__(*args, **kwargs)
+        _, function = self.args
+        return in_thread(function, *args, **kwargs)
+
+
+def with_tenants_threads(run: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `ainvoke` of what LangGraph makes of a function."""
+    if type(step.afunc) is partial and step.afunc.func is run_in_executor and in_invocation():
+        step.afunc = update_wrapper(_InTenantsThread(run_in_executor, *step.afunc.args), step.afunc)
+    return run(step, *args, **kwargs)
