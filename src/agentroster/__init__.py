@@ -4,7 +4,7 @@ from agentroster._container.components import Components
 from agentroster._container.container import RegistryContainer
 from agentroster._gate.middleware import Call
 from agentroster._gate.streams import Stream
-from agentroster._providers.refs import Ref
+from agentroster._providers.refs import Key, Ref
 from agentroster._providers.sources import Component, Required
 from agentroster._registry.registry import Registry
 from agentroster._registry.snapshot import Snapshot
@@ -37,6 +37,7 @@ __all__ = [
     "Components",
     "Content",
     "EventFilter",
+    "Key",
     "Link",
     "Media",
     "ModelHint",

@@ -5,8 +5,16 @@ from pathlib import Path
 import pytest
 from dependency_injector import providers
 
-from agentroster import Component, Ref, Registry, Required, Snapshot, Tenant
-from agentroster.errors import ComponentNotFound, DependencyCycle, InvalidSchema, MissingDependency, UnknownTenant
+from agentroster import Component, Components, Ref, Registry, RegistryContainer, Required, Snapshot, Tenant
+from agentroster.errors import (
+    CaptiveDependency,
+    ComponentNotFound,
+    DependencyCycle,
+    InvalidDefinition,
+    InvalidSchema,
+    MissingDependency,
+    UnknownTenant,
+)
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "snapshot_v1.json"
 
@@ -109,3 +117,24 @@ def test_a_snapshot_has_no_secret_and_no_denied_name(shared):
         text = shared.snapshot().model_dump_json()
     assert "tool:search" in text
     assert not [word for word in ("s3cret", "acme-key-123", "from-configurable", "refund") if word in text]
+
+
+@pytest.mark.parametrize("view", ["stores", "tools"])
+def test_a_singleton_that_a_later_override_brings_in_is_listed_once(view):
+    registry, source = Registry({"acme": Tenant(), "globex": Tenant()}), providers.Factory(dict)
+    getattr(registry, view).register("db", source, lifetime="run")
+    with source.override(providers.Singleton(dict)):
+        (problem,) = registry.validate()
+        assert isinstance(problem, InvalidDefinition) and "comes from a Singleton" in str(problem)
+    assert registry.validate() == []
+
+
+def test_a_captive_singleton_that_a_later_override_brings_in_is_listed():
+    class App(RegistryContainer):
+        credentials = Components(key="secret")
+        client = providers.Factory(dict)
+
+    app = App()
+    with app.client.override(providers.Singleton(dict, key=app.credentials["key"])):
+        assert [type(problem) for problem in app.registry().validate()] == [CaptiveDependency]
+    assert app.registry().validate() == []

@@ -16,8 +16,8 @@ from agentroster._providers.sources import copy_source
 from agentroster._registry.registry import Registry
 from agentroster._registry.view import View
 from agentroster._scopes.position import locate
-from agentroster._values.ids import KINDS, VIEWS
-from agentroster._values.settings import Sources, parse_sources
+from agentroster._values.ids import KINDS, VIEWS, HasId
+from agentroster._values.settings import ByName, Sources, parse_sources
 from agentroster.errors import DuplicateComponent, InvalidDefinition, ScopeError
 
 
@@ -43,7 +43,7 @@ class Components(Anchor, HoldsSources):
 
     __iter__ = None  # or DI would try to iterate it through `__getitem__`
 
-    def __init__(self, named: Mapping[str, Any] | None = None, /, **sources: Any) -> None:
+    def __init__(self, named: ByName | None = None, /, **sources: Any) -> None:
         super().__init__()
         if twice := sources.keys() & (named or {}).keys():
             raise DuplicateComponent(f"{min(twice)!r} is given twice")
@@ -63,7 +63,7 @@ class Components(Anchor, HoldsSources):
         return copied  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
-        return f"Components({', '.join(self._named)})"
+        return f"Components({', '.join(self.names)})"
 
     __str__ = __repr__
 
@@ -71,11 +71,11 @@ class Components(Anchor, HoldsSources):
         view: View = getattr(self._registry(), VIEWS[self.kind])
         return view
 
-    def __getitem__(self, ref: str) -> ComponentRef:
+    def __getitem__(self, ref: str | HasId) -> ComponentRef:
         """A provider for one component, which follows the current scope."""
         return self.ref(Request(ref))
 
-    def aget(self, ref: str) -> ComponentRef:
+    def aget(self, ref: str | HasId) -> ComponentRef:
         """The same for an async component, to inject into an `async def` on asyncio."""
         return self.ref(Request(ref, "awaitable"))
 
@@ -91,7 +91,7 @@ class Components(Anchor, HoldsSources):
 
     @property
     def names(self) -> list[str]:
-        return list(self._named)
+        return [str(name) for name in self._named]
 
     def sources(self) -> Sources:
         return parse_sources(self.kind, self._named)

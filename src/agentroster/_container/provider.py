@@ -10,8 +10,9 @@ from dependency_injector import providers
 from agentroster._app.app import App
 from agentroster._container.watch import Watch, nested, outermost
 from agentroster._names.model_rules import refuse_label_clash
-from agentroster._providers.graph import Handle, declared, root_of, walk
+from agentroster._providers.graph import Handle, declared, walk
 from agentroster._providers.link import UNBOUND, FollowsScope
+from agentroster._providers.private import CustomProvider, root_of
 from agentroster._providers.refs import Anchor
 from agentroster._registry.registry import Registry
 from agentroster._scopes.scope import AppScope
@@ -28,7 +29,7 @@ class NoOptions(providers.Dict):
     """The default of `registry_options`."""
 
 
-class RunConfigProvider(providers.Provider[RunConfig], FollowsScope):
+class RunConfigProvider(CustomProvider[RunConfig], FollowsScope):
     label = "run_config"
 
     def __init__(self) -> None:
@@ -39,10 +40,10 @@ class RunConfigProvider(providers.Provider[RunConfig], FollowsScope):
     def __deepcopy__(self, memo: Any) -> RunConfigProvider:
         copied = memo[id(self)] = RunConfigProvider()
         copied.link = providers.deepcopy(self.link, memo)
-        self._copy_overridings(copied, memo)
+        self.copy_overrides_to(copied, memo)
         return copied
 
-    def _provide(self, args: Any, kwargs: Any) -> RunConfig:
+    def provide(self, args: Any, kwargs: Any) -> RunConfig:
         config: RunConfig = self.link.app(self.label).registry.config
         return config
 

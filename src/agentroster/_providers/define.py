@@ -14,19 +14,19 @@ from agentroster._providers.recipe import Fillers, ProviderRecipe, takes_config
 from agentroster._providers.refs import Ref
 from agentroster._providers.sources import Component, Required
 from agentroster._scopes.scope import Scope
-from agentroster._values.descriptors import ONLY_FOR
+from agentroster._values.descriptors import check_kind_takes
 from agentroster._values.frozen import EMPTY
-from agentroster._values.ids import VIEWS, ComponentId
+from agentroster._values.ids import ComponentId
 from agentroster._values.tenant import Tenant
 from agentroster.errors import InvalidDefinition
 
 
 def check_source(id: ComponentId, source: Any) -> None:
     """Refuse options that the source or its kind cannot have."""
-    for name in source.options if isinstance(source, Component) else ():
-        if ONLY_FOR.get(name, id.kind) != id.kind:
-            raise InvalidDefinition(f"only {VIEWS[ONLY_FOR[name]]} take {name}=..., and not {id.label}")
-    if not isinstance(source, Component) or _is_required(source.source):
+    if not isinstance(source, Component):
+        return
+    check_kind_takes(id, source.options)
+    if _is_required(source.source):
         return
     lifetime, source = source.options.get("lifetime"), source.source
     refuse_cached(id, source, lifetime)

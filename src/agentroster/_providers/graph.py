@@ -49,12 +49,6 @@ def called(provider: AnyProvider) -> Iterable[AnyProvider]:
     return [other for other in reached(provider) if not is_handed_on(other)]
 
 
-def root_of(option: Any) -> AnyProvider:
-    """An option's `Configuration`. DI's stubs offer `option.root`, but that makes a child option named "root"."""
-    root: AnyProvider = option._get_root()
-    return root
-
-
 def fixed_option(selector: Any) -> providers.ConfigurationOption | None:
     """What a `Selector` chooses by, if that is an option whose name no provider works out."""
     option = selector.selector

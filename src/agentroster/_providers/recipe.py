@@ -16,18 +16,10 @@ from dependency_injector import errors, providers
 
 from agentroster._names.recipes import NOTHING, Argument, Arguments, Call, Computed, Given, Need
 from agentroster._providers.ahead import call_prepared, takes_components
-from agentroster._providers.graph import (
-    CACHING,
-    CONTEXT_LOCAL,
-    AnyProvider,
-    called,
-    fixed_option,
-    reached,
-    root_of,
-    walk,
-)
+from agentroster._providers.graph import CACHING, CONTEXT_LOCAL, AnyProvider, called, fixed_option, reached, walk
 from agentroster._providers.keywords import split_keywords
 from agentroster._providers.link import FollowsScope
+from agentroster._providers.private import provides_as, root_of
 from agentroster._providers.refs import Ref
 from agentroster._providers.sources import Component
 from agentroster._scopes.build import Build, needs_aget
@@ -232,8 +224,7 @@ def _looked_up(question: str, call: Arguments | None) -> Computed:
 def _is_plain_factory(provider: Any) -> bool:
     """Whether it only calls its target with its arguments. A subclass that does more has to be called itself."""
     cls = type(provider)
-    bases: tuple[Any, ...] = (providers.Factory, providers.Callable)
-    provides_as_base = any(issubclass(cls, base) and cls._provide is base._provide for base in bases)
+    provides_as_base = provides_as(cls, providers.Factory) or provides_as(cls, providers.Callable)
     return provides_as_base and cls.__call__ is providers.Provider.__call__
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, NoReturn, Self, TypeVar, cast
+from weakref import WeakValueDictionary
 
 from dependency_injector import providers
 
@@ -14,12 +15,14 @@ from agentroster._providers.link import UNBOUND, FollowsScope, Link
 from agentroster._scopes.lookup import aprovide, find, provide
 from agentroster._scopes.position import locate
 from agentroster._scopes.scope import AppScope
-from agentroster._values.ids import VIEWS, ComponentId
+from agentroster._values.ids import VIEWS, ComponentId, HasId
 from agentroster.errors import InvalidDefinition, ScopeError
+
+T_co = TypeVar("T_co", covariant=True)
 
 
 class Request(NamedTuple):
-    name: str
+    name: str | HasId
     gives: Literal["instance", "awaitable", "provider"] = "instance"
 
 
@@ -66,14 +69,17 @@ class _Provided(providers.ProvidedInstance):
         return anchor.ref(item) if isinstance(item, Request) else providers.ItemGetter(self, item)
 
 
-class Ref(providers.ItemGetter, FollowsScope):
+class Ref(providers.ItemGetter, FollowsScope, HasId):
     """`Ref("tool:x")` is `tools["x"]` for places where `tools` cannot be named yet."""
 
-    def __init__(self, ref: str | Request, anchor: Anchor | None = None) -> None:
+    _written_as = "Ref"
+
+    def __init__(self, ref: str | HasId | Request, anchor: Anchor | None = None) -> None:
         self.request = ref if isinstance(ref, Request) else Request(ref)
         self.anchor = anchor or Anchor(ComponentId(self.request.name).kind)
         self.link = self.anchor.link
-        ComponentId(self.request.name, self.anchor.kind or "component")  # a bad name fails where it is written
+        if self.anchor.kind or not isinstance(self.request.name, HasId):
+            ComponentId(self.request.name, self.anchor.kind or "component")  # a bad name fails where it is written
         self._called = False
         super().__init__(providers.ProvidedInstance(self.anchor), self.request)  # type: ignore[arg-type]
 
@@ -94,12 +100,12 @@ class Ref(providers.ItemGetter, FollowsScope):
 
     def __deepcopy__(self, memo: Any) -> Ref:
         anchor = providers.deepcopy(self.anchor, memo)
-        copied: Ref = memo.get(id(self)) or type(self)(self.request, anchor)  # copying the anchor may copy it
+        copied: Ref = memo.get(id(self)) or anchor.ref(self.request)  # copying the anchor may copy it
         copied.link = providers.deepcopy(self.link, memo)
         return copied
 
     def __repr__(self) -> str:
-        return f'Ref("{self.label if self.anchor.kind else self.request.name}")'
+        return f'{self._written_as}("{self.label if self.anchor.kind else self.request.name}")'
 
     __str__ = __repr__
 
@@ -108,7 +114,7 @@ class Ref(providers.ItemGetter, FollowsScope):
             raise AttributeError(name)
         return providers.AttributeGetter(self, name)
 
-    # `__call__` and not `_provide`, because DI would fix the async mode by the first result.
+    # It replaces DI's whole `__call__`, which would fix the async mode by the first result.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The instance. With arguments, a new one, as from the view's `create`."""
         if self.request.gives == "awaitable":
@@ -176,5 +182,42 @@ class Ref(providers.ItemGetter, FollowsScope):
         app = self.link.connect() if self.link.connect else self.link.app(repr(self))
         if not self._called:  # a singleton that the container has not seen yet may be calling
             app.notice_changes()
-            self._called = True
+            self._called = self.link is not UNBOUND  # one that no container has copied may serve many singletons
         return app
+
+
+class Key(Ref, Generic[T_co]):
+    """A component's id with the type of its instance, to be written once and used wherever a name or a `Ref` is.
+
+        CRM = Key[Crm]("store:crm")
+
+        registry.stores.register(CRM, providers.Factory(Crm))
+        registry.get(CRM)                       # a Crm, to a type checker too
+        providers.Factory(Desk, crm=CRM)        # as a factory's argument
+        def handle(crm: Crm = Provide[CRM]): ...
+        registry.override(stores={CRM: fake})
+
+    `id` starts with its kind, or it raises `InvalidName`. So does using the key with another kind's view. The type is
+    for type checkers only: to check an instance at run time, use `get(CRM, Crm)`.
+    """
+
+    # Keys that are spelt alike are one object. So a dict finds one by identity, without calling any Python code, and
+    # a key that is made anew for each request adds nothing to a table.
+    _in_use: ClassVar[WeakValueDictionary[tuple[str, str], Any]] = WeakValueDictionary()
+    _written_as = "Key"
+
+    def __new__(cls, id: str) -> Self:
+        parsed = ComponentId(id)
+        if (key := cls._in_use.get((parsed, parsed.spelling))) is None:
+            key = super().__new__(cls)
+            Ref.__init__(key, parsed)
+            key = cls._in_use.setdefault((parsed, parsed.spelling), key)
+        return cast(Self, key)
+
+    def __init__(self, id: str) -> None:
+        pass  # `__new__` has done it, and others may be using the key already
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> T_co: ...  # type: ignore[override]
+        async def async_(self, *args: Any, **kwargs: Any) -> T_co: ...

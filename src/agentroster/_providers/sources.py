@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Generic, NoReturn, TypeVar, Unpack, overload
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine, Generator, Iterator
+from typing import Any, Generic, NoReturn, Protocol, TypeVar, Unpack, overload
 
 from dependency_injector import providers
 
 from agentroster._names.layers import Definition
 from agentroster._providers.closing import SHARED_LIFETIMES
 from agentroster._providers.link import UNBOUND, FollowsScope, HoldsSources
+from agentroster._providers.private import CustomProvider
+from agentroster._providers.refs import Key
 from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import aprovide, provide
 from agentroster._scopes.position import locate
@@ -19,18 +21,45 @@ from agentroster._values.ids import ComponentId
 from agentroster.errors import MissingDependency
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 
-class Required(providers.Provider[Any]):
+class _Gives(Protocol[T_co]):
+    """For type checkers: a provider of `T_co` or of a subtype. DI's own `Provider` is invariant."""
+
+    def async_(self) -> Awaitable[T_co]: ...
+    def is_async_mode_enabled(self) -> bool: ...
+
+
+class _GivesExactly(Protocol[T]):
+    """For type checkers: tells a function that is annotated `Iterator[T]` from a class that is an iterator."""
+
+    @property
+    def provider(self) -> providers.Provider[T]: ...
+
+
+class Required(CustomProvider[Any]):
     """Declares a component that an inner layer, such as each tenant, must supply."""
 
-    def _provide(self, args: Any, kwargs: Any) -> NoReturn:
+    def provide(self, args: Any, kwargs: Any) -> NoReturn:
         raise MissingDependency("Required() is the source of a named component, not an argument")
 
 
-class Component(providers.Provider[T], FollowsScope, HoldsSources, Generic[T]):
+class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
     """A source with options. As a container's attribute, it is an unnamed component under the sharing rule."""
 
+    @overload
+    def __init__(self, source: Key[T], **options: Unpack[ComponentOptions]) -> None: ...
+    @overload
+    def __init__(
+        self,
+        source: _Gives[Generator[T, Any, Any] | AsyncGenerator[T, Any] | Coroutine[Any, Any, T]],
+        **options: Unpack[ComponentOptions],
+    ) -> None: ...
+    @overload
+    def __init__(self, source: _GivesExactly[Iterator[T]], **options: Unpack[ComponentOptions]) -> None: ...
+    @overload
+    def __init__(self, source: _GivesExactly[AsyncIterator[T]], **options: Unpack[ComponentOptions]) -> None: ...
     @overload
     def __init__(self, source: providers.Provider[T], **options: Unpack[ComponentOptions]) -> None: ...
     @overload
@@ -54,7 +83,7 @@ class Component(providers.Provider[T], FollowsScope, HoldsSources, Generic[T]):
         memo[id(self)] = copied
         copied.source = copy_source(self.source, memo)
         copied.link, copied.label = providers.deepcopy(self.link, memo), self.label
-        self._copy_overridings(copied, memo)
+        self.copy_overrides_to(copied, memo)
         return copied
 
     @property
@@ -71,7 +100,7 @@ class Component(providers.Provider[T], FollowsScope, HoldsSources, Generic[T]):
         """Whether its instances outlive a request."""
         return self.options.get("lifetime") in SHARED_LIFETIMES
 
-    def _provide(self, args: Any, kwargs: Any) -> Any:
+    def provide(self, args: Any, kwargs: Any) -> Any:
         app = self.link.app(self.label)
         position = locate(app, None, self.label)
         return provide(position, self.definition(app, position.build), (args, kwargs) if args or kwargs else None)

@@ -9,7 +9,7 @@ from agentroster._providers.arguments import check_type
 from agentroster._providers.sources import Component
 from agentroster._registry.registry import Registry
 from agentroster._scopes import reaper
-from agentroster._scopes.context import within
+from agentroster._scopes.lookup import aprovide
 from agentroster._scopes.position import locate
 from agentroster._values.access import covers, denies
 from agentroster._values.ids import VIEWS, ComponentId
@@ -30,7 +30,8 @@ class LayerHandle:
 
     @property
     def is_open(self) -> bool:
-        return not self._scope.closed
+        """False from the moment that the layer's run, or the registry, starts to close."""
+        return not (self._scope.closed or self._scope.closing or self._scope.owner.closing)
 
     def holds(self, id: ComponentId) -> bool:
         """Whether this very layer has a component under `id`, or an alias leads elsewhere from it."""
@@ -98,12 +99,10 @@ class Unnamed(Generic[T]):
         self._component.label = label
 
     async def aget(self, registry: Registry) -> T:
-        """The instance for `registry`, which is the one that follows the context or a run's."""
-        scope = locate(self._app, registry._bound, self._component.label).untied
-        if registry._bound is None:
-            return await self._component.async_()
-        with within(scope):
-            return await self._component.async_()
+        """The instance for `registry`, which is the one that follows the context, its `root` or a run's."""
+        position = locate(self._app, registry._bound, self._component.label)
+        instance: T = await aprovide(position, self._component.definition(self._app))
+        return instance
 
     def retire(self) -> None:
         """Close its instances when the runs that are open now have ended. It must not be used afterwards."""

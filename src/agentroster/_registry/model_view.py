@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
 
 from agentroster._app.catalog_view import Catalog
 from agentroster._gate.origins import note_model
+from agentroster._registry.kinds import KindView, P
 from agentroster._registry.model_choice import ModelOption, Shelf
-from agentroster._registry.view import View
 from agentroster._scopes.lookup import aprovide, provide
 from agentroster._scopes.position import locate
 from agentroster._values.policies import AgentModelPolicy
 from agentroster.models.resolver import ResolvedModel
 
 
-class ModelView(View):
+class ModelView(KindView[P]):
     __slots__ = ()
 
     def resolve(
@@ -67,3 +67,8 @@ class ModelView(View):
     def _shelf(self, failed: Collection[str] = ()) -> Shelf:
         app, bound = self._app, self._bound
         return Shelf(Catalog(app, app.reporter, bound), locate(app, bound, "a model"), failed)
+
+
+if TYPE_CHECKING:
+
+    def model_view_taking(keywords: Callable[P, None]) -> ModelView[P]: ...

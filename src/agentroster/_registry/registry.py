@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from agentroster._app import lifecycle
 from agentroster._app.app import App, Host
 from agentroster._app.blocks import OverrideBlock, RunBlock
 from agentroster._app.catalog_view import Catalog
 from agentroster._names.recipes import NOTHING
+from agentroster._providers.refs import Key
+from agentroster._registry import kinds, model_view
 from agentroster._registry.events import Events
 from agentroster._registry.explain import Explanation, explain
-from agentroster._registry.model_view import ModelView
 from agentroster._registry.snapshot import Snapshot, take_snapshot
 from agentroster._registry.tenants import Tenants
 from agentroster._registry.validation import validate
-from agentroster._registry.view import View, resolve
+from agentroster._registry.view import Name, View, resolve
 from agentroster._reporting.span_blocks import SpanBlock
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.runs import as_seen_with
@@ -24,13 +25,15 @@ from agentroster._scopes.scope import Scope
 from agentroster._scopes.tenants import TenantSource
 from agentroster._values.config import RunConfig
 from agentroster._values.descriptors import ComponentDescriptor
-from agentroster._values.ids import KINDS, ComponentId
+from agentroster._values.ids import KINDS, VIEWS, ComponentId
 from agentroster._values.policies import ModelResolverPolicy
 from agentroster._values.settings import OverrideOptions, RunOptions, check_policy, split_options
 from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, ScopeError, UnknownTenant
 from agentroster.events.bus import Blocked, Hook, wait_for_room
 from agentroster.events.kinds import Level
 from agentroster.models.entries import CatalogEntry, index
+
+T = TypeVar("T")
 
 
 class ConfigOutsideRun(ScopeError, AttributeError):
@@ -46,14 +49,15 @@ class Registry:
 
     __slots__ = ("__dict__", "__weakref__", "_app", "_bound")
 
-    agents: View
-    graphs: View
-    models: ModelView
-    tools: View
-    stores: View
-    middleware: View
-    listeners: View
-    credentials: View
+    if TYPE_CHECKING:
+        agents = kinds.view_taking(kinds.of_agents)
+        graphs = kinds.view_taking(kinds.of_graphs)
+        models = model_view.model_view_taking(kinds.of_models)
+        tools = kinds.view_taking(kinds.common)
+        stores = kinds.view_taking(kinds.common)
+        middleware = kinds.view_taking(kinds.common)
+        listeners = kinds.view_taking(kinds.of_listeners)
+        credentials = kinds.view_taking(kinds.common)
 
     _bound: Scope | None
     _host: Host | None = None
@@ -139,6 +143,27 @@ class Registry:
     def catalog(self) -> Catalog:
         return Catalog(self._app, self._app.reporter, self._bound)
 
+    @overload
+    def get(self, ref: Key[T]) -> T: ...
+    @overload
+    def get(self, ref: str) -> Any: ...
+    @overload
+    def get(self, ref: Name, expected: Callable[..., T], /) -> T: ...
+    def get(self, ref: Name, expected: Any = None) -> Any:
+        """`View.get` for a component of any kind, by its `Key` or as `"kind:name"`."""
+        id = ref.id if type(ref) is Key else ComponentId(ref)
+        return getattr(self, VIEWS[id.kind]).get(ref, expected)
+
+    @overload
+    async def aget(self, ref: Key[T]) -> T: ...
+    @overload
+    async def aget(self, ref: str) -> Any: ...
+    @overload
+    async def aget(self, ref: Name, expected: Callable[..., T], /) -> T: ...
+    async def aget(self, ref: Name, expected: Any = None) -> Any:
+        """`View.aget` for a component of any kind, by its `Key` or as `"kind:name"`."""
+        return await getattr(self, VIEWS[ComponentId(ref).kind]).aget(ref, expected)
+
     def run(
         self, *, tenant: str = NOTHING, parent: RunConfig | None = NOTHING, **options: Unpack[RunOptions]
     ) -> RunBlock[Registry]:
@@ -167,7 +192,7 @@ class Registry:
             self._app, self._bound, sources, settings.get("model_policy"), everywhere=everywhere, create=create
         )
 
-    def resolve(self, ref: str, config: RunConfig | None = None) -> ComponentDescriptor:
+    def resolve(self, ref: Name, config: RunConfig | None = None) -> ComponentDescriptor:
         """Describe `"kind:name"` as the current scope sees it, or as a run with `config` would."""
         id = ComponentId(ref)
         position = locate(self._app, self._bound, id, needs_run=config is None)
@@ -177,9 +202,10 @@ class Registry:
             position = Position(as_seen_with(config, parent))
         return resolve(position, id)
 
-    def explain(self, ref: str) -> Explanation:
+    def explain(self, ref: Name) -> Explanation:
         """Which layer supplies `"kind:name"`, and who shares its instance. Lookups inside a factory may narrow that."""
-        return explain(ComponentId(ref), locate(self._app, self._bound, ref, needs_run=False).tie())
+        id = ComponentId(ref)
+        return explain(id, locate(self._app, self._bound, id, needs_run=False).tie())
 
     def validate(self, tenants: Iterable[str] | None = None) -> list[RegistryError]:
         """Every problem in the app and its tenants. Where a function supplies those, name the ones to check."""
@@ -197,13 +223,15 @@ class Registry:
         """Refuse further changes to the app's layer. Tenants, runs and overrides go on working."""
         self._whole("lock").locked = True
 
-    def emit(self, kind: str, component: str | None = None, payload: Any = None, *, level: Level | None = None) -> None:
+    def emit(
+        self, kind: str, component: Name | None = None, payload: Any = None, *, level: Level | None = None
+    ) -> None:
         """Report an event in the current span. It never waits."""
         if level is not None or self._app.reporter.bus.heard[kind]:
             self._emit(kind, component, payload, level, None)
 
     async def aemit(
-        self, kind: str, component: str | None = None, payload: Any = None, *, level: Level | None = None
+        self, kind: str, component: Name | None = None, payload: Any = None, *, level: Level | None = None
     ) -> None:
         """Like `emit`, but waits for room in queues with `overflow="block"`."""
         if level is not None or self._app.reporter.bus.heard[kind]:
@@ -213,7 +241,7 @@ class Registry:
             finally:
                 await wait_for_room(blocked)
 
-    def span(self, component: str, payload: Any = None, *, kind: str | None = None) -> SpanBlock:
+    def span(self, component: Name, payload: Any = None, *, kind: str | None = None) -> SpanBlock:
         """A block between `tool.started` and `tool.completed` or `tool.failed`, by the component's kind.
 
         `kind` gives other names: `"graph.node"` makes `graph.node_started`, and `"sync"` makes `sync.started`.
@@ -251,7 +279,7 @@ class Registry:
             await lifecycle.leave_loop(self._app, error)
 
     def _emit(
-        self, kind: str, component: str | None, payload: Any, level: Level | None, blocked: Blocked | None
+        self, kind: str, component: Name | None, payload: Any, level: Level | None, blocked: Blocked | None
     ) -> None:
         id = None if component is None else ComponentId(component)
         self._app.reporter.emit(locate(self._app, self._bound).untied, kind, id, payload, level=level, blocked=blocked)
@@ -270,7 +298,7 @@ class Registry:
 
 
 def _view_class(kind: str) -> type[View]:
-    return ModelView if kind == "model" else View
+    return model_view.ModelView if kind == "model" else kinds.KindView
 
 
 def _bound_view(kind: str) -> property:

@@ -35,6 +35,10 @@ def validate(app: App, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
     problems: list[RegistryError] = []
     for_tenants = []
     scopes: list[Scope] = [app]
+    try:
+        app.notice_changes()  # what the next run would raise
+    except RegistryError as error:
+        problems.append(error)
     for id in app.tenants.known() if tenant_ids is None else tenant_ids:
         try:
             scopes.append(app.tenants.peek(id))
@@ -56,7 +60,9 @@ def _unknown_tools(app: App, scopes: list[Scope]) -> Iterator[ComponentNotFound]
             if not any_layer_has(id, scopes) and id.key not in declared_by_tenants(app):
                 yield ComponentNotFound(
                     f"{agent.id.label} asks for {id.label}, which no layer has.{did_you_mean(id.ref, known)} "
-                    'If runs bring it, declare it as Component(Required(), lifetime="run")'
+                    'If runs bring it, declare it as Component(Required(), lifetime="run")',
+                    id=id,
+                    path=[agent.id],
                 )
 
 
@@ -83,6 +89,7 @@ def declared_by_tenants(app: App) -> set[str]:
 
 def _in_scope(scope: Scope) -> _Found:
     table = scope.current_table()
+    tenant = scope.tenant.id if scope.tenant else None
     graph: dict[ComponentId, list[ComponentId]] = {}
     for lookup in (lookup for kind in KINDS.values() for lookup in table.visible(kind)):
         definition, declared = lookup.definition, lookup.declared
@@ -90,17 +97,24 @@ def _in_scope(scope: Scope) -> _Found:
         left_to_tenants = scope.tenant is None and scope.owner.has_tenants
         if definition.required and definition.lifetime != "run" and not left_to_tenants:
             yield (declared, scope), unfilled(declared.id, scope)
-        yield from (((declared, str(error)), error) for error in _schema_problems(declared))
+        try:
+            dependencies = definition.dependencies()
+            yield from (((declared, str(error)), error) for error in _schema_problems(declared))
+        except RegistryError as error:  # an override in DI has brought in a provider that its source must not have
+            yield (definition, str(error)), error
+            continue
         if declared.id.kind == "credential" and definition.value is not NOTHING:
             yield from _misfits(definition, table, scope)
         graph[declared.id] = []
-        for id in definition.dependencies():
+        for id in dependencies:
             if found := table.answer(id).declared:
                 graph[declared.id].append(found.id)
             elif not table.resolvers(id):
-                yield (declared, id), MissingDependency(f"{not_found(id, scope)}\n  needed by {declared.id}")
+                message = f"{not_found(id, scope)}\n  needed by {declared.id}"
+                yield (declared, id), MissingDependency(message, id=id, path=[declared.id], tenant=tenant)
     for cycle in _cycles(graph):
-        yield frozenset(cycle), DependencyCycle(f"a cycle {scope.label}: {' -> '.join(cycle)}")
+        message = f"a cycle {scope.label}: {' -> '.join(cycle)}"
+        yield frozenset(cycle), DependencyCycle(message, id=cycle[0], path=cycle[:-1], tenant=tenant)
     yield from _dangling(scope)
     yield from _unknown_models(scope)
 
@@ -149,7 +163,7 @@ def _dangling(scope: Scope) -> _Found:
     for old in table.aliases():
         new = table.follow(old)[-1]
         if new not in (ids if new.version else keys):
-            yield old, ComponentNotFound(f'{old.label} is an alias of "{new.ref}", which is not registered')
+            yield old, ComponentNotFound(f'{old.label} is an alias of "{new.ref}", which is not registered', id=old)
     layer = scope.own()
     for name, lists in () if layer.resolver else (("allow", layer.allow), ("deny", layer.deny)):
         for view, patterns in lists.items():
@@ -157,7 +171,7 @@ def _dangling(scope: Scope) -> _Found:
                 if table.follow(id)[-1].key not in nameable:
                     hint = did_you_mean(id.ref, (known.ref for known in ids if known.kind == id.kind))
                     message = f"{name} names {id.label} {scope.label}, which is not registered.{hint}"
-                    yield (scope, name, id), ComponentNotFound(message)
+                    yield (scope, name, id), ComponentNotFound(message, id=id)
 
 
 def _unknown_models(scope: Scope) -> _Found:

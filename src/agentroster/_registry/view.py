@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import UnionType
-from typing import Any, Self, TypeVar, Unpack, get_args, get_origin, overload
+from typing import Any, Self, TypeVar, Union, Unpack, get_args, get_origin, overload
 
 from dependency_injector import providers
 from typing_extensions import get_protocol_members, is_protocol
@@ -18,7 +18,8 @@ from agentroster._gate.origins import note_model
 from agentroster._gate.streams import Stream
 from agentroster._names.layers import Definition
 from agentroster._names.recipes import NOTHING
-from agentroster._names.tables import LIST, listed
+from agentroster._names.tables import LIST, Lookup, listed
+from agentroster._providers.refs import Key
 from agentroster._providers.sources import Component
 from agentroster._reporting.span_blocks import bracket
 from agentroster._scopes import changes
@@ -27,13 +28,14 @@ from agentroster._scopes.lookup import aprovide, find, not_found, provide, remem
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
 from agentroster._values.descriptors import ComponentDescriptor, ComponentOptions
-from agentroster._values.ids import VIEWS, ComponentId
+from agentroster._values.ids import VIEWS, ComponentId, HasId
 from agentroster.errors import InvalidName, ScopeError, TypeMismatch
 from agentroster.events.kinds import LEVELS
 
 T = TypeVar("T")
 
-_CLASSES = (type, UnionType)
+Name = str | Key[Any]
+"""What a view takes for a component."""
 
 
 class View:
@@ -54,10 +56,12 @@ class View:
         return self
 
     @overload
+    def get(self, ref: Key[T]) -> T: ...
+    @overload
     def get(self, ref: str) -> Any: ...
     @overload
-    def get(self, ref: str, expected: Callable[..., T], /) -> T: ...
-    def get(self, ref: str, expected: Any = None) -> Any:
+    def get(self, ref: Name, expected: Callable[..., T], /) -> T: ...
+    def get(self, ref: Name, expected: Any = None) -> Any:
         """The instance for the current scope. With a class, it is checked to be one, unless it is a fake."""
         # The table remembers the node of each reference that needs nothing noted or checked. See `lookup.remember`.
         app = self._app
@@ -84,10 +88,12 @@ class View:
         return instance if expected is None else self._checked(instance, expected, ref)
 
     @overload
+    async def aget(self, ref: Key[T]) -> T: ...
+    @overload
     async def aget(self, ref: str) -> Any: ...
     @overload
-    async def aget(self, ref: str, expected: Callable[..., T], /) -> T: ...
-    async def aget(self, ref: str, expected: Any = None) -> Any:
+    async def aget(self, ref: Name, expected: Callable[..., T], /) -> T: ...
+    async def aget(self, ref: Name, expected: Any = None) -> Any:
         """Like `get`, for a component that is async or depends on one that is."""
         app = self._app
         scope: Any = get_current(app)
@@ -107,23 +113,35 @@ class View:
                 instance = self._noted(definition, await aprovide(position, definition))
         return instance if expected is None else self._checked(instance, expected, ref)
 
-    def __getitem__(self, ref: str) -> Any:
+    @overload
+    def __getitem__(self, ref: Key[T]) -> T: ...
+    @overload
+    def __getitem__(self, ref: str) -> Any: ...
+    def __getitem__(self, ref: Name) -> Any:
         return self.get(ref)
 
-    def create(self, ref: str, /, **kwargs: Any) -> Any:
+    @overload
+    def create(self, ref: Key[T], /, **kwargs: Any) -> T: ...
+    @overload
+    def create(self, ref: str, /, **kwargs: Any) -> Any: ...
+    def create(self, ref: Name, /, **kwargs: Any) -> Any:
         """A new instance, with `kwargs` added to its factory's arguments. It is never cached."""
         position = self._position(question := self._question(ref))
         return provide(position, _buildable(find(position, question)), ((), kwargs))
 
-    async def acreate(self, ref: str, /, **kwargs: Any) -> Any:
+    @overload
+    async def acreate(self, ref: Key[T], /, **kwargs: Any) -> T: ...
+    @overload
+    async def acreate(self, ref: str, /, **kwargs: Any) -> Any: ...
+    async def acreate(self, ref: Name, /, **kwargs: Any) -> Any:
         position = self._position(question := self._question(ref))
         return await aprovide(position, _buildable(find(position, question)), ((), kwargs))
 
-    async def invoke(self, ref: str, input: Any = None) -> Any:
+    async def invoke(self, ref: Name, input: Any = None) -> Any:
         """Call the component inside a span, through the middleware."""
         return await Invocation(self._question(ref), input).run(self._app, self._bound)
 
-    def stream(self, ref: str, input: Any = None, **options: Any) -> Stream:
+    def stream(self, ref: Name, input: Any = None, **options: Any) -> Stream:
         """Like `invoke`, but `async with` gives the output as it arrives. Leaving the block early cancels the call.
 
         `options` go to the adapter, as LangGraph's `stream_mode` does. What cannot stream gives its result as one item.
@@ -134,14 +152,16 @@ class View:
             lambda: locate(app, bound).untied,
         )
 
-    def __contains__(self, ref: str) -> bool:
+    def __contains__(self, ref: Name) -> bool:
         try:
             id = ComponentId(ref, self.kind)
         except InvalidName:
+            if isinstance(ref, HasId):  # a mistake in the program, where text may come from anywhere
+                raise
             return False
         return self._position(id).ask(id).definition is not None
 
-    def describe(self, ref: str) -> ComponentDescriptor:
+    def describe(self, ref: Name) -> ComponentDescriptor:
         id = ComponentId(ref, self.kind)
         return resolve(self._position(id), id)
 
@@ -153,10 +173,10 @@ class View:
         return [descriptor for descriptor in found if include_hidden or not descriptor.metadata.hidden]
 
     @overload
-    def register(self, name: str, source: T, *, replace: bool = False, **options: Unpack[ComponentOptions]) -> T: ...
+    def register(self, name: Name, source: T, *, replace: bool = False, **options: Unpack[ComponentOptions]) -> T: ...
     @overload
     def register(
-        self, name: str = ..., *, replace: bool = False, **options: Unpack[ComponentOptions]
+        self, name: Name = ..., *, replace: bool = False, **options: Unpack[ComponentOptions]
     ) -> Callable[[T], T]: ...
     @overload
     def register(self, name: T, *, replace: bool = False, **options: Unpack[ComponentOptions]) -> T: ...
@@ -166,31 +186,29 @@ class View:
         Without a name, it takes the object's. Without a source, it is a decorator.
         """
         if source is NOTHING:
-            if name is NOTHING or isinstance(name, str):
+            if name is NOTHING or isinstance(name, str | Key):
                 return lambda source: self.register(name, source, replace=replace, **options)
             name, source = NOTHING, name
-        id, scope = (
-            ComponentId(_name_of(source) if name is NOTHING else name, self.kind),
-            self._own("register"),
-        )
+        id = ComponentId(_name_of(source) if name is NOTHING else name, self.kind)
+        scope = self._own("register")
         definition = scope.owner.define(id, Component(source, **options) if options else source, scope)
         replaced = changes.add(scope, definition, replace=replace)
         self._announce(scope, id, "replaced" if replaced else "registered")
         return source
 
     def register_factory(
-        self, name: str, fn: Callable[..., Any], *, replace: bool = False, **options: Unpack[ComponentOptions]
+        self, name: Name, fn: Callable[..., Any], *, replace: bool = False, **options: Unpack[ComponentOptions]
     ) -> None:
         """Add a component that `fn` builds."""
         self.register(name, providers.Factory(fn), replace=replace, **options)
 
-    def remove(self, ref: str) -> None:
+    def remove(self, ref: Name) -> None:
         """Remove a component or an alias. Its instances close when the runs that are open now have ended."""
         scope = self._own("remove")
         id = changes.remove(scope, ComponentId(ref, self.kind))
         self._announce(scope, id, "removed")
 
-    def alias(self, old: str, new: str, *, reason: str) -> None:
+    def alias(self, old: Name, new: Name, *, reason: str) -> None:
         """Make `old` mean `new`, in lookups, overrides, tenants' components and `allow` and `deny` lists."""
         scope, ids = self._own("alias"), (ComponentId(old, self.kind), ComponentId(new, self.kind))
         changes.alias(scope, *ids, reason)
@@ -198,14 +216,14 @@ class View:
             payload = {"layer": scope.role, "alias": ids[0], "reason": reason}
             scope.owner.report(scope, "model.alias_registered", ids[1], payload)
 
-    def _question(self, ref: str) -> str:
+    def _question(self, ref: Name) -> str:
         return f"{self.kind}:{ref}" if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
 
     def _position(self, asked: str) -> Position:
         return locate(self._app, self._bound, asked)
 
     @contextmanager
-    def _looking_up(self, ref: str) -> Iterator[tuple[Position, Definition]]:
+    def _looking_up(self, ref: Name) -> Iterator[tuple[Position, Definition]]:
         position = self._position(question := self._question(ref))
         with traced(position.untied, "lookup", question):
             lookup = position.ask(question)
@@ -214,20 +232,22 @@ class View:
             yield position, lookup.definition
         is_model_to_note = self.kind == "model" and lookup.definition.compile and lookup.lifetime == "call"
         if position.build is None and not is_model_to_note:
-            remember(position, lookup, ref)
+            if isinstance(ref, str):
+                remember(position, lookup, ref)
+            elif isinstance(ref, Key):
+                _remember_key(position, lookup, ref)
 
     def _noted(self, definition: Definition, instance: Any) -> Any:
         return note_model(definition, instance) if self.kind == "model" else instance
 
-    def _checked(self, instance: Any, expected: Any, ref: str) -> Any:
-        cls = expected if expected is None or isinstance(expected, _CLASSES) else get_origin(expected) or expected
-        if cls is None or _is_a(instance, cls):
+    def _checked(self, instance: Any, expected: Any, ref: Name) -> Any:
+        if _is_a(instance, expected):
             return instance
         question = self._question(ref)
         if self._position(question).untied.last_table().answer(question).fakes:
             return instance
-        name = getattr(cls, "__name__", expected)
-        raise TypeMismatch(f"{ComponentId(question).label} is a {type(instance).__name__}, not a {name}")
+        id, name = ComponentId(question), getattr(expected, "__name__", expected)
+        raise TypeMismatch(f"{id.label} is a {type(instance).__name__}, not a {name}", id=id)
 
     def _own(self, action: str) -> Scope:
         """The scope whose layer a change goes to."""
@@ -263,10 +283,26 @@ def traced(scope: Scope, step: str, ref: str) -> AbstractContextManager[None]:
     return bracket(scope, f"registry.{step}", ComponentId(ref)) if scope.owner.bus.tracing else nullcontext()
 
 
-def _is_a(instance: Any, cls: Any) -> bool:
+def _remember_key(position: Position, lookup: Lookup, key: Key[Any]) -> None:
+    """File the key beside its id in the table's `nodes`, so that `get` finds either with the same one step."""
+    assert lookup.definition is not None
+    if key.id.spelling not in (key.id.path, lookup.definition.id.spelling):  # other spellings have no bound
+        return
+    remember(position, lookup, lookup.question)
+    scope = position.untied
+    with scope.owner.lock:
+        nodes: dict[Any, Any] = scope.table.nodes.get(key.id.kind, {})
+        if lookup.question in nodes:
+            nodes[key] = nodes[lookup.question]
+
+
+def _is_a(instance: Any, expected: Any) -> bool:
     """A protocol is met by having its members, whether or not it is `runtime_checkable`."""
-    if isinstance(cls, UnionType):
-        return any(_is_a(instance, get_origin(member) or member) for member in get_args(cls))
+    if type(expected) is type:
+        return isinstance(instance, expected)
+    cls = get_origin(expected) or expected
+    if cls in (Union, UnionType):
+        return any(_is_a(instance, member) for member in get_args(expected))
     if is_protocol(cls):
         return all(hasattr(instance, member) for member in get_protocol_members(cls))
     return isinstance(instance, cls)
@@ -274,7 +310,8 @@ def _is_a(instance: Any, cls: Any) -> bool:
 
 def _buildable(definition: Definition) -> Definition:
     if not (definition.compile or definition.required) and definition.layer.role != "override":
-        raise TypeMismatch(f"{definition.id.label} is a plain object, so there is no new one to create. Use get")
+        id = definition.id
+        raise TypeMismatch(f"{id.label} is a plain object, so there is no new one to create. Use get", id=id)
     return definition
 
 

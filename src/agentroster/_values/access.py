@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 
 from agentroster._values.frozen import EMPTY, FrozenDict, freeze_strings
-from agentroster._values.ids import ADDITIVE, KINDS, VIEWS, ComponentId
+from agentroster._values.ids import ADDITIVE, KINDS, VIEWS, ComponentId, HasId, spelt_out
 from agentroster.errors import InvalidDefinition
 
 Patterns = Mapping[str, tuple[str, ...]]
@@ -17,7 +17,7 @@ RENAMED_FROM = "agentroster.renamed_from"
 _FILTERED = [view for view, kind in KINDS.items() if kind not in ADDITIVE]
 
 
-def parse_patterns(name: str, lists: Mapping[str, Iterable[str]] | None) -> Patterns:
+def parse_patterns(name: str, lists: Mapping[str, Iterable[str | HasId]] | None) -> Patterns:
     """Normalise what the user gave as `allow` or `deny`. A mistake raises, as it would widen access."""
     if lists is None or lists is EMPTY:
         return EMPTY
@@ -29,7 +29,7 @@ def parse_patterns(name: str, lists: Mapping[str, Iterable[str]] | None) -> Patt
             raise InvalidDefinition(f"{name} cannot filter {view!r}. It takes: {', '.join(_FILTERED)}")
         if texts is None:
             raise InvalidDefinition(f"{name}[{view!r}] is None. Give a list, or leave the key out")
-        parsed[view] = tuple(sorted({_pattern(text, KINDS[view]) for text in freeze_strings(name, texts)}))
+        parsed[view] = tuple(sorted({_pattern(text, KINDS[view]) for text in freeze_strings(name, spelt_out(texts))}))
     return FrozenDict(parsed)
 
 

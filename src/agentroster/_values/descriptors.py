@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, cast, get_args
 
 from agentroster._values.frozen import FrozenDict, freeze_mapping, freeze_strings, thaw
-from agentroster._values.ids import ComponentId
+from agentroster._values.ids import VIEWS, ComponentId, HasId, spelt_out
 from agentroster._values.policies import AgentModelPolicy
 from agentroster._values.settings import did_you_mean
 from agentroster.errors import InvalidDefinition
@@ -82,11 +82,11 @@ class ComponentDescriptor:
     """True while it is a `Required()` that no layer has filled."""
 
 
-class ComponentOptions(TypedDict, total=False):
-    """The keywords of `Component` and `register`."""
+class CommonOptions(TypedDict, total=False):
+    """The options that a component of any kind takes."""
 
     lifetime: Lifetime
-    dependencies: Iterable[str]
+    dependencies: Iterable[str | HasId]
     event_kinds: Iterable[str]
     hidden: bool
     display_name: str
@@ -99,17 +99,32 @@ class ComponentOptions(TypedDict, total=False):
     provider: str
     redact: Callable[[Any], Any]
     extra: Mapping[str, Any]
+
+
+class _OfferingOptions(CommonOptions, total=False):
+    offers: Iterable[str]
+
+
+class AgentOptions(_OfferingOptions, total=False):
     conversation_starters: Iterable[str]
     models: Iterable[str]
     tools: Iterable[str]
-    offers: Iterable[str]
-    graph: Mapping[str, Any]
     agent_dir: Path
     origin: Literal["builtin", "custom_python", "custom_manifest"]
+    model_policy: AgentModelPolicy
+
+
+class GraphOptions(_OfferingOptions, total=False):
+    graph: Mapping[str, Any]
+
+
+class ModelOptions(CommonOptions, total=False):
     model_id: str
     context_window: int
     request_defaults: Mapping[str, Any]
-    model_policy: AgentModelPolicy
+
+
+class ListenerOptions(CommonOptions, total=False):
     filter: Any
     content: bool
     required: bool
@@ -117,13 +132,24 @@ class ComponentOptions(TypedDict, total=False):
     overflow: Literal["block", "drop_oldest", "drop_newest", "fail"]
 
 
-ONLY_FOR = {
-    **dict.fromkeys(["filter", "content", "required", "buffer", "overflow"], "listener"),
-    **dict.fromkeys(["model_id", "context_window", "request_defaults"], "model"),
-    **dict.fromkeys(["model_policy", "conversation_starters", "models", "tools", "agent_dir", "origin"], "agent"),
-    "graph": "graph",
+class ComponentOptions(AgentOptions, GraphOptions, ModelOptions, ListenerOptions, total=False):
+    """The options of all kinds. `Component` takes any of them, since it does not know its kind yet."""
+
+
+_OPTIONS_OF: dict[str, type] = {
+    "agent": AgentOptions,
+    "graph": GraphOptions,
+    "model": ModelOptions,
+    "listener": ListenerOptions,
 }
-"""The options that only one kind takes."""
+
+
+def check_kind_takes(id: ComponentId, names: Iterable[str]) -> None:
+    """Refuse options that belong to other kinds."""
+    for name in names:
+        if name not in _OPTIONS_OF.get(id.kind, CommonOptions).__annotations__:
+            views = (VIEWS[kind] for kind, options in _OPTIONS_OF.items() if name in options.__annotations__)
+            raise InvalidDefinition(f"only {' and '.join(views)} take {name}=..., and not {id.label}")
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,7 +169,7 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if name == "context_window" and (type(value) is not int or value < 1):
             raise InvalidDefinition(f"context_window is a number of tokens, not {value!r}")
         if name == "dependencies":
-            value = tuple(map(ComponentId, freeze_strings(name, value)))
+            value = tuple(map(ComponentId, freeze_strings(name, spelt_out(value))))
         elif name in ("event_kinds", "tags", "capabilities", "conversation_starters", "models", "tools", "offers"):
             value = freeze_strings(name, value)
         elif name in ("schema", "output_schema", "request_defaults", "extra", "graph"):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Self
+from collections.abc import Iterable, Set
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
 from pydantic_core import CoreSchema, core_schema
@@ -36,6 +37,15 @@ _in_use: WeakValueDictionary[tuple[str, str | None], ComponentId] = WeakValueDic
 """Tenants bring the same few names, and an id takes more memory than its definition."""
 
 
+class HasId:
+    """Marks what may be given in place of a component's name, as a `Key` may."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def id(self) -> ComponentId: ...
+
+
 class ComponentId(str):
     """A normalised `kind:namespace/name@version`. It equals that string, and knows its parts."""
 
@@ -48,10 +58,15 @@ class ComponentId(str):
     spelling: str
     """`namespace/name` as it was typed."""
 
-    def __new__(cls, text: str, kind: str | None = None) -> Self:
+    def __new__(cls, text: str | HasId, kind: str | None = None) -> Self:
         """Parse `text`, which may leave out the kind when `kind` is given."""
         if not isinstance(text, str):
-            raise InvalidName(f"a component's name must be a string, not {type(text).__name__}")
+            if not isinstance(text, HasId):
+                raise InvalidName(f"a component's name must be a string or a Key, not {type(text).__name__}")
+            if kind not in (None, text.id.kind):
+                view = VIEWS[text.id.kind]
+                raise InvalidName(f"{text!r} has the kind {text.id.kind}, where {kind} is expected. Use it with {view}")
+            text = text.id
         if isinstance(text, cls) and kind in (None, text.kind):
             return text
         if (self := _in_use.get((text, kind))) is None:
@@ -118,6 +133,16 @@ class ComponentId(str):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
         return core_schema.no_info_after_validator_function(cls, core_schema.str_schema())
+
+
+def spelt_out(names: Any) -> Any:
+    """One name or several, with the id of each `Key` in its place."""
+    if isinstance(names, HasId):
+        return names.id
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return names
+    ids = [name.id if isinstance(name, HasId) else name for name in names]
+    return set(ids) if isinstance(names, Set) else ids
 
 
 def _split_kind(text: str, expected: str | None) -> tuple[str, str]:

@@ -8,25 +8,28 @@ from typing import Any, TypedDict
 
 from agentroster._values.access import parse_patterns
 from agentroster._values.frozen import freeze_mapping, freeze_strings
-from agentroster._values.ids import KINDS, ComponentId
+from agentroster._values.ids import KINDS, ComponentId, HasId
 from agentroster._values.policies import ModelResolverPolicy
 from agentroster._values.signatures import is_async
 from agentroster.errors import DuplicateComponent, InvalidDefinition
 
 Sources = dict[ComponentId, Any]
 
+ByName = Mapping[Any, Any]
+"""Sources by name or by `Key`. The type of a mapping's keys is invariant, so a union would refuse `dict[str, ...]`."""
+
 
 class ComponentsByKind(TypedDict, total=False):
     """Sources by name, for each kind."""
 
-    agents: Mapping[str, Any]
-    graphs: Mapping[str, Any]
-    models: Mapping[str, Any]
-    tools: Mapping[str, Any]
-    stores: Mapping[str, Any]
-    middleware: Mapping[str, Any]
-    listeners: Mapping[str, Any]
-    credentials: Mapping[str, Any]
+    agents: ByName
+    graphs: ByName
+    models: ByName
+    tools: ByName
+    stores: ByName
+    middleware: ByName
+    listeners: ByName
+    credentials: ByName
 
 
 class OverrideOptions(ComponentsByKind, total=False):
@@ -39,8 +42,8 @@ class _ScopeOptions(OverrideOptions, total=False):
     tags: Iterable[str] | None
     metadata: Mapping[str, Any] | None
     configurable: Mapping[str, Any] | None
-    allow: Mapping[str, Iterable[str]] | None
-    deny: Mapping[str, Iterable[str]] | None
+    allow: Mapping[str, Iterable[str | HasId]] | None
+    deny: Mapping[str, Iterable[str | HasId]] | None
     resolver: Callable[[ComponentId], Any] | None
     max_concurrency: int | None
     recursion_limit: int | None
@@ -117,13 +120,13 @@ def split_options(caller: str, options: Mapping[str, Any], accepted: type) -> tu
     return settings, sources
 
 
-def parse_sources(kind: str, named: Mapping[str, Any]) -> Sources:
+def parse_sources(kind: str, named: ByName) -> Sources:
     if not isinstance(named, Mapping):
         raise InvalidDefinition(f"{kind} components are a mapping by name, not a {type(named).__name__}")
     sources: Sources = {}
     for name, source in named.items():
         if (id := ComponentId(name, kind)) in sources:
-            raise DuplicateComponent(f"{id.label} is given twice: {name!r} is another spelling of it")
+            raise DuplicateComponent(f"{id.label} is given twice: {name!r} is another spelling of it", id=id)
         sources[id] = source
     return sources
 

@@ -1,0 +1,35 @@
+"""All that the library uses of dependency-injector beyond its public API. A test names each of these."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from dependency_injector import providers
+
+T = TypeVar("T")
+
+
+class CustomProvider(providers.Provider[T]):
+    """A provider that DI can override as it does its own. DI's hooks for that have private names."""
+
+    def provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        """The result of a call, while the provider is not overridden."""
+        raise NotImplementedError
+
+    def copy_overrides_to(self, copied: providers.Provider[Any], memo: dict[int, Any]) -> None:
+        """For `__deepcopy__`: override `copied` with a copy of each provider that overrides this one."""
+        self._copy_overridings(copied, memo)
+
+    def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        return self.provide(args, kwargs)
+
+
+def provides_as(cls: Any, base: Any) -> bool:
+    """Whether `cls` is `base`, or a subclass that leaves the making of the result to it."""
+    return issubclass(cls, base) and cls._provide is base._provide
+
+
+def root_of(option: Any) -> providers.Provider[Any]:
+    """An option's `Configuration`. DI's stubs offer `option.root`, but that makes a child option named "root"."""
+    root: providers.Provider[Any] = option._get_root()
+    return root
