@@ -174,6 +174,14 @@ def test_a_key_of_another_kind_is_refused(use):
         use(registry)
 
 
+def test_a_key_of_another_kind_is_refused_in_the_body_of_a_class():
+    with pytest.raises(InvalidName, match="has the kind store, where tool is expected"):
+
+        class Wrong(RegistryContainer):
+            tools = Components()
+            agents = Components(desk=providers.Factory(dict, crm=tools[CRM]))
+
+
 def test_a_key_needs_its_kind_and_counts_as_its_name():
     with pytest.raises(InvalidName, match="must start with its kind"):
         Key[Crm]("crm")

@@ -23,13 +23,17 @@ from agentroster.errors import DuplicateComponent, InvalidDefinition, ScopeError
 
 @dataclass(eq=False)
 class _Override:
-    """One call of DI's `override`. It is also the context manager that DI users expect back."""
+    """One call of DI's `override`. It is also the context manager that DI users expect back.
+
+    On a container instance, its `block` is open for exactly as long as it is in its owner's list. On a class it has no
+    block: each instance gets a copy, and opens that when its registry is made.
+    """
 
     owner: Components
     sources: Sources
     given: Any
     create: bool
-    block: OverrideBlock | None = None  # none on a class, whose instances each open their own
+    block: OverrideBlock | None = None
 
     def __enter__(self) -> Any:
         return self.given if providers.is_provider(self.given) else providers.Object(self.given)
@@ -39,7 +43,16 @@ class _Override:
 
 
 class Components(Anchor, HoldsSources):
-    """The components of one kind, by name. Called, it gives the kind's view."""
+    """The components of one kind in a `RegistryContainer`. The attribute's name gives the kind.
+
+        class App(RegistryContainer):
+            credentials = Components(key=Required())
+            tools = Components({"crm/search@2": providers.Factory(Search, credentials["key"])})
+
+    Give sources as keywords, or in a mapping for a `Key` or a name with `/` or `@`. A name that is given twice raises
+    `DuplicateComponent`. A subclass's are merged with its bases' by name. Called on a container instance, it gives the
+    kind's `View`.
+    """
 
     __iter__ = None  # or DI would try to iterate it through `__getitem__`
 
@@ -72,11 +85,11 @@ class Components(Anchor, HoldsSources):
         return view
 
     def __getitem__(self, ref: str | HasId) -> ComponentRef:
-        """A provider for one component, which follows the current scope."""
+        """A provider of one component, which follows the current scope. It serves as an argument and in `Provide`."""
         return self.ref(Request(ref))
 
     def aget(self, ref: str | HasId) -> ComponentRef:
-        """The same for an async component, to inject into an `async def` on asyncio."""
+        """Like `tools[ref]`, for an async component that is injected into an `async def` on asyncio."""
         return self.ref(Request(ref, "awaitable"))
 
     def ref(self, request: Request) -> ComponentRef:
@@ -94,6 +107,7 @@ class Components(Anchor, HoldsSources):
         return [str(name) for name in self._named]
 
     def sources(self) -> Sources:
+        """Its sources by id, with those of its bases."""
         return parse_sources(self.kind, self._named)
 
     def inherit(self, bases: list[Components]) -> None:
@@ -110,7 +124,11 @@ class Components(Anchor, HoldsSources):
     # DI's overriding protocol, carried out as registry-wide overrides.
 
     def override(self, provider: Any) -> Any:
-        """Override by name, with another `Components` or a mapping."""
+        """Override components for every task, for a `with` block or until `reset_override()`.
+
+        `provider` is a mapping of names that exist, or another `Components`, which may add new ones. Anything else
+        raises `InvalidDefinition`. Inside a run it raises `ScopeError`, since it would change other requests too.
+        """
         if not isinstance(provider, Components | Mapping):
             raise InvalidDefinition(f"{VIEWS[self.kind]} is overridden by name, with Components(...) or a mapping")
         named = provider._named if isinstance(provider, Components) else provider
@@ -118,12 +136,15 @@ class Components(Anchor, HoldsSources):
 
     @property
     def overridden(self) -> Any:
+        """The overrides that are in force, oldest first, as DI's providers list theirs."""
         return tuple(override.__enter__() for override in self._overridings)
 
     def reset_last_overriding(self) -> None:
+        """Undo the last override of this kind. Raises DI's `Error` if there is none."""
         self._undo_last(self._overridings)
 
     def reset_override(self) -> None:
+        """Undo every override of this kind that was made through the container."""
         self._undo(self._overridings)
 
     def open_overrides(self) -> None:
@@ -150,9 +171,8 @@ class Components(Anchor, HoldsSources):
         return override
 
     def _open(self, override: _Override) -> None:
-        block = OverrideBlock(
-            app := self._registry()._app, app, override.sources, everywhere=True, create=override.create
-        )
+        app = self._registry()._app
+        block = OverrideBlock(app, app, override.sources, everywhere=True, create=override.create)
         block.__enter__()
         override.block = block
 

@@ -12,7 +12,9 @@ from agentroster._container.hooks import Hooks
 from agentroster._container.provider import NoOptions, NoTenants, RegistryProvider, RunConfigProvider
 from agentroster._container.watch import nested, outermost
 from agentroster._providers.define import check_source
-from agentroster._values.ids import KINDS
+from agentroster._providers.graph import declared, walk
+from agentroster._providers.refs import Ref
+from agentroster._values.ids import KINDS, ComponentId
 from agentroster._values.settings import did_you_mean
 from agentroster.errors import InvalidDefinition
 
@@ -28,7 +30,13 @@ _BUILT_IN = frozenset({*KINDS, *_DEFAULTS, *_FIXED})
 
 
 class _Instance(containers.DynamicContainer):
-    """What a `RegistryContainer` makes. A nested one is copied, not constructed, so the hooks are here."""
+    """What calling a `RegistryContainer` class returns.
+
+    Its `registry` provider is bound to it before any override applies. DI constructs an outermost container but copies
+    a nested one, so both `override_providers` and `__deepcopy__` bind. When it overrides another container, the
+    providers that it has only by default are left out, and its refs look in the other's registry until the override is
+    undone.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _BUILT_IN and providers.is_provider(value):
@@ -113,9 +121,8 @@ def _pop_overriding(container: Any) -> Any:
 
 
 def _reset_last(own: Mapping[str, Any], overriding: Mapping[str, Any]) -> None:
-    """Undo one container's overrides. DI expects it to have overridden every provider, which leaves out ours."""
-    declared = _declared(overriding)
-    for name in _BUILT_IN & declared.keys():
+    """Undo one container's overrides. DI's own method expects every provider to be overridden, and ours may not be."""
+    for name in _BUILT_IN & _declared(overriding).keys():
         own[name].reset_last_overriding()
     for name, provider in own.items():
         if name not in _BUILT_IN and not isinstance(provider, providers.Self):
@@ -145,7 +152,20 @@ class _Meta(_DeclarativeMeta):
 
 
 class RegistryContainer(containers.DeclarativeContainer, metaclass=_Meta):
-    """Subclass this in place of `DeclarativeContainer`, and redeclare the kinds that the app uses."""
+    """A `DeclarativeContainer` with a registry. Subclass it, and declare the kinds that the app uses.
+
+        class App(RegistryContainer):
+            db = providers.Singleton(Database)
+            stores = Components(crm=providers.Factory(Crm, db))
+            tenants = providers.Object({"acme": Tenant()})
+
+        registry = App().registry()
+
+    Each instance has one `Registry`, which `registry` provides. `run_config` provides the current `RunConfig`.
+
+    A class that uses a kind's name, `registry` or `run_config` for something else raises `InvalidDefinition`. Making an
+    instance raises `CaptiveDependency` if a singleton or a resource depends on a component.
+    """
 
     instance_type = _Instance
 
@@ -172,6 +192,7 @@ class RegistryContainer(containers.DeclarativeContainer, metaclass=_Meta):
             _inherit_kind(cls, name)
         for name in _DEFAULTS:
             _inherit_setting(cls, name)
+        _check_refs(cls)
 
     @classmethod
     def override(cls, overriding: Any) -> None:
@@ -191,17 +212,25 @@ class RegistryContainer(containers.DeclarativeContainer, metaclass=_Meta):
 
 
 def _check_body(cls: Any) -> None:
-    for name, declared in vars(cls).items():
-        if name in (*_FIXED, *KINDS) and not isinstance(declared, type(vars(RegistryContainer)[name])):
+    for name, value in vars(cls).items():
+        if name in (*_FIXED, *KINDS) and not isinstance(value, type(vars(RegistryContainer)[name])):
             fix = f"Declare it as {name} = Components(...)" if name in KINDS else "Give yours another name"
             raise InvalidDefinition(f"{cls.__name__}.{name} is part of every RegistryContainer. {fix}")
-        if isinstance(declared, Components) and name not in KINDS:
+        if isinstance(value, Components) and name not in KINDS:
             raise InvalidDefinition(f"{cls.__name__}.{name} is no kind.{did_you_mean(name, KINDS)}")
     if "tenants" in vars(cls) and not providers.is_provider(cls.tenants):
         raise InvalidDefinition(f"{cls.__name__}.tenants must be a provider, such as providers.Object(...)")
 
 
+def _check_refs(cls: Any) -> None:
+    """Refuse `tools[key]` with a key of another kind. While the class's body ran, `tools` did not know its kind."""
+    for provider in walk(cls.cls_providers.values(), declared):
+        if isinstance(provider, Ref) and provider.anchor.kind:
+            ComponentId(provider.request.name, provider.anchor.kind)
+
+
 def _inherit_kind(cls: Any, name: str) -> None:
+    """Give the class the `Components` of one kind, merged by name with those of its bases."""
     bases = [vars(base)[name] for base in cls.__mro__[1:] if isinstance(vars(base).get(name), Components)]
     if name not in vars(cls):
         # Those of `RegistryContainer` itself are never shared, or an override on one class would reach all others.
@@ -217,7 +246,7 @@ def _inherit_kind(cls: Any, name: str) -> None:
 
 
 def _inherit_setting(cls: Any, name: str) -> None:
-    """The nearest base's that is no default. As with the kinds, the one of `RegistryContainer` is not shared."""
+    """Give the class the nearest `tenants` or `registry_options` that was declared, or else a default of its own."""
     found = [vars(base)[name] for base in cls.__mro__ if name in vars(base) and base is not RegistryContainer]
     candidates = [provider for provider in found if not _is_default(provider)] or found or [_DEFAULTS[name]()]
     cls.providers[name] = candidates[0]

@@ -51,6 +51,8 @@ class Hooks(Handle):
 
 
 class _ResetHook(providers.BaseSingleton[None]):
+    """Looks like a singleton to DI, so that `reset_singletons()` drops the app's and the tenants' instances."""
+
     def __init__(self, app: Callable[[], AppScope | None]) -> None:
         super().__init__()
         self._app = app
@@ -61,6 +63,8 @@ class _ResetHook(providers.BaseSingleton[None]):
 
 
 class _ShutdownHook(StandInResource):
+    """Looks like a resource to DI, so that `shutdown_resources()` closes the instances before the real resources."""
+
     def __init__(self, app: Callable[[], AppScope | None], resources: list[Any]) -> None:
         super().__init__()
         self._app = app

@@ -30,6 +30,8 @@ class NoOptions(providers.Dict):
 
 
 class RunConfigProvider(CustomProvider[RunConfig], FollowsScope):
+    """The container's `run_config`, which provides `registry.config`."""
+
     label = "run_config"
 
     def __init__(self) -> None:
@@ -49,7 +51,13 @@ class RunConfigProvider(CustomProvider[RunConfig], FollowsScope):
 
 
 class RegistryProvider(Handle):
-    """Makes the container's one registry on first use, when the app has loaded its configuration."""
+    """Makes the container's one registry on first use, when the app has loaded its configuration.
+
+    It is bound to one container instance, once. The registry is made under the lock, and other threads see it only when
+    all its components are defined. The thread that is making it may come back here through a ref, and is given
+    `_making`. If making it fails, the next call starts again. A copy that no container has bound gives the registry
+    that its link leads to.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,7 +102,7 @@ class RegistryProvider(Handle):
             self.link.connect = lambda: (self._registry or self())._app
 
     def check(self) -> None:
-        """Adopt the refs that no registry has, and run the captive check."""
+        """Connect the copied refs that belong to no registry to this one, and raise if a singleton is captive."""
         top = outermost(self._container)
         inside = [c.providers.get("registry") for _, c in nested(top)]
         registries = [provider for provider in inside if isinstance(provider, RegistryProvider)]
@@ -140,7 +148,7 @@ class RegistryProvider(Handle):
             app.tenants.use(None if isinstance(source, NoTenants) else tenants)
 
     def adopt(self, source: Any) -> Any:
-        """A source that names the class's providers, as a `Tenant` in the class body does, gets this instance's."""
+        """The source with this instance's providers in place of the class's, such as `App.db`, if it names any."""
         if not providers.is_provider(source) or self._making:  # the container's own are its instance's already
             return source
         memo = {

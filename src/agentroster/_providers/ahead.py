@@ -1,4 +1,13 @@
-"""Awaiting, ahead of a call to a DI provider, the components that DI will then ask for synchronously."""
+"""Awaiting, ahead of a call to a DI provider, the components that DI will then ask for synchronously.
+
+DI calls the refs inside a provider such as a `List` or a `Selector` without awaiting them. So `_prepare` first visits
+the providers that DI is going to call, awaits each component, and leaves the instance on the build, where the sync
+lookup finds it.
+
+The visit must match DI's own call, or a factory would run twice or for nothing. So it takes only the chosen branch of a
+selector, and DI is given the same choices again, in order. Those are kept in a context variable for the length of one
+call, because all builds share the selector.
+"""
 
 from __future__ import annotations
 
@@ -93,7 +102,7 @@ async def _choose(selector: Any, build: Build, choices: _Choices) -> Any:
 
 
 class _Replay(providers.Provider[Any]):
-    """Stands in for a selector's function, and gives the choice that was made ahead, if there is one."""
+    """Takes the place of a selector's function. It gives the choice that `_choose` made, or else calls the function."""
 
     def __init__(self, selector: AnyProvider, choose: Callable[[], Any]) -> None:
         super().__init__()

@@ -38,6 +38,7 @@ def secure(roots: Iterable[AnyProvider], names: Mapping[int, str]) -> None:
 
 
 def _path_to_scoped(start: AnyProvider, cleared: set[int]) -> list[AnyProvider] | None:
+    """The calls that lead from `start` to a provider that follows the scope. `cleared` has those that lead to none."""
     paths = [[start]]
     while paths:
         path = paths.pop()
@@ -69,7 +70,12 @@ def _captive(holder: str, offence: str) -> CaptiveDependency:
 
 
 class _Barrier(Frame):
-    """The frame of one singleton's construction."""
+    """Sits in the context while one singleton is constructed, and makes a lookup there raise.
+
+    A lookup passes the context's frames from the innermost outward, so it meets this one before the run that is outside
+    it. A run that the constructor opens itself is inside, and works. Once it is lifted, the barrier refuses nothing and
+    leads nowhere.
+    """
 
     def __init__(self, holder: str) -> None:
         self.outer: Frame | None = CURRENT.get()
@@ -80,12 +86,17 @@ class _Barrier(Frame):
             raise _captive(self.holder, f"asks for {asked} while it is built")
 
     def lift(self, _: object = None) -> None:
-        """The tasks that the constructor started go on, without the request that happened to be first."""
+        """Let the tasks that the constructor started go on, cut off from the run that first needed the singleton."""
         self.holder = self.outer = None
 
 
 class _Guard(providers.Provider[Any]):
-    """Stands in for a singleton's constructor, or for one of its arguments."""
+    """Takes the place of a singleton's constructor, or of one of its arguments, and calls it behind a barrier.
+
+    Every part of the construction is behind one: the call, the await of its result, and for a resource (`enters`) the
+    entering of its context manager. The teardown is not. A guard never wraps a guard, so `secure` may run any number of
+    times.
+    """
 
     def __init__(self, target: Any, holder: str, *, enters: bool = False) -> None:
         super().__init__()
@@ -166,6 +177,8 @@ class _AsyncEntered:
 
 
 def _guard(singleton: Any, holder: str) -> None:
+    """Put guards on a singleton's constructor, and on those of its arguments that run the app's code."""
+
     def guarded(argument: Any) -> Any:
         runs_code = providers.is_provider(argument) and not providers.is_delegated(argument)
         return _Guard(argument, holder) if runs_code and not isinstance(argument, (_Guard, *_INERT)) else argument

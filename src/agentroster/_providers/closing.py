@@ -47,7 +47,11 @@ class StandInResource(providers.Resource[None]):
 
 
 class ResourcesBehind(StandInResource):
-    """Stands for the resources that a named component is built on."""
+    """Stands for the resources that a named component is built on.
+
+    It holds only the id, and finds the resources at each shutdown, in the run that is current then. It stops at a
+    component that outlives the run, so that one request never closes what another is using.
+    """
 
     def __init__(self, link: Link, id: ComponentId) -> None:
         super().__init__()

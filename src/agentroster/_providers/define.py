@@ -38,6 +38,7 @@ def check_source(id: ComponentId, source: Any) -> None:
 
 
 def define(id: ComponentId, source: Any, scope: Scope, fillers: Fillers) -> Definition:
+    """The definition of `source` in the scope's layer, which the caller then puts there."""
     check_source(id, source)
     layer, app = scope.editable_layer(), scope.owner
     source, options = (source.source, source.options) if isinstance(source, Component) else (source, EMPTY)
@@ -81,6 +82,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _parts(provider: Any) -> tuple[Any, ...] | None:
+    """What tells two providers of one class apart, or `None` if that is not known for the class."""
     if isinstance(provider, Component):
         return provider.source, provider.options
     if isinstance(provider, Ref):

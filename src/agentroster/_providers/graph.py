@@ -1,4 +1,9 @@
-"""Walking the graph of DI providers."""
+"""Walking the graph of DI providers.
+
+`walk` takes one of three kinds of edges. `declared` gives all that the app wrote, overridden or not. `reached` gives
+what is in use under the present overrides. `called` leaves out of that the providers which are injected uncalled. None
+of them goes past a ref, since what a name means depends on the scope.
+"""
 
 from __future__ import annotations
 
@@ -58,6 +63,7 @@ def fixed_option(selector: Any) -> providers.ConfigurationOption | None:
 
 
 def is_handed_on(provider: AnyProvider) -> bool:
+    """Whether it is injected as a provider, for its receiver to call later."""
     return providers.is_delegated(provider) or (isinstance(provider, Ref) and provider.request.gives == "provider")
 
 

@@ -14,7 +14,12 @@ from agentroster.errors import ScopeError
 
 
 class Link:
-    """Providers start out on `UNBOUND`. Making a container deep-copies them, and the copies share one new link."""
+    """Leads from a provider to the registry that it looks in.
+
+    Every provider starts on `UNBOUND`, which is never connected, and means the registry of the current run or build.
+    Making a container deep-copies its providers, and the copies share one new link, which the container connects to its
+    registry. `connect` is a function because that registry is made on first use.
+    """
 
     def __init__(self, connect: Callable[[], AppScope] | None = None) -> None:
         self.connect = connect
@@ -32,8 +37,8 @@ class Link:
     def app(self, asked: str) -> AppScope:
         if self.connect:
             return self.connect()
-        # In a `Tenant` or a `register` call, it means the registry at work. A copy does so only inside a source,
-        # since it may be part of a container that no registry checks for captive singletons.
+        # `UNBOUND` takes the registry of the current run or build. A copy that was never connected takes only a
+        # build's, since it may be part of a container that no registry checks for captive singletons.
         for frame in outward(CURRENT.get()):
             if frame.owner and (self is UNBOUND or isinstance(frame, Build)):
                 app: AppScope = frame.owner

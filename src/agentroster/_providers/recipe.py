@@ -36,7 +36,7 @@ _Packed = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]
 
 
 def _provided(provider: AnyProvider, call: Arguments = _NO_ARGUMENTS) -> Computed:
-    """Any provider but a ref. DI calls it, and calls the refs inside it synchronously."""
+    """An argument that DI works out itself. It calls the refs inside `provider` synchronously."""
     (args, kwargs), needs_preparing = call, takes_components(provider)
 
     def get(build: Build) -> Any:
@@ -63,7 +63,11 @@ def _is_pending(value: Any) -> bool:
 
 
 class _Setting:
-    """A configuration option, watched like any provider. It is overridden through its root, so its value tells."""
+    """Lets a configuration option be watched as a provider is.
+
+    DI overrides an option through its `Configuration`, which leaves the option's own `last_overriding` unchanged. This
+    one's is `None` for as long as the option has its first value.
+    """
 
     def __init__(self, option: providers.ConfigurationOption) -> None:
         self._option, self._value = option, _value_of(option)
@@ -74,6 +78,16 @@ class _Setting:
 
 
 class ProviderRecipe:
+    """How to build a source under the overrides that DI has at one moment. A recipe never changes.
+
+    DI tells nobody when a provider is overridden. So `watched` pairs each provider that the source reaches with the
+    override that it had, and the recipe holds only while all are the same. It holds again when a later override ends,
+    and has lapsed for good once an override that it was made under is gone.
+
+    It stops at refs, since what a name means is for the table to say. A ref that is a direct argument becomes a `Need`,
+    and so part of the node. Every other provider becomes a `Computed`, which DI calls during the build.
+    """
+
     def __init__(self, source: AnyProvider, app: AppScope, fillers: Fillers) -> None:
         self._app = app
         self.declared = source
@@ -93,8 +107,8 @@ class ProviderRecipe:
 
         *passed, source = _handed_to(source)
         self._source: Any = source
-        self._types = [p.instance_of for p in passed if isinstance(p, providers.Dependency)]
-        self._types = [cls for cls in self._types if cls is not object]
+        dependencies = (provider for provider in passed if isinstance(provider, providers.Dependency))
+        self._types = [each.instance_of for each in dependencies if each.instance_of is not object]
         self.target: Any = source.provides if _is_plain_factory(source) else None
         self.is_async = self.target is not None and (
             is_async(self.target) or inspect.isasyncgenfunction(function_of(self.target))
@@ -125,6 +139,7 @@ class ProviderRecipe:
         return self._call if added is None else self._make_call(added)
 
     def _make_call(self, added: Arguments) -> Call:
+        """The call that builds an instance, with `added` beside the factory's own arguments."""
         source, target = self._source, self.target
         if target is None:
             # DI injects an aggregate as it is, since calling one takes a key.
@@ -155,8 +170,7 @@ class ProviderRecipe:
                     injected[parameter.name] = Computed(self._fillers[cls])
 
         plain, passed_on = split_keywords(added[1], injected)
-        by_position = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        given = {*by_position[len(args) :][: len(added[0])], *plain}
+        given = {*_by_position(parameters)[len(args) :][: len(added[0])], *plain}
         kwargs = {
             name: self._argument(value, ((), passed_on[name]) if name in passed_on else _NO_ARGUMENTS)
             for name, value in injected.items()
@@ -229,7 +243,11 @@ def _is_plain_factory(provider: Any) -> bool:
 
 
 def _handed_to(source: Any) -> list[Any]:
-    """`source`, and each provider that it hands its calls on to, as far as the recipe will notice if that changes."""
+    """`source`, and then each provider that the one before passes its calls to: an override, a default or a selector's
+    choice.
+
+    It follows only steps that the recipe watches, so that a change to any of them makes a new recipe.
+    """
     following = None
     if source.last_overriding is not None:
         # DI's own classes hand every call to the override. A subclass may do more.
@@ -245,6 +263,7 @@ def _handed_to(source: Any) -> list[Any]:
 
 
 def _called_for_certain(provider: AnyProvider) -> Iterable[AnyProvider]:
+    """The providers that every call of `provider` calls, with no cache or choice in between."""
     if handed_to := _handed_to(provider)[1:]:
         return handed_to[:1]
     if isinstance(provider, (*CACHING, providers.Selector, providers.Aggregate)):
@@ -268,13 +287,17 @@ def _parameters(factory: Any) -> list[inspect.Parameter]:
     return list(signature.parameters.values()) if signature else []
 
 
+def _by_position(parameters: list[inspect.Parameter]) -> list[str]:
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
 def _not_given(factory: Any, parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
-    by_position = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    given = {*by_position[: len(factory.args)], *factory.kwargs}
+    given = {*_by_position(parameters)[: len(factory.args)], *factory.kwargs}
     return [p for p in parameters if p.name not in given and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
 def _through_unnamed(provider: AnyProvider) -> Iterable[AnyProvider]:
+    """The providers that `provider` calls, where an unnamed component counts as calling its source."""
     if isinstance(provider, Component) and provider.last_overriding is None:
         return provider.held()
     return called(provider)

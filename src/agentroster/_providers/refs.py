@@ -22,15 +22,20 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Request(NamedTuple):
+    """What a ref asks for: a component, and the form in which a call of the ref gives it."""
+
     name: str | HasId
     gives: Literal["instance", "awaitable", "provider"] = "instance"
 
 
 class Anchor(providers.Provider[Any]):
-    """The provider that refs of one kind hang from.
+    """The provider that all refs of one kind derive from. `Components` is one, and a bare `Ref` makes its own.
 
-    DI's wiring knows only a container's own providers, and `provider.provided[item]` chains on them.
-    So a `Ref` poses as such a chain, and replaying it on the container instance gives a `Ref` again.
+    DI's wiring knows only a container's own providers, and chains such as `provider.provided[item]` on them. So a `Ref`
+    is such a chain, and DI gets a `Ref` again when it repeats the chain on the container instance's provider.
+
+    Wiring finds that provider in a dict, by the class's. A bare `Ref` names no class, so until a container copies them,
+    its anchor equals every anchor of its kind, and a subclass's equals its bases'. A copy equals only itself.
     """
 
     def __init__(self, kind: str = "") -> None:
@@ -50,7 +55,6 @@ class Anchor(providers.Provider[Any]):
         copied.kind, copied.link = self.kind, providers.deepcopy(self.link, memo)
         return copied
 
-    # Wiring finds the instance's provider in a dict, by the class's. A bare `Ref` has no class to name.
     def __hash__(self) -> int:
         return hash(self.kind) if self.link is UNBOUND else id(self)
 
@@ -60,6 +64,7 @@ class Anchor(providers.Provider[Any]):
         return self.kind == other.kind and (self.stands_for(other) or other.stands_for(self))
 
     def stands_for(self, other: Anchor) -> bool:
+        """Whether a marker that was written with `other` may be wired to this one."""
         return True
 
 
@@ -70,7 +75,16 @@ class _Provided(providers.ProvidedInstance):
 
 
 class Ref(providers.ItemGetter, FollowsScope, HasId):
-    """`Ref("tool:x")` is `tools["x"]` for places where `tools` cannot be named yet."""
+    """A DI provider of one named component, as the current scope sees it.
+
+    `Ref("tool:x")` is `tools["x"]` for places where `tools` cannot be named: inside its own declaration, in a `Tenant`,
+    or without a container.
+
+        registry.agents.register("support", providers.Factory(Agent, model=Ref("model:fast")))
+
+    The id starts with its kind, or it raises `InvalidName`. A call raises what `View.get` does, and `ScopeError` where
+    neither a container nor a run tells which registry is meant. `Key` is the same with a type.
+    """
 
     _written_as = "Ref"
 
@@ -85,7 +99,7 @@ class Ref(providers.ItemGetter, FollowsScope, HasId):
 
     @cached_property
     def id(self) -> ComponentId:
-        """Worked out late: in a class body, `tools` does not know its kind yet."""
+        """The component's id. It is read on first use, since in a class body `tools` does not know its kind yet."""
         if not self.anchor.kind:
             raise InvalidDefinition(f"{self.request.name!r} is taken from a Components that no container declares")
         return ComponentId(self.request.name, self.anchor.kind)
@@ -134,6 +148,7 @@ class Ref(providers.ItemGetter, FollowsScope, HasId):
         return getattr(app.registry, VIEWS[self.anchor.kind]).get(self._ref)
 
     async def async_(self, *args: Any, **kwargs: Any) -> Any:
+        """Like a call, but it awaits async factories."""
         app = self._app()
         if args or kwargs:
             position = locate(app, None, self.label)
@@ -147,10 +162,12 @@ class Ref(providers.ItemGetter, FollowsScope, HasId):
 
     @property
     def related(self) -> Iterator[providers.Provider[Any]]:
+        """For DI's traversals: a stand-in through which `Closing[...]` finds the resources behind the component."""
         if self.anchor.kind:
             yield ResourcesBehind(self.link, self.id)
 
     def override(self, provider: Any) -> NoReturn:
+        """Raises `ScopeError`, as a bare ref belongs to no container. Use `registry.override`."""
         view = VIEWS[self.id.kind]
         raise ScopeError(f'a bare {self} cannot be overridden. Use app.{view}["{self.id.ref}"]')
 

@@ -8,13 +8,14 @@ from typing import Any, Generic, NoReturn, Protocol, TypeVar, Unpack, overload
 from dependency_injector import providers
 
 from agentroster._names.layers import Definition
+from agentroster._names.recipes import Arguments
 from agentroster._providers.closing import SHARED_LIFETIMES
 from agentroster._providers.link import UNBOUND, FollowsScope, HoldsSources
 from agentroster._providers.private import CustomProvider
 from agentroster._providers.refs import Key
 from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import aprovide, provide
-from agentroster._scopes.position import locate
+from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._values.descriptors import ComponentOptions, check_options
 from agentroster._values.ids import ComponentId
@@ -39,14 +40,33 @@ class _GivesExactly(Protocol[T]):
 
 
 class Required(CustomProvider[Any]):
-    """Declares a component that an inner layer, such as each tenant, must supply."""
+    """Declares a component that an inner layer, such as each tenant, must supply.
+
+        credentials = Components(key=Required())
+
+    Until one does, getting it raises `MissingDependency`, and `validate()` lists each tenant that lacks it. If runs
+    supply it, write `Component(Required(), lifetime="run")`.
+    """
 
     def provide(self, args: Any, kwargs: Any) -> NoReturn:
         raise MissingDependency("Required() is the source of a named component, not an argument")
 
 
 class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
-    """A source with options. As a container's attribute, it is an unnamed component under the sharing rule."""
+    """A source with options. As a container's attribute, it is an unnamed component under the sharing rule.
+
+        stores = Components(crm=Component(providers.Factory(open_crm), lifetime="tenant", tags=["sales"]))
+        desk = Component(providers.Factory(Desk, stores["crm"]), lifetime="app")
+
+    `lifetime` is the widest scope that may share an instance: `"call"`, `"run"`, `"tenant"` or `"app"`. Without one, it
+    keeps that of the component which it replaces, or else is `"call"`. `dependencies` names what its factory looks up
+    besides its arguments, and `hidden` leaves it out of `list()`. Most other options go to its `ComponentMetadata`.
+
+    `T` is the type of the instance: what the factory returns, or what it yields or gives when awaited.
+
+    An unknown option or a bad value raises `InvalidDefinition`. So does, once it is registered, an option of another
+    kind, or a lifetime on a source that DI caches.
+    """
 
     @overload
     def __init__(self, source: Key[T], **options: Unpack[ComponentOptions]) -> None: ...
@@ -88,6 +108,7 @@ class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
 
     @property
     def related(self) -> Iterator[providers.Provider[Any]]:
+        """For DI's traversals. A shared component hides its source, or `Closing[...]` would close what others use."""
         if not (self.is_shared and self.link.connect):
             yield from self.held()
         yield from self.overridden
@@ -101,23 +122,27 @@ class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
         return self.options.get("lifetime") in SHARED_LIFETIMES
 
     def provide(self, args: Any, kwargs: Any) -> Any:
-        app = self.link.app(self.label)
-        position = locate(app, None, self.label)
-        return provide(position, self.definition(app, position.build), (args, kwargs) if args or kwargs else None)
+        return provide(*self._asked_with(args, kwargs))
 
     async def async_(self, *args: Any, **kwargs: Any) -> T:
-        """The instance, where it or one of its dependencies is async."""
+        """The instance, where it or one of its dependencies is async. With arguments, a new one."""
         if self.last_overriding:
             result = self.last_overriding(*args, **kwargs)
             return await result if hasattr(result, "__await__") else result  # type: ignore[no-any-return]
-        app = self.link.app(self.label)
-        position = locate(app, None, self.label)
-        call = (args, kwargs) if args or kwargs else None
-        instance: T = await aprovide(position, self.definition(app, position.build), call)
+        instance: T = await aprovide(*self._asked_with(args, kwargs))
         return instance
 
+    def _asked_with(self, args: Any, kwargs: Any) -> tuple[Position, Definition, Arguments | None]:
+        app = self.link.app(self.label)
+        position = locate(app, None, self.label)
+        return position, self.definition(app, position.build), (args, kwargs) if args or kwargs else None
+
     def definition(self, app: AppScope, build: Build | None = None) -> Definition:
-        """Inside a tenant's or a run's source, it is that scope's, and goes when the scope goes."""
+        """Its definition as an unnamed component, made on first use.
+
+        That is the app's, unless `build` is making a tenant's or a run's component whose source holds this one. Then it
+        is that scope's, and goes when the scope goes.
+        """
         scope: Scope = app
         if build and build.node and not self.link.connect:
             scope = build.scope.holder_of(build.node.definition.layer)

@@ -8,8 +8,9 @@ from typing import Any
 from agentroster._names.layers import Definition
 from agentroster._providers.arguments import check_type
 from agentroster._registry.registry import Registry
+from agentroster._registry.view import announce
 from agentroster._scopes import changes
-from agentroster._values.ids import VIEWS, ComponentId
+from agentroster._values.ids import ComponentId
 
 
 class Batches:
@@ -23,6 +24,7 @@ class Batches:
         self._own: dict[ComponentId, Definition] = {}
 
     def owns(self, id: ComponentId) -> bool:
+        """Whether the layer's component under `id` came from `commit`."""
         return id in self._own and not self._own[id].retired
 
     def is_foreign(self, id: ComponentId) -> bool:
@@ -35,6 +37,7 @@ class Batches:
         return False
 
     def sees(self, id: ComponentId) -> bool:
+        """Whether a component is visible under `id` from this layer, fakes aside."""
         return self._scope.plain_table().answer(id).definition is not None
 
     def commit(self, sources: Mapping[ComponentId, Any], remove: Collection[ComponentId] = ()) -> None:
@@ -47,6 +50,6 @@ class Batches:
         changes.swap(scope, list(old.values()), new)
         self._own = {id: d for id, d in self._own.items() if not d.retired} | {d.id: d for d in new}
         for id in sources:
-            getattr(self.registry, VIEWS[id.kind])._announce(scope, id, "replaced" if id in old else "registered")
+            announce(scope, id, "replaced" if id in old else "registered")
         for id in old.keys() - sources.keys():
-            getattr(self.registry, VIEWS[id.kind])._announce(scope, id, "removed")
+            announce(scope, id, "removed")

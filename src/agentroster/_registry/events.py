@@ -18,6 +18,8 @@ from agentroster.events.subscriptions import Subscription
 
 
 class Events:
+    """`registry.events`. What covers every tenant raises `ScopeError` inside a run, except through `registry.root`."""
+
     def __init__(self, app: AppScope, reporter: Reporter, bound: Scope | None) -> None:
         self._app, self._bus, self._bound = app, reporter.bus, bound
 
@@ -57,7 +59,15 @@ class Events:
         content: bool = False,
         redact: Hook | None = None,
     ) -> Subscription:
-        """Events as an async iterator, for `async with`. Inside a run, only its root run's or its tenant's."""
+        """Events as an async iterator, for `async with`. Inside a run it gets only its root run's or, with
+        `scope="tenant"`, its tenant's.
+
+        It holds up to `buffer` events that pass `filter`, and `overflow` says what happens to further ones. Inputs and
+        outputs are included only with `content`. `redact` is a hook for this subscription alone.
+
+        Raises `ScopeError` if there is no such `scope`, or if it would get every tenant's content without going through
+        `registry.root`.
+        """
         if scope not in (None, "run", "tenant"):
             raise InvalidDefinition(f'scope is "run" or "tenant", not {scope!r}')
         made_in = self._position()

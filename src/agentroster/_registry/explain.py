@@ -18,6 +18,8 @@ _SHARED_BY: dict[str, SharedBy] = {"app": "everyone", "tenant": "tenant", "run":
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `registry.explain` returns: the `layer` that supplies `id`, who its instance is `shared_by`, and `why`."""
+
     id: ComponentId
     aliases: tuple[ComponentId, ...]
     """Those that were followed to reach it."""

@@ -1,4 +1,4 @@
-"""The shelf: one scope's models and policies, as candidates for the resolver and as options for a picker."""
+"""One scope's models and policies, as candidates for the resolver and as options for a picker."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class ModelOption(Record):
     is_default: bool
 
 
-class Shelf:
+class ModelChoice:
     """The models and policies of one scope. Each thing that it reads is a lookup, under the sharing rule."""
 
     def __init__(self, catalog: Catalog, position: Position, failed: Collection[str]) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agentroster._app.catalog_view import Catalog
 from agentroster._gate.origins import note_model
 from agentroster._registry.kinds import KindView, P
-from agentroster._registry.model_choice import ModelOption, Shelf
+from agentroster._registry.model_choice import ModelChoice, ModelOption
 from agentroster._scopes.lookup import aprovide, provide
 from agentroster._scopes.position import locate
 from agentroster._values.policies import AgentModelPolicy
@@ -17,6 +17,8 @@ from agentroster.models.resolver import ResolvedModel
 
 
 class ModelView(KindView[P]):
+    """`registry.models`: a `View` that can also choose a model by policy, and list the models for a picker."""
+
     __slots__ = ()
 
     def resolve(
@@ -29,13 +31,17 @@ class ModelView(KindView[P]):
         context_tokens: int | None = None,
         failed: Collection[str] = (),
     ) -> tuple[Any, ResolvedModel]:
-        """The handle and the record of the first model that may be used.
+        """The instance of the first model that may be used, and a `ResolvedModel` that says why it was chosen.
 
-        `policy` may be an agent's name. `failed` names models to pass over, since their provider has just failed.
+        `policy` may be an agent's name. `override` names a model to try first. `previous` is the conversation's earlier
+        choice and `parent` the calling agent's, which count if the policy says so. A model's window must hold
+        `context_tokens`. `failed` names models to pass over, since their provider has just failed.
+
+        Raises `NoModelAvailable`, with the reason that each candidate was rejected.
         """
-        shelf = self._shelf(failed)
-        with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return note_model(definition, provide(shelf.position, definition)), record
+        choice = self._choice(failed)
+        with choice.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
+            return note_model(definition, provide(choice.position, definition)), record
 
     async def aresolve(
         self,
@@ -47,26 +53,26 @@ class ModelView(KindView[P]):
         context_tokens: int | None = None,
         failed: Collection[str] = (),
     ) -> tuple[Any, ResolvedModel]:
-        """Like `resolve`, where a model's factory is async."""
-        shelf = self._shelf(failed)
-        with shelf.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return note_model(definition, await aprovide(shelf.position, definition)), record
+        """Like `resolve`, but it awaits async factories."""
+        choice = self._choice(failed)
+        with choice.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
+            return note_model(definition, await aprovide(choice.position, definition)), record
 
     def check(self, policy: AgentModelPolicy | str | None = None) -> None:
         """Raise `NoModelAvailable` if `resolve` would. It builds nothing, and reports nothing."""
-        shelf = self._shelf()
-        shelf.check(shelf.policy_of(policy))
+        choice = self._choice()
+        choice.check(choice.policy_of(policy))
 
     def options(
         self, policy: AgentModelPolicy | str | None = None, *, context_tokens: int | None = None
     ) -> builtins.list[ModelOption]:
         """For a picker: the models that this scope may use and, given a policy, that meet its needs. Builds nothing."""
-        shelf = self._shelf()
-        return builtins.list(shelf.options(shelf.policy_of(policy), context_tokens))
+        choice = self._choice()
+        return builtins.list(choice.options(choice.policy_of(policy), context_tokens))
 
-    def _shelf(self, failed: Collection[str] = ()) -> Shelf:
+    def _choice(self, failed: Collection[str] = ()) -> ModelChoice:
         app, bound = self._app, self._bound
-        return Shelf(Catalog(app, app.reporter, bound), locate(app, bound, "a model"), failed)
+        return ModelChoice(Catalog(app, app.reporter, bound), locate(app, bound, "a model"), failed)
 
 
 if TYPE_CHECKING:

@@ -37,14 +37,25 @@ T = TypeVar("T")
 
 
 class ConfigOutsideRun(ScopeError, AttributeError):
-    """Introspection must get past `registry.config`: LangGraph reads what a node's code names, to find subgraphs."""
+    """`registry.config` was read outside any run, in a registry with tenants.
+
+    It is also an `AttributeError`, which lets introspection pass: LangGraph reads every attribute that a function
+    names.
+    """
 
 
 class Registry:
-    """Named components, as the current scope sees them.
+    """Named components, as the current scope sees them. Each kind has a `View`: `agents`, `graphs`, `models`, `tools`,
+    `stores`, `middleware`, `listeners` and `credentials`.
 
-    `registry.root`, and what a run's block yields, are registries too. They are bound to one scope
-    and do not follow the context.
+        registry = Registry({"acme": Tenant(credentials={"key": "acme-key"})})
+        registry.stores.register("crm", providers.Factory(Crm, Ref("credential:key")), lifetime="app")
+
+        with registry, registry.run(tenant="acme"):
+            crm = registry.stores.get("crm")
+
+    `registry.root`, and what a run's block yields, are registries too. They are bound to one scope and do not follow
+    the context. Leaving the outermost `with` or `async with` closes the registry, and entering it again reopens it.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_app", "_bound")
@@ -78,7 +89,17 @@ class Registry:
         redact: Hook | None = None,
         drain_timeout: float = 5,
     ) -> None:
-        """`tenants` is a mapping, or a sync or async function, from an id to a `Tenant`. Times are in seconds."""
+        """`tenants` is a mapping, or a sync or async function, from an id to a `Tenant`. Times are in seconds.
+
+        A loaded tenant is reloaded after `max_age`, and if that fails is served for `max_stale` longer. It is evicted
+        after `max_idle` without a run, or when more than `max_tenants` are loaded. A run waits `load_timeout` for its
+        tenant, whose sync calls get `max_threads` worker threads. Each teardown may take `teardown_timeout`.
+
+        `model_policy` and `catalog` are the app's rules and facts about models. `redact` is a hook that every event
+        passes. An async listener that finishes no event for `drain_timeout` counts as stalled.
+
+        Raises `InvalidDefinition` for a value that cannot work.
+        """
         for name, seconds in (("load_timeout", load_timeout), ("teardown_timeout", teardown_timeout)):
             if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
                 raise InvalidDefinition(f"{name} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
@@ -113,13 +134,13 @@ class Registry:
 
     @property
     def root(self) -> Registry:
-        """The app's own layer, whatever run is open."""
+        """The registry that is bound to the app's own layer, whatever run is open. Overrides still apply."""
         root: Registry = self._app.registry._root
         return root
 
     @property
     def config(self) -> RunConfig:
-        """The current run's. Outside a run it is a fresh one or, in a registry with tenants, a `ScopeError`."""
+        """The current `RunConfig`. Outside a run it is a fresh one or, in a registry with tenants, a `ScopeError`."""
         try:
             position = locate(self._app, self._bound, "the run's config")
         except ScopeClosed:
@@ -133,14 +154,17 @@ class Registry:
 
     @property
     def tenants(self) -> Tenants:
+        """Lists and invalidates the tenants that are loaded."""
         return Tenants(self._app.tenants)
 
     @property
     def events(self) -> Events:
+        """Signals, subscriptions and redaction hooks for this registry's events."""
         return Events(self._app, self._app.reporter, self._bound)
 
     @property
     def catalog(self) -> Catalog:
+        """The facts and prices of models, as the current scope sees them."""
         return Catalog(self._app, self._app.reporter, self._bound)
 
     @overload
@@ -167,7 +191,20 @@ class Registry:
     def run(
         self, *, tenant: str = NOTHING, parent: RunConfig | None = NOTHING, **options: Unpack[RunOptions]
     ) -> RunBlock[Registry]:
-        """A run, for `with` or `async with`. Inside another run it is a child, unless `parent` says otherwise."""
+        """A run, for `with` or `async with`. The block yields a registry that is bound to it, and its end closes its
+        instances.
+
+        Inside another run it is a child. `parent=None` makes it a new root, and a `RunConfig` continues that run, as
+        from another process. `options` are the run's own components by kind, its `allow` and `deny` lists, and the
+        other fields of `RunConfig`.
+
+            async with registry.run(tenant="acme", user="ada", credentials={"token": token}) as run:
+                await run.agents.invoke("support", "Hello")
+
+        Raises `TypeError` for an unknown keyword and `InvalidDefinition` for a bad value. Entering it raises
+        `UnknownTenant` or `TenantUnavailable` if the tenant cannot be loaded, and `ScopeClosed` if the registry is
+        closed.
+        """
         if tenant is NOTHING:
             run: RunBlock[Registry] = RunBlock(self._app, self._bound, None)
         elif isinstance(tenant, str):
@@ -186,14 +223,25 @@ class Registry:
     def override(
         self, *, everywhere: bool = False, create: bool = False, **options: Unpack[OverrideOptions]
     ) -> OverrideBlock:
-        """Fakes that beat every layer, for `with` or `async with`: in this task, or with `everywhere` in all."""
+        """Fakes that beat every layer, for `with` or `async with`: in this task, or with `everywhere` in all.
+
+        `options` are sources by kind, and a `model_policy`. What depends on a fake is built anew, and closed when the
+        block ends. A fake that states no lifetime keeps that of the real component. Entering it raises
+        `ComponentNotFound` for a name that is not registered, unless `create` is true.
+
+            with registry.override(stores={"crm": FakeCrm()}):
+                ...
+        """
         settings, sources = split_options("override()", options, OverrideOptions)
         return OverrideBlock(
             self._app, self._bound, sources, settings.get("model_policy"), everywhere=everywhere, create=create
         )
 
     def resolve(self, ref: Name, config: RunConfig | None = None) -> ComponentDescriptor:
-        """Describe `"kind:name"` as the current scope sees it, or as a run with `config` would."""
+        """Describe a `Key` or `"kind:name"` as the current scope sees it, or as a run with `config` would.
+
+        It builds nothing. Raises `ComponentNotFound`.
+        """
         id = ComponentId(ref)
         position = locate(self._app, self._bound, id, needs_run=config is None)
         run = position.untied.run
@@ -203,12 +251,21 @@ class Registry:
         return resolve(position, id)
 
     def explain(self, ref: Name) -> Explanation:
-        """Which layer supplies `"kind:name"`, and who shares its instance. Lookups inside a factory may narrow that."""
+        """Which layer supplies a `Key` or `"kind:name"`, who shares its instance, and why.
+
+        It reads only declarations, so a lookup inside a factory may narrow the sharing. Raises `ComponentNotFound`.
+        """
         id = ComponentId(ref)
         return explain(id, locate(self._app, self._bound, id, needs_run=False).tie())
 
     def validate(self, tenants: Iterable[str] | None = None) -> list[RegistryError]:
-        """Every problem in the app and its tenants. Where a function supplies those, name the ones to check."""
+        """Every problem that can be found without building anything, as errors that are returned and not raised.
+
+        It checks the app and each tenant of a mapping. Where a function supplies tenants, it checks the loaded ones, or
+        those that `tenants` names.
+
+            assert registry.validate() == []
+        """
         problems = validate(self._app, tenants)
         if problems:
             payload = {"problems": [str(problem) for problem in problems]}
@@ -216,24 +273,31 @@ class Registry:
         return problems
 
     def snapshot(self) -> Snapshot:
-        """What the current scope sees, sorted and without secrets."""
+        """What the current scope sees, sorted and without secrets. It builds nothing."""
         return take_snapshot(locate(self._app, self._bound, "a snapshot", needs_run=False))
 
     def lock(self) -> None:
-        """Refuse further changes to the app's layer. Tenants, runs and overrides go on working."""
+        """Make further changes to the app's layer raise `RegistryLocked`. Tenants, runs and overrides go on working."""
         self._whole("lock").locked = True
 
     def emit(
         self, kind: str, component: Name | None = None, payload: Any = None, *, level: Level | None = None
     ) -> None:
-        """Report an event in the current span. It never waits."""
+        """Report an event in the current span. Only a thread without an event loop may wait, for a listener that is far
+        behind.
+
+        `component` is the `Key` or `"kind:name"` that it is about. `level` takes the place of the level that `kind`
+        has.
+
+            registry.emit("order.refunded", "tool:refund", {"order": 7})
+        """
         if level is not None or self._app.reporter.bus.heard[kind]:
             self._emit(kind, component, payload, level, None)
 
     async def aemit(
         self, kind: str, component: Name | None = None, payload: Any = None, *, level: Level | None = None
     ) -> None:
-        """Like `emit`, but waits for room in queues with `overflow="block"`."""
+        """Like `emit`, but waits for a listener or a blocking subscription that is behind."""
         if level is not None or self._app.reporter.bus.heard[kind]:
             blocked: Blocked = []
             try:
@@ -253,11 +317,14 @@ class Registry:
         return SpanBlock(self._app.reporter, scope, id, payload, prefix)
 
     def close(self) -> None:
-        """Close every instance. If one of them is async, it takes `aclose`."""
+        """Close every instance, including those of open runs. Lookups then raise `ScopeClosed`.
+
+        Raises `ScopeError` if an instance has an async teardown, which takes `aclose`, or if this is a run's registry.
+        """
         lifecycle.close(self._whole("close"))
 
     async def aclose(self) -> None:
-        """Drain the listeners' queues, then close every instance."""
+        """Wait for listeners while they make progress, then close every instance, sync or async."""
         await lifecycle.aclose(self._whole("aclose"))
 
     def __enter__(self) -> Self:

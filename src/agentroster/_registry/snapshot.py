@@ -24,6 +24,8 @@ class _Record(BaseModel):
 
 
 class ComponentRecord(_Record):
+    """One component of a snapshot, with the fields of its `ComponentDescriptor`."""
+
     id: ComponentId
     layer: Literal["app", "tenant", "run", "override"]
     lifetime: Lifetime | None
@@ -35,13 +37,20 @@ class ComponentRecord(_Record):
 
 
 class AliasRecord(_Record):
+    """One alias of a snapshot: `old` means `new`."""
+
     old: ComponentId
     new: ComponentId
     reason: str
 
 
 class Snapshot(_Record):
-    """It holds no instance and no credential's value, so it is safe to commit."""
+    """What one scope sees, from `registry.snapshot()`. It holds no instance and no credential's value, so it is safe to
+    commit.
+
+        committed = Snapshot.model_validate_json(path.read_text())
+        assert not registry.snapshot().diff(committed)
+    """
 
     version: Literal[1] = 1
     tenant: str | None
@@ -49,6 +58,7 @@ class Snapshot(_Record):
     aliases: tuple[AliasRecord, ...]
 
     def diff(self, older: Snapshot) -> Diff:
+        """The ids that were `added`, `removed` and `changed` since `older`. It is false if there are none."""
         return Diff.between(older._by_id(), self._by_id())
 
     def _by_id(self) -> dict[str, dict[str, Any]]:

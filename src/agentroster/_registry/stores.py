@@ -23,10 +23,13 @@ WRITES = frozenset({
 
 
 class ObservedStore:
-    """Use it as `providers.Factory(ObservedStore, store)`, and the registry fills in the rest.
+    """Wraps a store, and reports its calls as `store.read`, `store.write` and `store.failed` events.
 
-    A method counts as a read or a write by its name or the first word of it, with or without the
-    `a` of an async one: `get`, `aget` and `get_tuple` are reads. `reads` and `writes` name more.
+        registry.stores.register("notes", providers.Factory(ObservedStore, store, reads=["lookup"]))
+
+    The registry fills in `registry` and `descriptor`. A method counts as a read or a write by its name or the first
+    word of it, with or without the `a` of an async one: `get`, `aget` and `get_tuple` are reads. `reads` and `writes`
+    name more.
     """
 
     def __init__(

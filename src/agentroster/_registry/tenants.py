@@ -7,10 +7,13 @@ from agentroster.errors import TypeMismatch
 
 
 class Tenants:
+    """`registry.tenants`. An id that is not a string raises `TypeMismatch`."""
+
     def __init__(self, cache: TenantCache) -> None:
         self._cache = cache
 
     def loaded(self) -> list[str]:
+        """The ids of the tenants that this process has loaded."""
         return self._cache.loaded()
 
     def invalidate(self, id: str | None = None) -> None:

@@ -39,7 +39,15 @@ Name = str | Key[Any]
 
 
 class View:
-    """`registry.tools`, `registry.agents` and so on. A `ref` is `name`, `namespace/name` or `name@version`."""
+    """The components of one kind, as the current scope sees them: `registry.tools`, `registry.agents` and so on.
+
+    A `ref` is `name`, `namespace/name`, `name@version` or a `Key`. One that is malformed, or of another kind, raises
+    `InvalidName`. In a registry with tenants, a lookup outside any run raises `ScopeError`: for the app's own
+    components, use `registry.root`.
+
+        registry.stores.register("crm", providers.Factory(Crm), lifetime="app")
+        crm = registry.stores.get("crm", Crm)
+    """
 
     __slots__ = ("_app", "_bound", "kind")
     __iter__ = None  # or Python would iterate by calling `view[0]`
@@ -62,7 +70,15 @@ class View:
     @overload
     def get(self, ref: Name, expected: Callable[..., T], /) -> T: ...
     def get(self, ref: Name, expected: Any = None) -> Any:
-        """The instance for the current scope. With a class, it is checked to be one, unless it is a fake."""
+        """The instance for the current scope. It is built if the scope has none that it may share.
+
+        `expected` is a class, a protocol or a union of them. The result has that type, and is checked to be one unless
+        it is a fake. A protocol is met by having its members.
+
+        Raises `ComponentNotFound` if nothing visible has the name, `MissingDependency` if a `Required()` is unfilled,
+        and `ScopeError` if its lifetime needs a run or a tenant that is not there. Raises `TypeMismatch` if it is not
+        what was `expected`, or needs `aget`. A factory's own exception passes through.
+        """
         # The table remembers the node of each reference that needs nothing noted or checked. See `lookup.remember`.
         app = self._app
         scope: Any = get_current(app)
@@ -94,7 +110,7 @@ class View:
     @overload
     async def aget(self, ref: Name, expected: Callable[..., T], /) -> T: ...
     async def aget(self, ref: Name, expected: Any = None) -> Any:
-        """Like `get`, for a component that is async or depends on one that is."""
+        """Like `get`, but it awaits async factories. It serves for sync components too."""
         app = self._app
         scope: Any = get_current(app)
         try:
@@ -118,6 +134,7 @@ class View:
     @overload
     def __getitem__(self, ref: str) -> Any: ...
     def __getitem__(self, ref: Name) -> Any:
+        """The same as `get(ref)`."""
         return self.get(ref)
 
     @overload
@@ -125,7 +142,10 @@ class View:
     @overload
     def create(self, ref: str, /, **kwargs: Any) -> Any: ...
     def create(self, ref: Name, /, **kwargs: Any) -> Any:
-        """A new instance, with `kwargs` added to its factory's arguments. It is never cached."""
+        """A new instance, with `kwargs` added to its factory's arguments. It is never cached.
+
+        Raises what `get` does, and `TypeMismatch` for a plain object, which has no factory.
+        """
         position = self._position(question := self._question(ref))
         return provide(position, _buildable(find(position, question)), ((), kwargs))
 
@@ -134,17 +154,29 @@ class View:
     @overload
     async def acreate(self, ref: str, /, **kwargs: Any) -> Any: ...
     async def acreate(self, ref: Name, /, **kwargs: Any) -> Any:
+        """Like `create`, but it awaits async factories."""
         position = self._position(question := self._question(ref))
         return await aprovide(position, _buildable(find(position, question)), ((), kwargs))
 
     async def invoke(self, ref: Name, input: Any = None) -> Any:
-        """Call the component inside a span, through the middleware."""
+        """Call the component inside a span, through the middleware, and return its result.
+
+        A tool is called as `fn(**input)`, and bad arguments raise pydantic's `ValidationError`. Anything else is called
+        by `ainvoke(input)`, else `invoke(input)`, else `obj(input)`. Raises what `aget` does, `TypeMismatch` if the
+        component cannot be called, and `LimitExceeded` beyond the run's `recursion_limit`.
+
+            await registry.tools.invoke("refund", {"order": 7})
+        """
         return await Invocation(self._question(ref), input).run(self._app, self._bound)
 
     def stream(self, ref: Name, input: Any = None, **options: Any) -> Stream:
         """Like `invoke`, but `async with` gives the output as it arrives. Leaving the block early cancels the call.
 
         `options` go to the adapter, as LangGraph's `stream_mode` does. What cannot stream gives its result as one item.
+
+            async with registry.agents.stream("support", "Hello") as stream:
+                async for piece in stream:
+                    print(piece)
         """
         question, app, bound = self._question(ref), self._app, self._bound
         return Stream(
@@ -153,6 +185,10 @@ class View:
         )
 
     def __contains__(self, ref: Name) -> bool:
+        """Whether the current scope sees the component, even as an unfilled `Required()`. It builds nothing.
+
+        Text that is no valid name is absent. A `Key` of another kind raises `InvalidName`.
+        """
         try:
             id = ComponentId(ref, self.kind)
         except InvalidName:
@@ -162,11 +198,12 @@ class View:
         return self._position(id).ask(id).definition is not None
 
     def describe(self, ref: Name) -> ComponentDescriptor:
+        """What is known of the component without building it. Raises `ComponentNotFound`."""
         id = ComponentId(ref, self.kind)
         return resolve(self._position(id), id)
 
     def list(self, *, include_hidden: bool = False) -> builtins.list[ComponentDescriptor]:
-        """The visible components, sorted by id. Builds nothing."""
+        """The visible components, sorted by id, with the `hidden` ones only if asked. It builds nothing."""
         position = self._position(f"the list of {VIEWS[self.kind]}")
         lookups = listed(position.ask(LIST + self.kind))
         found = [describe(each.declared, each.definition, each.lifetime) for each in lookups if each.declared]
@@ -183,7 +220,18 @@ class View:
     def register(self, name: Any = NOTHING, source: Any = NOTHING, *, replace: bool = False, **options: Any) -> Any:
         """Add a component, and return its source.
 
-        Without a name, it takes the object's. Without a source, it is a decorator.
+        `source` is a plain object or a DI provider, and `options` are those of `Component` that this kind takes.
+        Without a name, it takes the object's. Without a source, it is a decorator. With `replace`, it takes the place
+        of the same name in this layer, and keeps that one's lifetime unless it states its own.
+
+            registry.stores.register("crm", providers.Factory(Crm), lifetime="tenant")
+
+            @registry.tools.register(tags=["billing"])
+            def refund(order: int) -> str: ...
+
+        Raises `DuplicateComponent` if the id is taken, `InvalidDefinition` for an option that cannot apply, and
+        `RegistryLocked` after `lock()`. Inside a run it raises `ScopeError`, unless the view is the run's or the
+        root's.
         """
         if source is NOTHING:
             if name is NOTHING or isinstance(name, str | Key):
@@ -193,23 +241,31 @@ class View:
         scope = self._own("register")
         definition = scope.owner.define(id, Component(source, **options) if options else source, scope)
         replaced = changes.add(scope, definition, replace=replace)
-        self._announce(scope, id, "replaced" if replaced else "registered")
+        announce(scope, id, "replaced" if replaced else "registered")
         return source
 
     def register_factory(
         self, name: Name, fn: Callable[..., Any], *, replace: bool = False, **options: Unpack[ComponentOptions]
     ) -> None:
-        """Add a component that `fn` builds."""
+        """Add a component that `fn` builds: the same as `register(name, providers.Factory(fn))`."""
         self.register(name, providers.Factory(fn), replace=replace, **options)
 
     def remove(self, ref: Name) -> None:
-        """Remove a component or an alias. Its instances close when the runs that are open now have ended."""
+        """Remove a component or an alias from this layer. Its instances close when the runs that are open now have
+        ended.
+
+        Raises `ComponentNotFound`, `RegistryLocked` after `lock()`, and `ScopeError` if it belongs to an outer layer.
+        """
         scope = self._own("remove")
         id = changes.remove(scope, ComponentId(ref, self.kind))
-        self._announce(scope, id, "removed")
+        announce(scope, id, "removed")
 
     def alias(self, old: Name, new: Name, *, reason: str) -> None:
-        """Make `old` mean `new`, in lookups, overrides, tenants' components and `allow` and `deny` lists."""
+        """Make `old` mean `new`, in lookups, overrides, tenants' components and `allow` and `deny` lists.
+
+        `reason` is kept for snapshots and events. Raises `DuplicateComponent` if `old` is a component or an alias
+        already, and `DependencyCycle` if aliases would lead back to it.
+        """
         scope, ids = self._own("alias"), (ComponentId(old, self.kind), ComponentId(new, self.kind))
         changes.alias(scope, *ids, reason)
         if self.kind == "model":
@@ -217,6 +273,7 @@ class View:
             scope.owner.report(scope, "model.alias_registered", ids[1], payload)
 
     def _question(self, ref: Name) -> str:
+        """The reference with its kind, as a table takes it."""
         return f"{self.kind}:{ref}" if type(ref) is str and ":" not in ref else ComponentId(ref, self.kind)
 
     def _position(self, asked: str) -> Position:
@@ -224,6 +281,7 @@ class View:
 
     @contextmanager
     def _looking_up(self, ref: Name) -> Iterator[tuple[Position, Definition]]:
+        """The lookup of a reference that the table has not remembered. The block gets the instance."""
         position = self._position(question := self._question(ref))
         with traced(position.untied, "lookup", question):
             lookup = position.ask(question)
@@ -262,13 +320,13 @@ class View:
             )
         return app
 
-    def _announce(self, scope: Scope, id: ComponentId, change: str) -> None:
-        for kind in (
-            f"registry.component_{change}",
-            f"{self.kind}.{'removed' if change == 'removed' else 'registered'}",
-        ):
-            if kind in LEVELS:
-                scope.owner.report(scope, kind, id, {"layer": scope.role})
+
+def announce(scope: Scope, id: ComponentId, change: str) -> None:
+    """Report that a component was "registered", "replaced" or "removed" in the scope's layer."""
+    of_its_kind = f"{id.kind}.removed" if change == "removed" else f"{id.kind}.registered"
+    for kind in (f"registry.component_{change}", of_its_kind):
+        if kind in LEVELS:
+            scope.owner.report(scope, kind, id, {"layer": scope.role})
 
 
 def resolve(position: Position, id: ComponentId) -> ComponentDescriptor:

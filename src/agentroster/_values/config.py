@@ -33,7 +33,14 @@ def _empty() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """The settings of one run, frozen down to its nested containers."""
+    """Who a run is for and what limits it, frozen down to its nested containers.
+
+    `registry.run(...)` makes it. Read it as `registry.config`, or annotate a parameter of a factory or a tool with it.
+
+    A child run has its own `run_id`, and inherits all but `local_tags` and `local_metadata`. It can add to `tags`,
+    `metadata` and `configurable`, and can only narrow `allow`, `deny`, `max_concurrency` and `recursion_limit`.
+    `configurable` may hold secrets, so it appears in no event, `repr`, error or JSON.
+    """
 
     run_id: str = field(default_factory=new_id)
     parent_run_id: str | None = None
@@ -75,7 +82,10 @@ class RunConfig:
         return core_schema.is_instance_schema(cls, serialization=dump)
 
     def to_json(self) -> str:
-        """The run as text that `from_json` reads in another process. It holds no `configurable`."""
+        """The run as text that `from_json` reads in another process. It holds no `configurable`.
+
+        Raises `InvalidDefinition` if the metadata is not JSON.
+        """
         try:
             return self._stored().model_dump_json()
         except PydanticSerializationError as error:
@@ -83,7 +93,11 @@ class RunConfig:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> RunConfig:
-        """Read what `to_json` wrote. Pass the result to `registry.run(parent=...)`."""
+        """Read what `to_json` wrote. Raises `InvalidDefinition` for any other text.
+
+        with registry.run(parent=RunConfig.from_json(text)):
+            ...
+        """
         try:
             values = dict(_Stored.model_validate_json(text))
         except ValidationError as error:

@@ -36,7 +36,11 @@ class _CopiedWhenRead:
 
 @dataclass(frozen=True, kw_only=True)
 class ComponentMetadata:
-    """For discovery and display. `schema` and `output_schema` are JSON Schemas, and each read is a copy."""
+    """A component's options for discovery and display, as `descriptor.metadata` has them.
+
+    `schema` and `output_schema` are JSON Schemas, and each descriptor has its own copy. A tool that states none gets
+    them, and its description, from its signature and docstring. Fields that belong to another kind keep their defaults.
+    """
 
     id: ComponentId
     display_name: str
@@ -68,7 +72,11 @@ class ComponentMetadata:
 
 @dataclass(frozen=True, kw_only=True)
 class ComponentDescriptor:
-    """One component as the current scope sees it."""
+    """One component as the current scope sees it. `describe` and `list` give it without building anything.
+
+    `dependencies` are the ids among its factory's arguments, and those that it declares. A factory's parameter that is
+    annotated with this class is given the descriptor of the component being built.
+    """
 
     id: ComponentId
     metadata: ComponentMetadata

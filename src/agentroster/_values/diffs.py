@@ -11,6 +11,8 @@ Records = Mapping[str, Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Diff:
+    """The ids that were added, removed and changed. It is false if there are none."""
+
     added: tuple[str, ...]
     removed: tuple[str, ...]
     changed: dict[str, dict[str, tuple[Any, Any]]]

@@ -47,7 +47,11 @@ class HasId:
 
 
 class ComponentId(str):
-    """A normalised `kind:namespace/name@version`. It equals that string, and knows its parts."""
+    """A normalised `kind:namespace/name@version`. It equals that string, and knows its parts.
+
+    id = ComponentId("tool:CRM/find-order@2")
+    assert (id, id.namespace, id.name) == ("tool:crm/find_order@2", "crm", "find_order")
+    """
 
     kind: str
     namespace: str | None
@@ -59,7 +63,7 @@ class ComponentId(str):
     """`namespace/name` as it was typed."""
 
     def __new__(cls, text: str | HasId, kind: str | None = None) -> Self:
-        """Parse `text`, which may leave out the kind when `kind` is given."""
+        """Parse `text`, which may leave out the kind when `kind` is given. Raises `InvalidName`."""
         if not isinstance(text, str):
             if not isinstance(text, HasId):
                 raise InvalidName(f"a component's name must be a string or a Key, not {type(text).__name__}")

@@ -21,7 +21,10 @@ def _refs(field: str, names: Iterable[str] | None) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ModelHint:
-    """A model, alias, label or tag that an agent would like. The highest priority is tried first."""
+    """A model, alias, label or tag that an agent would like. The highest `priority` is tried first.
+
+    Raises `InvalidName` for a bad name, and `InvalidDefinition` if the priority is not a number.
+    """
 
     model: str
     priority: float = 0
@@ -34,6 +37,15 @@ class ModelHint:
 
 @dataclass(frozen=True, kw_only=True)
 class AgentModelPolicy:
+    """What an agent wants of a model: its `model_policy` option, or an argument of `registry.models.resolve`.
+
+        AgentModelPolicy(default_model="fast", fallback_models=["smart"], required_capabilities=["tools"])
+
+    `default_model`, `fallback_models` and `hints` name the candidates, each of which must have the
+    `required_capabilities`. With `reuse_resolved_model`, a conversation keeps its earlier model while that may be used.
+    The scope's `ModelResolverPolicy` can refuse any of them. A bad name raises `InvalidName`.
+    """
+
     default_model: str | None = None
     fallback_models: Sequence[str] = ()
     hints: Sequence[ModelHint] = ()
@@ -58,7 +70,15 @@ class AgentModelPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelResolverPolicy:
-    """A scope's rules. The lists take names, aliases, labels, tags, `provider/model_id` and `prefix/*`."""
+    """Which models a scope may use: the `model_policy` of the registry, a tenant or a run. Every enclosing one applies.
+
+        ModelResolverPolicy(denied_models=["openai/*"], default_model="fast", labels={"cheap": ["fast"]})
+
+    `allowed_models` and `denied_models` take names, aliases, labels, tags, `provider/model_id` and `prefix/*`.
+    `default_model` and `fallback_order` add candidates to the agent's own. `labels` gives a name to a list of models.
+
+    Raises `InvalidDefinition` for a version in `allowed_models`, and for a label inside a label.
+    """
 
     allowed_models: Sequence[str] | None = None
     """`None` allows all, and an empty list none."""
@@ -90,14 +110,16 @@ class ModelResolverPolicy:
         )
 
     def words(self) -> list[str]:
+        """Every name, alias, label, tag or pattern that it mentions."""
         lists = [self.allowed_models or (), self.denied_models, self.fallback_order, *self.labels.values()]
         return list(filter(None, [self.default_model, *(word for words in lists for word in words)]))
 
     def denies(self, names: Collection[str]) -> bool:
+        """Whether `denied_models` covers any of one model's `names`."""
         return any(covers(self.denied_models, name) for name in names)
 
     def allows(self, name: str, other_names: Collection[str]) -> bool:
-        """A wildcard allows only by the model's own `name`."""
+        """Whether `allowed_models` has the model. A wildcard counts only for its own `name`, not for `other_names`."""
         allowed = self.allowed_models
         return allowed is None or covers(allowed, name) or any(each in allowed for each in other_names)
 

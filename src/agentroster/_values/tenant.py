@@ -13,7 +13,13 @@ from agentroster._values.settings import TenantOptions, split_options
 class Tenant:
     """A tenant's own components, its settings, and the filters on what it inherits from the app.
 
-    The arguments are copied, so changing a dict afterwards changes nothing here.
+        Tenant(credentials={"key": "acme-key"}, deny={"tools": ["refund"]}, max_concurrency=4)
+
+    It takes sources by kind, `allow` and `deny` lists, a `resolver` for names that are not registered, a `model_policy`
+    and a `catalog`. Its `tags`, `metadata`, `configurable`, `max_concurrency` and `recursion_limit` go into each of its
+    runs' `RunConfig`. The arguments are copied, so changing a dict afterwards changes nothing here.
+
+    Raises `TypeError` for an unknown keyword, `InvalidName` for a bad name, and `InvalidDefinition` for a bad value.
     """
 
     __slots__ = ("settings", "sources")
