@@ -1,4 +1,4 @@
-"""Requests that a tool sends with `pydantic_ai.direct`."""
+"""Requests that a tool sends with `pydantic_ai.direct`, or through a model itself."""
 
 import asyncio
 from datetime import timedelta
@@ -12,6 +12,7 @@ from pydantic_ai.direct import (
     model_request_stream_sync,
     model_request_sync,
 )
+from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.models.batch import BatchRequest
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel
@@ -75,7 +76,17 @@ def tool_that_asks(model, way):
         requests = [BatchRequest(custom_id=name, messages=MESSAGES) for name in "ab"]
         return (await model_request_batch(model, requests, poll_interval=timedelta(milliseconds=1)))[0].text
 
-    return {each.__name__: each for each in (whole, streamed, sync, sync_streamed, batch)}[way]
+    async def method():
+        return (await model.request(MESSAGES, None, ModelRequestParameters())).text
+
+    async def streaming_method():
+        async with model.request_stream(MESSAGES, None, ModelRequestParameters()) as stream:
+            async for _ in stream:
+                pass
+        return stream.get().text
+
+    tools = whole, streamed, sync, sync_streamed, batch, method, streaming_method
+    return {each.__name__: each for each in tools}[way]
 
 
 def serve(registry, tool):
@@ -83,7 +94,9 @@ def serve(registry, tool):
     registry.agents.register("a", adapt(Agent(outer, tools=[tool])))
 
 
-every_way = pytest.mark.parametrize("way", ["whole", "streamed", "sync", "sync_streamed", "batch"])
+every_way = pytest.mark.parametrize(
+    "way", ["whole", "streamed", "sync", "sync_streamed", "batch", "method", "streaming_method"]
+)
 
 
 @every_way
@@ -104,6 +117,17 @@ async def test_a_denied_model_is_never_asked(registry, inner, way):
         with pytest.raises(NoModelAvailable):
             await registry.agents.invoke("a", "hi")
     assert inner.last_model_request_parameters is None
+
+
+async def test_a_class_of_model_that_is_defined_later_is_billed_once(registry, billed):
+    class Later(TestModel):
+        async def request(self, *args):
+            return await super().request(*args)
+
+    registry.models.register("later", model := Later())
+    serve(registry, tool_that_asks(model, "method"))
+    await registry.agents.invoke("a", "hi")
+    assert [name for name, _ in billed] == ["outer", "later", "outer"]
 
 
 async def test_a_request_to_the_agents_own_model_is_billed_once(registry, billed):
@@ -132,7 +156,7 @@ async def test_a_model_that_hands_its_request_on_is_billed_once(registry, inner,
     assert len(billed) == 1
 
 
-@pytest.mark.parametrize("way", ["whole", "batch"])
+@pytest.mark.parametrize("way", ["whole", "batch", "method", "streaming_method"])
 async def test_outside_an_agent_nothing_changes(registry, inner, billed, way):
     async with registry.run(model_policy=ModelResolverPolicy(allowed_models=[])):
         assert await tool_that_asks(inner, way)() == "In short."

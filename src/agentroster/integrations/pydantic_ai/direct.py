@@ -1,14 +1,15 @@
-"""Gating the requests that code inside a gated agent sends with `pydantic_ai.direct`.
+"""Gating the requests that code inside a gated agent sends with `pydantic_ai.direct`, or through a model itself.
 
 Apps import that module's functions by name, so wrapping those would miss them. The two private functions that they all
-go through are wrapped instead. Outside a gated agent the wrappers change nothing.
+go through are wrapped instead, and so are the two methods by which each class of model sends a request.
+Outside a gated agent the wrappers change nothing.
 """
 
 from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,8 @@ from pydantic_ai import direct
 from pydantic_ai.exceptions import ModelAPIError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.batch import BatchRequest, BatchResult
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
 
 from agentroster.adapters import ModelGate, calling_registry
 from agentroster.integrations.pydantic_ai.models import parts_of
@@ -42,6 +45,52 @@ def gate_direct_requests() -> None:
         return results
 
     direct._prepare_model, direct._run_batches = prepare_gated, run_gated
+    _gate_model_classes()
+
+
+def _gate_model_classes() -> None:
+    """Those that exist, and each that is defined later, since a provider's module is imported only when needed."""
+    original = vars(Model)["__init_subclass__"].__func__
+
+    def init_subclass(cls: type[Model], /, **options: Any) -> None:
+        original(cls, **options)
+        _gate_methods(cls)
+
+    Model.__init_subclass__ = classmethod(init_subclass)  # type: ignore[method-assign,assignment]
+    for cls in _descendants(Model):
+        _gate_methods(cls)
+
+
+def _descendants(cls: Any) -> set[type[Model]]:
+    return {each for child in cls.__subclasses__() for each in (child, *_descendants(child))}
+
+
+def _gate_methods(cls: type[Model]) -> None:
+    if issubclass(cls, WrapperModel | FallbackModel):  # it is the models inside that send
+        return
+    for name, wrap in (("request", _gated_request), ("request_stream", _gated_request_stream)):
+        if name in vars(cls):
+            setattr(cls, name, wrap(vars(cls)[name]))
+
+
+def _gated_request(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    async def request(model: Model, *args: Any, **options: Any) -> Any:
+        if is_sending() or calling_registry() is None:
+            return await original(model, *args, **options)
+        return await _gated(model).request(*args, **options)
+
+    return request
+
+
+def _gated_request_stream(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def request_stream(model: Model, *args: Any, **options: Any) -> Any:
+        if is_sending() or calling_registry() is None:
+            return original(model, *args, **options)
+        return _gated(model).request_stream(*args, **options)
+
+    return request_stream
 
 
 def _gated(model: Model) -> Model:
