@@ -413,3 +413,52 @@ async def test_a_name_that_no_layer_has_is_a_problem_and_one_warning():
         if event.kind.startswith("tool.") and event.level == "warn"
     ]
     assert warnings == [("tool.unknown", "tool:refnud")]
+
+
+@pytest.mark.parametrize("way", ["own", "registered", "without an agent"])
+async def test_a_tenants_blocked_sync_tool_makes_no_other_tenant_wait(way):
+    is_blocked, release = threading.Event(), threading.Event()
+
+    def work() -> str:
+        if registry.config.tenant == "acme":
+            is_blocked.set()
+            return "released" if release.wait(5) else "timed out"
+        release.set()
+        return "done"
+
+    async def ask(tenant):
+        async with registry.run(tenant=tenant):
+            if way == "without an agent":
+                answers[tenant] = [await registry.tools.invoke("work", {})]
+            else:
+                answers[tenant] = told(await invoked(registry))
+
+    answers = {}
+    async with Registry(tenants={"acme": Tenant(), "globex": Tenant()}) as registry:
+        if way != "own":
+            registry.tools.register("work", Tool(work))
+        serve(registry, TestModel(), agent=Agent(tools=[work] if way == "own" else []))
+        shared = anyio.to_thread.current_default_thread_limiter()
+        before, shared.total_tokens = shared.total_tokens, 1
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(ask, "acme")
+                await anyio.to_thread.run_sync(is_blocked.wait, 5, limiter=anyio.CapacityLimiter(1))
+                await ask("globex")
+        finally:
+            shared.total_tokens = before
+    assert answers == {"acme": ["released"], "globex": ["done"]}
+
+
+async def test_the_timeout_of_an_agents_own_sync_tool_does_not_wait_for_its_thread(registry):
+    release, ended = threading.Event(), threading.Event()
+
+    def stuck() -> None:
+        release.wait(5)
+        ended.set()
+
+    serve(registry, FakeModel(FakeCall("stuck", {}), "Sorry."), agent=Agent(tools=[stuck], tool_timeout=0.05))
+    result = await invoked(registry)
+    assert not ended.is_set()
+    release.set()
+    assert "Timed out" in str(told(result))

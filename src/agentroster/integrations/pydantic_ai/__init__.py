@@ -9,9 +9,11 @@ from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_age
 from agentroster.integrations.pydantic_ai.capability import RegistryCapability
 from agentroster.integrations.pydantic_ai.direct import gate_direct_requests
 from agentroster.integrations.pydantic_ai.nested import gate_nested_agents
+from agentroster.integrations.pydantic_ai.threads import use_tenants_threads
 from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
 
 gate_nested_agents()
 gate_direct_requests()
+use_tenants_threads()
 
 __all__ = ["Prompt", "RegistryCapability", "RegistryToolset", "adapt", "build_agent"]
