@@ -26,27 +26,27 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from agentroster._graph.nodes import Node
-from agentroster._names.layers import RUN
 from agentroster._names.recipes import Argument, Computed, Given
 from agentroster._values.signatures import is_plain_class
 
 _ENTER = """
 {def} enter(scope, parent, config_scope):
+    home = {home}{go_apart}
     build = Build()
     build.top = node
     build.scope = scope
-    build.home = home = {home}
+    build.home = home
     build.parent = parent
     build.thread = get_ident()
     build.node = build.noted = build.latch = None
     build.token = token = set_current(build)
-    if parent is not None and parent.node is not None:
+    if parent is not None:
         parent.asked_for(build)
     try:
         value = {await}build_node(build, config_scope)
     finally:
         build.node = None
-        if build.noted is not None or parent is not None:
+        if {must_finish}:
             build.finish()
         if {is_current}:
             reset_current(token)
@@ -61,6 +61,7 @@ _BUILD = """
     home = build.home{claim}
     try:
 {steps}
+        build.node = None
         if {must_keep}:
             build.keep(node, value, mark)
             return value
@@ -69,6 +70,11 @@ _BUILD = """
         raise{store}
     return value
 """
+
+# A scope that sees more than the home does must not show that to the tasks of every instance in the build.
+_GO_APART = """
+    if scope is not home and scope.table is not home.table:
+        return {await}enter_apart(node, {is_async})(scope, parent, config_scope)"""
 
 _CLAIM = """
     if {is_contested}:
@@ -85,10 +91,13 @@ _OWN_CONFIG = {"run": "build.scope.root", "tenant": "build.scope.tenant"}
 
 
 class Form(NamedTuple):
-    """Which of a node's functions: for `get` or for `aget`, and whether they report each instance."""
+    """Which of a node's functions: for `get` or for `aget`."""
 
     is_async: bool
+    is_apart: bool = False
+    """Whether each argument gets a build of its own."""
     is_traced: bool = False
+    """Whether each instance is reported."""
 
 
 def functions_of(node: Node, form: Form, helpers: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,7 +118,7 @@ class _Writer:
         self._node, self._form, self._helpers, self._names = node, form, helpers, names
         self._await = "await " if form.is_async else ""
         self._config_scope = _OWN_CONFIG.get(node.lifetime, "config_scope")
-        self._is_in_run = node.is_cached and node.level >= RUN
+        self._is_in_run = node.is_cached and not node.is_shared
 
     def source(self) -> str:
         node, is_async = self._node, self._form.is_async
@@ -129,6 +138,8 @@ class _Writer:
         return (_ENTER + _BUILD).format(
             **words,
             home=home,
+            go_apart="" if self._form.is_apart or node.is_shared else _GO_APART.format(**words, is_async=is_async),
+            must_finish="True" if node.needs_record else "build.noted is not None or parent is not None",
             claim=claim,
             steps="\n".join(f"        {line}" for line in self._steps()),
             must_keep="True" if node.needs_record or self._form.is_traced else "build.noted is not mark",
@@ -197,7 +208,7 @@ class _Writer:
         )
         in_this_build = f"{variable} = {self._await}{build}(build, {config_scope})"
         in_its_own = f"build.node = None; {variable} = {self._await}{enter}(build.scope, build, {config_scope})"
-        if _needs_own_build(needed):
+        if self._form.is_apart or _needs_own_build(needed):
             yield in_its_own
         elif not needed.is_cached or self._is_at_home(needed):
             yield in_this_build
@@ -219,8 +230,7 @@ class _Writer:
 
 def _needs_own_build(node: Node) -> bool:
     """Others run while an async factory waits. And a shared instance's tasks must not keep the requester's build."""
-    is_shared = node.is_cached and node.level < RUN
-    return is_shared or bool(node.fakes) or (node.recipe is not None and node.recipe.is_async)
+    return node.is_shared or (node.recipe is not None and node.recipe.is_async)
 
 
 @lru_cache(maxsize=1024)

@@ -46,7 +46,7 @@ class Node:
         "functions",
         "is_async",
         "is_cached",
-        "is_particular",
+        "is_particular", "is_shared",
         "kinds",
         "level",
         "lifetime",
@@ -90,8 +90,9 @@ class Node:
                 fakes.update(lookup.fakes, node.fakes)
         self.kinds: frozenset[str] = _one_of(frozenset(kinds))
         self.fakes: tuple[Layer, ...] = tuple(fakes)
-        is_shared = self.is_cached and self.level < RUN
-        self.needs_record = is_shared or bool(self.fakes) or definition.id.kind in ("credential", "listener")
+        self.is_shared = self.is_cached and self.level < RUN
+        """Whether the app or a tenant keeps its instance."""
+        self.needs_record = self.is_shared or bool(self.fakes) or definition.id.kind in ("credential", "listener")
         """Whether the registry must be able to find its instances again: to retire, redact or drain them."""
         self.constant = definition.value
         """A plain object is its own instance. For any other it is `NOTHING`."""
@@ -174,7 +175,9 @@ def _interned(definition: Definition, table: Table, begun: set[Definition]) -> N
     lifetime: Lifetime = "call"
     recipe, call, needs = None, None, {}
     if definition.compile is not None:
-        lifetime, recipe = table.lifetime_of(definition), definition.recipe()
+        recipe = definition.recipe()
+        if "lifetime" in definition.options or not recipe.is_kept_by_di:
+            lifetime = table.lifetime_of(definition)
         call = recipe.call(None)
         begun.add(definition)
         needs = _needs(call, table, begun)

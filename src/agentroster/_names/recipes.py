@@ -60,6 +60,10 @@ class Recipe(Protocol):
         """Whether it declares that it does."""
 
     @property
+    def is_kept_by_di(self) -> bool:
+        """Whether DI caches what it gives, by rules of its own that no inherited lifetime may overrule."""
+
+    @property
     def references(self) -> Sequence[ComponentId]: ...
 
     @property

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Hashable, Iterable, Sequence, Set
+from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -27,6 +28,7 @@ MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are n
 
 MAX_VARIANTS = 64
 
+_NARROWEST_FIRST: list[Lifetime] = ["call", "run", "tenant", "app"]
 _NO_KINDS = frozenset[str]()
 
 
@@ -267,17 +269,28 @@ class Table:
                 lookup = _intern(self.names, str(asked), layers=layers, keys=watched, detail=detail)
                 lookup.refused, lookup.refusal = model, (by.role, reason)
                 return lookup
-        stated = (each.lifetime for each in (fake, found, *reversed(shadowed)) if each)
         return _intern(
             self.names,
             str(asked),
             fake or found,
             found or fake,
             [*deciders, fake.layer] if fake else deciders,
-            lifetime=next(filter(None, stated), "call"),
+            lifetime=self._lifetime(fake or found, keys),
             keys=watched,
             aliased=bool(renamed),
         )
+
+    def _lifetime(self, definition: Definition | None, keys: Sequence[str]) -> Lifetime:
+        """A replacement may stand for several versions, so it takes the narrowest of their lifetimes."""
+        if definition is None or definition.lifetime or definition.compile is None:
+            return (definition and definition.lifetime) or "call"
+        outer = takewhile(lambda layer: layer is not definition.layer, (*self._chain, *self.overrides))
+        for layer in reversed(list(outer)):
+            replaced = [each for key in keys for each in layer.entries.get(key, ())]
+            if any(each.lifetime for each in replaced):
+                lifetimes = (each.lifetime or "call" for each in replaced if each.lifetime or each.compile)
+                return min(lifetimes, key=_NARROWEST_FIRST.index)
+        return "call"
 
 
 def listed(listing: Lookup) -> list[Lookup]:

@@ -42,6 +42,10 @@ def refuse_cached(id: ComponentId, source: Any, lifetime: str | None) -> None:
         )
 
 
+def is_kept_by_di(source: AnyProvider) -> bool:
+    return any(isinstance(each, CACHING) and each.last_overriding is None for each in walk([source], _suppliers))
+
+
 def _suppliers(provider: Any) -> Iterable[AnyProvider]:
     """The providers whose result, or a part of it, `provider` may return as its own."""
     if provider.last_overriding is not None:

@@ -16,6 +16,7 @@ from dependency_injector import errors, providers
 
 from agentroster._names.recipes import NOTHING, Argument, Arguments, Call, Computed, Given, Need
 from agentroster._providers.ahead import call_prepared, takes_components
+from agentroster._providers.caching import is_kept_by_di
 from agentroster._providers.graph import CACHING, CONTEXT_LOCAL, AnyProvider, called, fixed_option, reached, walk
 from agentroster._providers.keywords import split_keywords
 from agentroster._providers.link import FollowsScope
@@ -91,6 +92,7 @@ class ProviderRecipe:
     def __init__(self, source: AnyProvider, app: AppScope, fillers: Fillers) -> None:
         self._app = app
         self.declared = source
+        self.is_kept_by_di = is_kept_by_di(source)
         self.certain = [p for p in walk([source], _called_for_certain) if _is_ref_or_context_local(p)]
         """The refs and context-local providers that every build calls."""
         watched = [provider for provider in walk([source], reached) if not isinstance(provider, Ref)]

@@ -95,8 +95,7 @@ class Build(Frame):
             self.noted = (record, self.noted)
             build: Build | None = self
             while build is not None and not build.is_over:
-                is_shared = build.top.is_cached and build.top.level < RUN
-                if is_shared and build.home.level < record.level:
+                if build.top.is_shared and build.home.level < record.level:
                     build._move(record.level)
                 build = build.parent
 
@@ -134,8 +133,19 @@ class Build(Frame):
         self.note(Record(is_async=True))
 
     def asked_for(self, other: Build) -> None:
-        """The running factory has started `other`, perhaps from a task that will outlast it."""
+        """`other` has started: for an argument, or because the running factory, or a task of its, has asked."""
+        node = self.node
+        if node is None and other.thread == self.thread:
+            return
         self.note(Record(builds=(other,)))
+        # The generated code clears `node` and then reads `noted`, so one of the two threads sees the other.
+        if node is None or self.node is not node:
+            other.parent = None
+
+    def spoil(self, nodes: set[Node]) -> None:
+        """Keep what is being built out of the cache, if it is built on one of `nodes`, which can no longer be used."""
+        if not (self.top.reach.nodes.isdisjoint(nodes) and self._since(None).nodes.isdisjoint(nodes)):
+            self.note(Record(is_spoiled=True))
 
     def _since(self, mark: Notes) -> Record:
         records, notes = [], self.noted
@@ -172,7 +182,7 @@ class Build(Frame):
                         self.home.claims[node] = self
                     self.noted = (Record(), self.noted)
                     return NOTHING
-                app.waits[key := object()] = (list(builds_in_progress()), holder, latch)
+                app.waits[key := object()] = (list(builds_from(self)), holder, latch)
             try:
                 yield Wait(latch)
             finally:
@@ -202,11 +212,11 @@ class Build(Frame):
 
     def _would_stop(self, holder: Build, node: Node, blocking: bool) -> bool:
         """Whether blocking this thread would stop `holder` for good. Raises if `holder` is waiting for this build."""
-        mine, would_stop = list(builds_in_progress()), False
+        mine, would_stop = list(builds_from(self)), False
         paths = [[holder]]
         for path in paths:  # grows as it goes: every build that `holder` is waiting for
             if path[-1] in mine:
-                raise cycle([*path_here(node), *(build.top for build in path[1:])])
+                raise cycle([*path_here(self, node), *(build.top for build in path[1:])])
             would_stop |= blocking and path[-1].thread == get_ident()
             waits = self.scope.owner.waits.values()
             awaited = (build for held, build, woken in waits if path[-1] in held and not woken.is_set)
@@ -321,7 +331,7 @@ class Build(Frame):
         record = noted.without("closers", "secrets", "builds", "config_scope" if node.lifetime != "app" else "")
         instance = Instance(node, value, record)
         home = scope.at(max(node.level, record.level)) if node.is_cached else scope.keeper
-        is_cached = node.is_cached
+        is_cached = node.is_cached and not record.is_spoiled
         if is_cached and not home.run and reaper.is_outdated(instance, home):
             # Its definitions changed under it, so only this run can use it.
             home, is_cached = scope.root or home, scope.root is not None
@@ -343,7 +353,7 @@ class Build(Frame):
             home.add(instance)
         if node.is_cached:
             self._release(node)
-            if node is self.top:
+            if node is self.top and (node.is_shared or scope.table is not self.home.table):
                 self.afterwards = seen_afterwards
         self.noted = (record, mark) if record.narrows(node) else mark
         return home
@@ -371,10 +381,14 @@ class Build(Frame):
         parent = self.parent
         with self.scope.owner.lock:
             self.is_over = True
-            if parent is not None and self.noted is not None:
-                parent.used(record := self._since(None), self.scope)
-                if parent.is_over:  # it ended in another thread, just after `keep` left these to it
-                    self.scope.keeper.closers += record.closers
+            if self.noted is not None:
+                record = self._since(None)
+                if parent is not None and not parent.is_over:
+                    parent.used(record, self.scope)
+                else:  # another thread may have left teardowns here, after `keep`
+                    for closer in record.closers:
+                        closer.frame = self.scope.keeper
+                        self.scope.keeper.closers.append(closer)
         self.noted = self.ready = self.token = None
         if self.top.is_cached or parent is not None:
             self.scope = self.callers_config_scope = self.home if self.top.is_cached else self.scope.owner
@@ -402,19 +416,23 @@ def _crashed(closer: Closer, keeper: Scope) -> None:
     reaper.retire_crashed(closer, frame.keeper if isinstance(frame, Scope) else keeper)
 
 
-def builds_in_progress() -> Iterator[Build]:
-    """The builds that the current code is part of, innermost first."""
-    frame: Frame | None = CURRENT.get()
+def builds_from(frame: Frame | None) -> Iterator[Build]:
+    """The builds that are waiting for the code at `frame`, innermost first.
+
+    A task also has the build of the factory that started it in its context. That one waits only while the factory runs.
+    """
+    needed = frame
     while frame is not None:
-        if isinstance(frame, Build) and not frame.is_over:
+        if isinstance(frame, Build) and not frame.is_over and (frame is needed or frame.node is not None):
             yield frame
+            needed = frame.parent
         frame = frame.outer
 
 
-def path_here(next_node: Node | None = None) -> list[Node]:
-    """The nodes that led to the current code, outermost first, and then the one that is about to be built."""
+def path_here(frame: Frame | None = None, next_node: Node | None = None) -> list[Node]:
+    """The nodes that led to `frame` or the current code, outermost first, and then one that is about to be built."""
     path = [next_node] if next_node else []
-    for build in builds_in_progress():
+    for build in builds_from(frame or CURRENT.get()):
         if build.node is not None:
             path = build.top.path_to(build.node) + path
         elif path:  # it is getting an argument, which heads the path

@@ -50,9 +50,17 @@ class Closer:
     error: BaseException | None
     """What will be raised at the `yield`."""
     over: bool
+    is_forgotten = False
+    """Whether its instance has been taken out of the cache. One that is there now is a later one."""
     failure: BaseException | None
     loop: Loop | None = None
     """Set while closing needs an event loop."""
+
+    @property
+    def ends(self) -> set[Node]:
+        """The cached node whose instance is unusable once this has closed, if there is one."""
+        node = self.instance.node if self.instance else self.node
+        return {node} if node.is_cached else set()
 
     def close_here(self) -> bool:
         """Run the code after `yield` and return `True`, if this thread can do that without waiting."""

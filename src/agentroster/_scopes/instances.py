@@ -28,6 +28,9 @@ class Record:
     is_async = False
     """Whether something had to be awaited that no declaration showed."""
 
+    is_spoiled = False
+    """Whether something that it is built on has been closed meanwhile."""
+
     # These pass to the first cached instance that is built on them, and no further.
     closers: tuple[Any, ...] = ()
     secrets: tuple[Any, ...] = ()
@@ -63,7 +66,8 @@ class Record:
     def narrows(self, node: Node) -> bool:
         """Whether someone who arrives at `node` might have to be refused this instance."""
         is_unforeseen = self.is_async and not node.is_async
-        return bool(self.level > node.level or self.lookups or self.recipes or self.config_scope or is_unforeseen)
+        depends_on_more = self.level > node.level or self.lookups or self.recipes or self.config_scope
+        return bool(depends_on_more or is_unforeseen or self.is_spoiled)
 
 
 class Instance:

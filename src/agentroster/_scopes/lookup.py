@@ -119,11 +119,10 @@ def _cached(
     if (node.lifetime == "tenant" and not scope.tenant) or (node.level >= RUN and not scope.run):
         raise _no_scope(node, position)
     if build is not None:
-        _refuse_cycle(node, build)
+        _refuse_cycle(node, scope, build)
         build.used(Record.of_using(node), scope)
     if node.is_async and blocking:
         raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition, scope)
-    _forget_closed(scope)
     value = scope.caches[node.level].get(node, NOTHING)
     return value, node if value is NOTHING else None
 
@@ -144,19 +143,12 @@ def _current_node(definition: Definition, table: Table, app: AppScope) -> Node:
     return node_for(definition, table)
 
 
-def _forget_closed(scope: Scope) -> None:
-    """A teardown may get what an earlier one has closed. It must be given a new instance."""
-    if (run := scope.run) and run.being_closed:
-        with scope.owner.lock:
-            closed = {closer.node for closer in run.being_closed if closer.over}
-            run.being_closed = [closer for closer in run.being_closed if not closer.over]
-            run.forget(closed)
-
-
-def _refuse_cycle(node: Node, build: Build | None) -> None:
+def _refuse_cycle(node: Node, scope: Scope, build: Build | None) -> None:
     while build is not None and not build.is_over:
-        if node.definition in (build.top.definition, build.node and build.node.definition):
-            raise cycle([*path_here(), node])
+        for above in filter(None, (build.top, build.node)):
+            # Each call with further arguments has a node of its own. Through the root, a definition may have another.
+            if above is node or (above.definition is node.definition and build.scope is scope):
+                raise cycle([*path_here(), node])
         build = build.parent
 
 
@@ -176,7 +168,11 @@ def _is_async(id: ComponentId, table: Table, seen: set[Definition]) -> bool:
 
 
 def _enter(node: Node, app: AppScope, is_async: bool) -> Any:
-    return functions_of(node, Form(is_async, app.bus.tracing), _HELPERS)["enter"]
+    return functions_of(node, Form(is_async, is_apart=app.bus.tracing, is_traced=app.bus.tracing), _HELPERS)["enter"]
+
+
+def _enter_apart(node: Node, is_async: bool) -> Any:
+    return functions_of(node, Form(is_async, is_apart=True), _HELPERS)["enter"]
 
 
 _HELPERS = {
@@ -187,6 +183,7 @@ _HELPERS = {
     "await_declared": _await_declared,
     "block_on": block_on,
     "ended_meanwhile": ended_meanwhile,
+    "enter_apart": _enter_apart,
     "get_ident": get_ident,
     "get_current": get_current,
     "look_up": look_up,

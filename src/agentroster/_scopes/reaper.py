@@ -51,7 +51,7 @@ def retire_all(app: AppScope) -> None:
 
 def retire_crashed(closer: Closer, keeper: Scope) -> None:
     """An async generator has ended by itself. Its instance and its dependents are built again at the next lookup."""
-    app, nodes = keeper.owner, {closer.node}
+    app, nodes = keeper.owner, closer.ends or {closer.node}
     with app.lock:
         scopes = [scope for scope in _all_scopes(app) if keeper in scope.chain()]
         dropped = {instance: scope for scope in scopes for instance in scope.forget(nodes)}
@@ -72,16 +72,17 @@ def reap(app: AppScope) -> None:
         return
     with app.lock:  # or closing the registry could overtake a batch that is taken but not yet started
         due: dict[Instance, Scope] = {}
-        entries, app.retired = app.retired, []
-        for runs, retired in entries:
-            if not runs.isdisjoint(app.open_runs):
-                app.retired.append(({run for run in runs if run in app.open_runs}, retired))
+        waiting = []
+        for runs, retired in app.retired:
+            if still_open := runs & app.open_runs:
+                waiting.append((still_open, retired))
             elif isinstance(retired, TenantScope):
                 batch = Teardown(app)
                 batch.take_scope(retired)
                 batch.start_in_background()
             else:
                 due |= retired
+        app.retired = waiting  # only now, since a run that ends reads it without the lock
         if due:  # last, since the tenants' instances may depend on these
             batch = Teardown(app)
             for home in set(due.values()):
@@ -99,7 +100,7 @@ def everything(app: AppScope, *, for_good: bool) -> Teardown:
         app.retired = [] if for_good else [entry for entry in app.retired if isinstance(entry[1], TenantScope)]
         closing: set[Node] = set()
         for instance, home in _shared(app).items():
-            closing.update(closer.node for closer in home.closers if closer.instance is instance)
+            closing.update(instance.node for closer in home.closers if closer.instance is instance)
             home.drop(instance)
         for scope in _all_scopes(app):
             if for_good:

@@ -55,7 +55,7 @@ class Run(RunScope):
         self.up = self.children = None
         self.table = NO_TABLE
         self.nodes = EMPTY
-        self.overrides = self.values = self.slot_names = self.being_closed = ()
+        self.overrides = self.values = self.slot_names = ()
         self.cache = {}
         self.claims = {}
         self.closers = []
@@ -189,26 +189,29 @@ class Run(RunScope):
 
     def close_at_once(self) -> bool:
         """Run the teardowns for as long as none has to be waited for. Returns whether all is closed, and well."""
-        self.nodes = EMPTY
-        self.being_closed = closers = self.closers.copy()
-        for closer in reversed(closers):
-            if not closer.close_here() or closer.failure:
+        closers = self.closers
+        while closers:
+            closer = closers[-1]
+            if not closer.close_here():
                 return False
-        del self.closers[: len(closers)]
+            if len(closers) > 1 or closer.failure:
+                self.forget_closed(closer)
+            if closer.failure or closers[-1] is not closer:  # the second, if its teardown has got another component
+                return False
+            closers.remove(closer)
         return True
 
     def wind_down(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
         """Close all but what its listeners need, so that they can still hear how the run ended.
 
-        The run stays open meanwhile. What these teardowns look up closes with `close_the_rest`.
+        The run stays open meanwhile. What one of these teardowns gets closes next.
         """
         batch = Teardown(self.owner)
         batch.after = self.closing_elsewhere
         if self.children:
             self._take_children(batch, error)
         self._take_instances(batch, error)
-        if batch.parts and batch.parts[-1][0] is self:
-            self.being_closed, self.nodes = batch.parts[-1][1], EMPTY
+        batch.follow(self, error)
         return batch.steps(blocking)
 
     def close_the_rest(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
@@ -232,6 +235,8 @@ class Run(RunScope):
                 run._take_instances(batch, ScopeClosed("the request ended first") if is_cut_short else error)
                 run.forget_all_but(run._needed_by_listeners())
                 run.earlier = earlier
+            for closer in (closer for _, closers in batch.parts for closer in closers):
+                closer.is_forgotten = True
             earlier += [batch] if batch.parts else []
 
     def leave_opener(self) -> None:

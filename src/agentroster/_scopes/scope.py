@@ -256,10 +256,19 @@ class Scope(Frame):
         """Stop serving what was built on `nodes`, and return those of it that have a record. Call under the lock."""
         for node in [node for node in self.cache.copy() if not node.reach.nodes.isdisjoint(nodes)]:
             self._uncache(node)
+        for claim in self.claims.copy().values():
+            if claim is not TAKEN:
+                claim.spoil(nodes)
         dropped = [each for found in self.records.values() for each in found if each.uses(nodes)]
         for instance in dropped:
             self.drop(instance)
         return dropped
+
+    def forget_closed(self, closer: Closer) -> None:
+        """A later teardown may get what `closer` has closed, and must be given a new instance."""
+        with self.owner.lock:
+            closer.is_forgotten = True
+            self.forget(closer.ends)
 
     def forget_all_but(self, nodes: set[Node]) -> None:
         """Stop serving all other instances. Call under the lock."""
@@ -457,7 +466,7 @@ class OverrideScope(Scope):
 
 
 class RunScope(Scope):
-    __slots__ = ("being_closed", "children", "is_async", "is_awaited", "tenant_id", "up")
+    __slots__ = ("children", "is_async", "is_awaited", "tenant_id", "up")
 
     role = "run"
     tenant_id: str | None
@@ -472,8 +481,6 @@ class RunScope(Scope):
     """The ids in its layer, once its config has been made."""
     is_awaited: bool
     """Whether something retired waits for its end."""
-    being_closed: Sequence[Closer]
-    """While its teardowns run, those whose instances have not been taken out of the cache yet."""
     failure: Exception | None = None
     """What the run must end with, even if the code that it was raised in has caught it."""
     at_end: tuple[Callable[[], None], ...] = ()
@@ -527,8 +534,7 @@ class RunScope(Scope):
 
     def use(self, table: Table) -> None:
         self.table = table
-        if not self.being_closed:
-            self.nodes = table.nodes
+        self.nodes = table.nodes
 
     def changed(self) -> None:
         super().changed()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+from agentroster._names.layers import RUN
 from agentroster._scopes.closers import Closer, Closing
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._system.loops import Steps, Wait, block_on
@@ -26,6 +27,8 @@ class Teardown:
     after: tuple[Closing, ...] = ()
     """Batches that may hold dependents of this one's instances."""
     _to_seal: tuple[Scope, ...] = ()
+    _followed: Scope | None = None
+    _room = 1000  # for what teardowns get; two that get each other would never end
 
     def __init__(self, app: AppScope) -> None:
         self._app = app
@@ -50,6 +53,19 @@ class Teardown:
             for closer in taken:
                 home.closers.remove(closer)
         self.add(home, taken, error)
+
+    def follow(self, run: Scope, error: BaseException | None) -> None:
+        """Also close what the run's teardowns get, each right after the one that got it, and so before what it uses."""
+        self._followed, self._left_to_it, self._error = run, len(run.closers), error
+
+    def _take_new(self, run: Scope) -> list[Closer]:
+        with self._app.lock:
+            new = run.closers[self._left_to_it :][: self._room]
+            del run.closers[self._left_to_it : self._left_to_it + len(new)]
+        self._room -= len(new)
+        for closer in new:
+            closer.error = self._error
+        return new
 
     def take_scope(self, scope: Scope, error: BaseException | None = None) -> None:
         """The scope stays readable until the batch is done, for the code after each `yield`."""
@@ -100,8 +116,10 @@ class Teardown:
             cancelled = (yield Wait(batch, shielded=True)) or cancelled
         if len(self.parts) > 1:
             self.parts.sort(key=lambda part: -part[0].level)
-        for _, closers in self.parts:
-            for closer in reversed(closers):
+        for home, closers in self.parts:
+            pending = list(closers)
+            while pending:
+                closer = pending.pop()
                 error = closer.error
                 origin = error.__traceback__ if error else None
                 if closing := closer.close():
@@ -110,8 +128,12 @@ class Teardown:
                         closer.give_up(timeout)
                 if error:
                     error.__traceback__ = origin  # without the frames of the generator it was thrown into
+                if home.level >= RUN and (home is self._followed or home.closing) and not closer.is_forgotten:
+                    home.forget_closed(closer)
                 if closer.failure:
                     failed.append(closer)
+                if home is self._followed:
+                    pending += self._take_new(home)
         if self._to_seal:
             self._seal()
         if cancelled:
