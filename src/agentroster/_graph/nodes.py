@@ -26,8 +26,8 @@ class Node:
     """A definition, with the nodes that its arguments name under some table.
 
     Nodes are interned: equal definitions with equal arguments are one object, whichever table they were reached
-    through. So two scopes may share an instance exactly when they arrive at the same node. A tenant that replaces a
-    model gets a new node for it, and so for everything that takes it, and the same nodes as others for the rest.
+    through. Two scopes can share an instance only if they arrive at the same node. A tenant that replaces a model gets
+    a new node for it, and so for everything that takes it, and the same nodes as others for the rest.
 
     `level` says where the instance is kept: in the app, the tenant or a run. It is the narrowest of the lifetime, the
     layers that took part, and the arguments' levels. A node knows only declarations. What a factory looks up while it
