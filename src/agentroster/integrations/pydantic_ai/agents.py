@@ -12,7 +12,7 @@ from pydantic_ai import Agent, AgentRunResult, RunContext
 from pydantic_ai.toolsets import FunctionToolset
 
 from agentroster import AgentModelPolicy, Component, ComponentDescriptor, Registry
-from agentroster._values.descriptors import ComponentOptions, check_options
+from agentroster._values.descriptors import AgentOptions, check_options
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import ModelGate, Send, native_id, parse_names
 from agentroster.errors import InvalidDefinition, TypeMismatch
@@ -89,7 +89,7 @@ def _keywords(input: Any) -> dict[str, Any]:
 
 
 def adapt(
-    agent: Agent[Any, Any] | providers.Provider[Any], *, deps: Any = None, **options: Unpack[ComponentOptions]
+    agent: Agent[Any, Any] | providers.Provider[Any], *, deps: Any = None, **options: Unpack[AgentOptions]
 ) -> Component[AdaptedAgent]:
     """A source for `agents`. `tools=` names the registry's tools to add to its own, and `deps` may be a provider."""
     if not isinstance(agent, Agent | providers.Provider):

@@ -7,7 +7,6 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NoReturn, cast
 
 from pydantic_ai import ModelRetry, RetryModelRequest, RunContext
-from pydantic_ai._utils import strip_markdown_fences
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError
 from pydantic_ai.models import Model, ModelRequestContext
@@ -22,6 +21,7 @@ from agentroster import AgentModelPolicy, Registry, ResolvedModel
 from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits
 from agentroster.errors import ScopeError
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
+from agentroster.integrations.pydantic_ai.private import strip_markdown_fences
 from agentroster.integrations.pydantic_ai.requests import GatedModel, is_gated
 from agentroster.integrations.pydantic_ai.toolsets import GatedToolset, RegistryToolset, with_offer
 

@@ -22,11 +22,13 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from agentroster.adapters import ModelGate, calling_registry
 from agentroster.integrations.pydantic_ai.models import parts_of
+from agentroster.integrations.pydantic_ai.private import PREPARE_MODEL, RUN_BATCHES
 from agentroster.integrations.pydantic_ai.requests import GatedModel, counts_of, is_gated, is_sending
 
 
 def gate_direct_requests() -> None:
-    prepare_model, run_batches = direct._prepare_model, direct._run_batches
+    prepare_model: Callable[..., Model] = getattr(direct, PREPARE_MODEL)
+    run_batches = getattr(direct, RUN_BATCHES)
 
     @functools.wraps(prepare_model)
     def prepare_gated(model: Any, instrument: Any) -> Model:
@@ -44,7 +46,8 @@ def gate_direct_requests() -> None:
             call.report(_counts_of_batch(model, requests, results), response=results, partial=True)
         return results
 
-    direct._prepare_model, direct._run_batches = prepare_gated, run_gated
+    setattr(direct, PREPARE_MODEL, prepare_gated)
+    setattr(direct, RUN_BATCHES, run_gated)
     _gate_model_classes()
 
 

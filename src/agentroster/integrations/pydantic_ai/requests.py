@@ -24,6 +24,7 @@ from pydantic_ai.settings import ModelSettings, merge_model_settings
 
 from agentroster.adapters import ModelCall, ModelChoice, ModelGate, current_model_call
 from agentroster.integrations.pydantic_ai.models import can_stream, parts_of
+from agentroster.integrations.pydantic_ai.private import EVENT_ITERATOR
 
 _OPENING: ContextVar[ModelCall | None] = ContextVar("agentroster.pydantic_ai.opening", default=None)
 """The streamed request that its model is opening. `current_model_call` knows only those that are not streamed."""
@@ -85,14 +86,14 @@ class GatedModel(WrapperModel):
                     with call.current(), _opening(call):
                         opened = await stack.enter_async_context(self.wrapped.request_stream(*request, run_context))
                     # The hook that models implement. A proxy would miss what Pydantic AI sets on the stream itself.
-                    vars(opened)["_get_event_iterator"] = partial(_tapped, call, opened._get_event_iterator)
+                    vars(opened)[EVENT_ITERATOR] = partial(_tapped, call, getattr(opened, EVENT_ITERATOR))
                     yield opened
             except BaseException as raised:
                 error = raised
                 raise
             finally:
                 if opened is not None:
-                    del vars(opened)["_get_event_iterator"]
+                    del vars(opened)[EVENT_ITERATOR]
                     _report(call, opened.get())
                 await call.end(error)
 

@@ -11,13 +11,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_ai import _utils
-
 from agentroster.adapters import in_thread
+from agentroster.integrations.pydantic_ai.private import RUN_SYNC, utils
 
 
 def use_tenants_threads() -> None:
-    vars(_utils)["run_sync"] = _run_sync
+    setattr(utils, RUN_SYNC, _run_sync)
 
 
 async def _run_sync(function: Callable[[], Any], *, abandon_on_cancel: bool = False) -> Any:

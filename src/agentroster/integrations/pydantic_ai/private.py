@@ -1,0 +1,17 @@
+"""All that the adapter uses of Pydantic AI's private API. A test checks that each is still there, and still used."""
+
+from __future__ import annotations
+
+from pydantic_ai import _utils as utils
+from pydantic_ai._utils import strip_markdown_fences
+
+EVENT_ITERATOR = "_get_event_iterator"
+"""The method of a `StreamedResponse` that each model implements, and that gives the stream's events."""
+
+PREPARE_MODEL, RUN_BATCHES = "_prepare_model", "_run_batches"
+"""The functions of `pydantic_ai.direct` that its single requests and its batches go through."""
+
+RUN_SYNC = "run_sync"
+"""The name in `utils` by which sync code reaches AnyIO's threads."""
+
+__all__ = ["EVENT_ITERATOR", "PREPARE_MODEL", "RUN_BATCHES", "RUN_SYNC", "strip_markdown_fences", "utils"]

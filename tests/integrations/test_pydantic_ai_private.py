@@ -1,0 +1,27 @@
+"""The adapter replaces private names of Pydantic AI, which would fail silently if nothing called them any more."""
+
+import inspect
+
+import pytest
+from pydantic_ai import direct
+from pydantic_ai.models import StreamedResponse
+
+from agentroster.integrations.pydantic_ai import private
+
+
+@pytest.mark.parametrize(
+    ("name", "caller"),
+    [
+        (private.EVENT_ITERATOR, StreamedResponse),
+        (private.PREPARE_MODEL, direct.model_request),
+        (private.PREPARE_MODEL, direct.model_request_stream),
+        (private.RUN_BATCHES, direct.model_request_batch),
+        (private.RUN_SYNC, private.utils.run_in_executor),
+    ],
+)
+def test_pydantic_ai_still_calls_what_the_adapter_replaces(name, caller):
+    assert f"{name}(" in inspect.getsource(caller)
+
+
+def test_fences_are_still_stripped():
+    assert private.strip_markdown_fences('```json\n{"a": 1}\n```', allow_partial=True).strip() == '{"a": 1}'
