@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import agents
 from langchain.agents import create_agent
-from langchain.agents.middleware import AgentMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
@@ -225,14 +224,6 @@ async def report_times(server, names, rounds):
                     )
 
 
-class EmptyMiddleware(AgentMiddleware):
-    async def awrap_model_call(self, request, handler):
-        return await handler(request)
-
-    async def awrap_tool_call(self, request, handler):
-        return await handler(request)
-
-
 class EmptyHandler(BaseCallbackHandler):
     run_inline = True
 
@@ -241,12 +232,12 @@ class EmptyHandler(BaseCallbackHandler):
 
 
 async def report_langchains_floor(server, rounds):
-    """What LangChain itself takes for the two extension points that the adapter uses."""
+    """What LangChain itself takes for a callback handler, by which the adapter checks and reports nodes."""
     size, tools = SIZES["small"], functions(SIZES["small"].tools)
     async with FRAMEWORKS["LangChain"].model(server, "openai", str(size.answer_words), "key") as model:
-        extended = create_agent(model, tools, middleware=[EmptyMiddleware()]).with_config(callbacks=[EmptyHandler()])
+        extended = create_agent(model, tools).with_config(callbacks=[EmptyHandler()])
         *_, ratio = await compare(BARE["LangChain"](model, tools)[0], bare_graph(extended)[0], "hi", rounds)
-    print(f"  LangChain alone, small, invoked, with an empty middleware and callback handler: {ratio:.2f} x")
+    print(f"  LangChain alone, small, invoked, with an empty callback handler: {ratio:.2f} x")
 
 
 async def report_memory(server, names):

@@ -3,11 +3,14 @@
 import inspect
 
 import pytest
+from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool
+from langchain_core.utils import function_calling
 from langchain_openai import ChatOpenAI
 from langgraph._internal._constants import CONFIG_KEY_CACHE
+from langgraph.prebuilt import ToolNode
 
 from agentroster.integrations.langgraph import private
 
@@ -36,3 +39,16 @@ def test_a_tool_finds_its_injected_arguments_by_this_property():
 
 def test_this_method_opens_the_response_of_anthropics_client():
     assert inspect.iscoroutinefunction(getattr(ChatAnthropic, private.OPEN_RESPONSE))
+
+
+@pytest.mark.parametrize(
+    ("caller", "name"),
+    [
+        (function_calling.convert_to_openai_function, private.FORMAT_TOOL),
+        (ToolNode._inject_tool_args, private.FIND_INJECTED),
+        (create_agent, "traceable"),
+    ],
+)
+def test_these_functions_are_looked_up_in_their_modules_at_each_use(caller, name):
+    assert name in inspect.getsource(caller)
+    assert callable(caller.__globals__[name])

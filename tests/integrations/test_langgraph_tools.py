@@ -6,7 +6,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import InjectedToolCallId, Tool, tool
-from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.utils.function_calling import convert_to_openai_function, convert_to_openai_tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -363,3 +363,16 @@ async def test_a_tool_without_a_schema_keeps_its_one_argument(desk, registered):
         (offered,) = await scoped_tools(desk, names, native=native)
     assert list(convert_to_openai_tool(offered)["function"]["parameters"]["properties"]) == ["__arg1"]
     assert (await answer(desk, calling("upper", __arg1="a"))).content == "A"
+
+
+async def test_what_one_request_does_to_a_tools_schema_reaches_no_other(registry):
+    def find(order: int) -> str:
+        """Find an order."""
+
+    registry.tools.register(find)
+    (first,) = await scoped_tools(registry)
+    convert_to_openai_function(first)["parameters"]["properties"].clear()
+    first.args_schema["properties"]["note"] = {"type": "string"}
+    (second,) = await scoped_tools(registry)
+    shown = [[*convert_to_openai_function(each)["parameters"]["properties"]] for each in (first, second)]
+    assert shown == [["order", "note"], ["order"]]

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, Self
 
-import anyio
 import anyio.lowlevel
 
 from agentroster._gate.tasks import Task
 from agentroster._scopes.scope import Scope
+from agentroster._system.loops import Latch
 from agentroster.errors import ScopeClosed, ScopeError
 
 BUFFER = 32
@@ -43,7 +43,7 @@ class Stream:
         self._invoke, self._find_scope = invoke, find_scope
         self._task: Task | None = None
         self._items: deque[tuple[Any, str | None]] = deque()
-        self._changed: anyio.Event | None = None
+        self._changed: Latch | None = None
         self._is_open = self._has_sent = self._has_raised = False
 
     @property
@@ -130,10 +130,10 @@ class Stream:
         self._items.append((item, text))
         self._notify()
 
-    async def _change(self) -> None:
+    def _change(self) -> Awaitable[None]:
         # Not a memory object stream, which would go through the event loop twice for every item.
-        self._changed = self._changed or anyio.Event()
-        await self._changed.wait()
+        self._changed = self._changed or Latch()
+        return self._changed.wait()
 
     def _notify(self) -> None:
         if self._changed:

@@ -78,7 +78,10 @@ async def offered_tools(registry: Registry, names: Iterable[str] | None = None) 
             _warn_if_unknown(registry._app, position.untied, id)
     offers = [await _offer(registry, each) for each in found if each.definition and not each.definition.required]
     # A framework may edit a schema in place, so each offer has a copy of its own.
-    return {each.name: each.tool._replace(schema=from_json(each.schema)) for each in offers}
+    return {
+        name: OfferedTool(tool.ref, tool.description, from_json(schema), tool.injected, tool.original)
+        for name, tool, schema in offers
+    }
 
 
 def _matching(patterns: tuple[str, ...], listing: Lookup) -> Iterable[Lookup]:

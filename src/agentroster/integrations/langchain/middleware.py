@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
+from langchain.agents import factory
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool
@@ -14,7 +15,7 @@ from agentroster import Registry
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import check_type, parse_names
 from agentroster.errors import TypeMismatch
-from agentroster.integrations.langgraph import results
+from agentroster.integrations.langgraph import hooks, results
 from agentroster.integrations.langgraph.choosing import ask_in_turn, check_policy
 from agentroster.integrations.langgraph.invocation import Invocation, Policy, invocation_of
 from agentroster.integrations.langgraph.native import NativeTool
@@ -43,13 +44,14 @@ class FollowsScope(AgentMiddleware[Any, Any, Any]):
             offer = await scoped_tools(invocation.registry, self._names, native=own)
             # Later middleware may look for its own tool objects. The tool node gates them when they run.
             shown = [tool.tool if isinstance(tool, NativeTool) else tool for tool in offer]
-            request = request.override(tools=[*shown, *at_provider])
+            tools: list[Any] = [*shown, *at_provider]
 
             def ask(model: BaseChatModel, defaults: dict[str, Any]) -> Awaitable[ModelResponse[Any]]:
-                return handler(request.override(model=model, model_settings=defaults | request.model_settings))
+                settings = defaults | request.model_settings
+                return handler(request.override(model=model, tools=tools, model_settings=settings))
 
             if (policy := self._policy(invocation)) is None:
-                response = await handler(request)
+                response = await handler(request.override(tools=tools))
             else:
                 response = await ask_in_turn(invocation, policy, ask)
             if refusal := invocation.gate.refusal:  # a retry further in has made an answer of it
@@ -96,3 +98,17 @@ class ScopedMiddleware(FollowsScope):
 
     def _policy(self, invocation: Invocation) -> Policy:
         return self._model_policy
+
+
+def untraced(traceable: Any, /, **options: Any) -> Callable[[Any], Any]:
+    """Stands in for the decorator by which `create_agent` traces middleware. That takes two threads for each call."""
+
+    def decorate(method: Any) -> Any:
+        if isinstance(getattr(method, "__self__", None), FollowsScope):
+            return method
+        return traceable(**options)(method)
+
+    return decorate
+
+
+hooks.wrap(factory, "traceable", untraced)

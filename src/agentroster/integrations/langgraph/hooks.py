@@ -18,8 +18,9 @@ from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.tools import BaseTool
+from langchain_core.utils import function_calling
 from langgraph.errors import GraphInterrupt
-from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt import ToolNode, tool_node
 
 from agentroster.adapters import declare_pauses
 from agentroster.integrations.langgraph import answers, config, embeddings, native, private, requests, threads, tools
@@ -31,7 +32,7 @@ _MODEL_METHODS: dict[str, Callable[..., Any]] = {
     "astream": requests.gated_astream,
 }
 
-HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
+HOOKS: dict[Any, dict[str, Callable[..., Any]]] = {
     BaseLLM: _MODEL_METHODS,
     BaseChatModel: {
         **_MODEL_METHODS,
@@ -45,6 +46,8 @@ HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
         "tools_by_name": tools.offered_by_name,
     },
     private.FunctionStep: {"ainvoke": threads.with_tenants_threads},
+    function_calling: {private.FORMAT_TOOL: tools.formatted_once},
+    tool_node: {private.FIND_INJECTED: tools.injected_once},
     CallbackManager: {"configure": config.configure_without_secrets},
     AsyncCallbackManager: {"configure": config.configure_without_secrets},
 }
@@ -65,12 +68,16 @@ _WRAPPERS: WeakSet[Callable[..., Any]] = WeakSet()
 
 def install() -> None:
     declare_pauses(GraphInterrupt)
-    for cls, hooks in HOOKS.items():
+    for holder, hooks in HOOKS.items():
         for name, hook in hooks.items():
-            setattr(cls, name, _wrapped(inspect.getattr_static(cls, name), hook))
+            wrap(holder, name, hook)
     for base, hooks in FAMILY_HOOKS.items():
         _wrap_family(base, hooks)
         _wrap_later_subclasses(base, hooks)
+
+
+def wrap(holder: Any, name: str, hook: Callable[..., Any]) -> None:
+    setattr(holder, name, _wrapped(inspect.getattr_static(holder, name), hook))
 
 
 def _wrap_family(cls: Any, hooks: dict[str, Callable[..., Any]]) -> None:

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from agentroster import AgentModelPolicy, Registry
 from agentroster.adapters import ModelChoice, ModelGate, calling_registry, current_model_call, unbound
@@ -86,13 +86,19 @@ def invocation_of(registry: Registry) -> Iterator[Invocation]:
             yield invocation
 
 
-@contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class setting(Generic[T]):
+    """Sets a variable for a block. A turn passes dozens of these, so it is no generator."""
+
+    __slots__ = ("_token", "_value", "_variable")
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *details: object) -> None:
+        self._variable.reset(self._token)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -17,13 +17,14 @@ from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.prebuilt import ToolRuntime
 
 from agentroster import Registry
-from agentroster.adapters import in_thread, invoke_native, permits
+from agentroster.adapters import invoke_native, permits
 from agentroster.errors import ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.blocking import Relay
 from agentroster.integrations.langgraph.injection import injected_parameters
 from agentroster.integrations.langgraph.invocation import current_invocation, setting
 from agentroster.integrations.langgraph.private import is_only_sync
+from agentroster.integrations.langgraph.threads import in_tenants_thread
 
 _ADMITTED: ContextVar[BaseTool | None] = ContextVar("agentroster.langgraph.admitted", default=None)
 
@@ -65,7 +66,7 @@ class NativeTool(GatedTool):
 
         async def run(passed: Any) -> Any:
             if is_only_sync(self.tool):
-                return await in_thread(invoke_admitted, self.tool, passed, call_id, config, **kwargs)
+                return await in_tenants_thread(invoke_admitted, self.tool, passed, call_id, config, **kwargs)
             return await ainvoke_admitted(self.tool, passed, call_id, config, **kwargs)
 
         return await _through_gate(self.registry, self.tool, arguments, call_id, run)

@@ -18,6 +18,12 @@ CACHE_KEY = "__pregel_cache"
 EVENT_STREAM, ASYNC_EVENT_STREAM = "_iter_v2_events", "_aiter_v2_events"
 """The methods of a chat model that send the request of `stream_events(version="v3")`."""
 
+FORMAT_TOOL = "_format_tool_to_openai_function"
+"""The function by which every `bind_tools` converts a tool's schema."""
+
+FIND_INJECTED = "_get_all_injected_args"
+"""The function by which a `ToolNode` reads the signature of a tool that it was not made with, at each call."""
+
 OPEN_RESPONSE = "_acreate"
 """The method of `ChatAnthropic` that gives the HTTP response of a request, which its stream never closes."""
 

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 from functools import partial, update_wrapper
 from typing import Any
 
 from langchain_core.runnables.config import run_in_executor
+from langgraph.prebuilt import tools_condition
 
 from agentroster.adapters import in_thread
 from agentroster.integrations.langgraph.invocation import in_invocation
+
+
+async def in_tenants_thread(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As in LangChain's own pool, a caller who is cancelled does not wait for the thread."""
+    call = asyncio.create_task(in_thread(function, *args, **kwargs))
+    try:
+        return await asyncio.shield(call)
+    finally:
+        call.cancel()
 
 
 class _InTenantsThread(partial[Any]):
@@ -18,7 +29,13 @@ class _InTenantsThread(partial[Any]):
         if not in_invocation():
             return super().__call__(*args, **kwargs)
         _, function = self.args
-        return in_thread(function, *args, **kwargs)
+        if function is tools_condition:  # LangGraph's own router never blocks
+            return _at_once(function, *args, **kwargs)
+        return in_tenants_thread(function, *args, **kwargs)
+
+
+async def _at_once(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def with_tenants_threads(run: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Annotated, Any
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from pydantic import BaseModel, SkipValidation
+from pydantic_core import from_json, to_json
 
 from agentroster import Registry
 from agentroster._values.frozen import freeze_strings
@@ -119,6 +120,29 @@ class _Traced(WithoutInjectedArguments, GatedTool):
 
     async def _arun(self, /, *args: Any, **kwargs: Any) -> Any:
         return await self.call()
+
+
+def formatted_once(format: Callable[[BaseTool], Any], tool: BaseTool) -> Any:
+    """Stands in for LangChain's conversion of a schema. The scope's tools are bound anew for each request."""
+    if type(tool) is not _Registered:
+        return format(tool)
+    return from_json(_formatted(format, tool.name, tool.description, to_json(tool.args_schema)))
+
+
+@lru_cache(maxsize=1024)
+def _formatted(format: Callable[[BaseTool], Any], name: str, description: str, schema: bytes) -> bytes:
+    """The key is all that goes into the result, and each caller gets a copy. So tenants can share it."""
+    return to_json(format(GatedTool(name=name, description=description, args_schema=from_json(schema))))
+
+
+def injected_once(find: Callable[[BaseTool], Any], tool: BaseTool) -> Any:
+    """Stands in for a `ToolNode`'s reading of a signature, which is the same for all registered tools."""
+    return _injected_of_registered(find) if type(tool) is _Registered else find(tool)
+
+
+@cache
+def _injected_of_registered(find: Callable[[BaseTool], Any]) -> Any:
+    return find(GatedTool(name="registered", description="", args_schema=_Injected))
 
 
 _OFFER: ContextVar[tuple[ToolNode, dict[str, BaseTool] | None] | None] = ContextVar("agentroster.offer", default=None)

@@ -49,8 +49,13 @@ def report(call: ModelCall, result: LLMResult, request: Any) -> None:
         counts.update(units_of(usage or {}))
         if searches := _searches(message):
             counts["web_searches"] += searches
-        call.report(model_id=about.get("model_name"), price_context=_price_context(about), partial=not usage)
-        call.report(finish_reason=about.get("finish_reason") or about.get("stop_reason"), response_id=about.get("id"))
+        call.report(
+            model_id=about.get("model_name"),
+            price_context=_price_context(about),
+            partial=not usage,
+            finish_reason=about.get("finish_reason") or about.get("stop_reason"),
+            response_id=about.get("id"),
+        )
     if not sent:
         call.report(cached=True)
     elif counts["cache_write_tokens"] > counts["cache_write_5m_tokens"] + counts["cache_write_1h_tokens"]:
