@@ -12,7 +12,7 @@ from agentroster._gate.model_calls import ModelCall
 from agentroster._gate.streams import Send
 from agentroster._providers.sources import Component
 from agentroster._registry.registry import Registry
-from agentroster._values.descriptors import ComponentDescriptor, ComponentOptions
+from agentroster._values.descriptors import AgentOptions, ComponentDescriptor
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters.models import ModelGate, current_model_call
 from agentroster.adapters.tools import OfferedTool, call_tool, offered_tools, parse_names
@@ -88,7 +88,7 @@ class _Agent:
             return await self.run(turn, input)
 
 
-def agent_source(run: Callable[[Turn, Any], Awaitable[Any]], **options: Unpack[ComponentOptions]) -> Component[Any]:
+def agent_source(run: Callable[[Turn, Any], Awaitable[Any]], **options: Unpack[AgentOptions]) -> Component[Any]:
     """A source for `agents`, which calls `run(turn, input)` whether it is invoked or streamed.
 
     Among the `options`, `tools` names the registry's tools for `turn.tools`, and `model_policy` is for `turn.ask`.
