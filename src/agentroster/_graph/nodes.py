@@ -92,8 +92,10 @@ class Node:
         self.fakes: tuple[Layer, ...] = tuple(fakes)
         self.is_shared = self.is_cached and self.level < RUN
         """Whether the app or a tenant keeps its instance."""
-        self.needs_record = self.is_shared or bool(self.fakes) or definition.id.kind in ("credential", "listener")
-        """Whether the registry must be able to find its instances again: to retire, redact or drain them."""
+        kind = definition.id.kind
+        is_followed = kind in ("credential", "listener") or (kind == "model" and not self.is_cached)
+        self.needs_record = self.is_shared or bool(self.fakes) or is_followed
+        """Whether the registry must be able to find its instances again: to retire, redact, drain or know them."""
         self.constant = definition.value
         """A plain object is its own instance. For any other it is `NOTHING`."""
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from agentroster._app.catalog_view import Catalog
-from agentroster._gate.origins import note_model
 from agentroster._registry.kinds import KindView, P
 from agentroster._registry.model_choice import ModelChoice, ModelOption
 from agentroster._scopes.lookup import aprovide, provide
@@ -41,7 +40,7 @@ class ModelView(KindView[P]):
         """
         choice = self._choice(failed)
         with choice.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return note_model(definition, provide(choice.position, definition)), record
+            return provide(choice.position, definition), record
 
     async def aresolve(
         self,
@@ -56,7 +55,7 @@ class ModelView(KindView[P]):
         """Like `resolve`, but it awaits async factories."""
         choice = self._choice(failed)
         with choice.resolving(policy, override, previous, parent, context_tokens) as (definition, record):
-            return note_model(definition, await aprovide(choice.position, definition)), record
+            return await aprovide(choice.position, definition), record
 
     def check(self, policy: AgentModelPolicy | str | None = None) -> None:
         """Raise `NoModelAvailable` if `resolve` would. It builds nothing, and reports nothing."""

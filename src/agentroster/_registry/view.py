@@ -14,7 +14,6 @@ from typing_extensions import get_protocol_members, is_protocol
 from agentroster._app.app import App
 from agentroster._app.describe import describe
 from agentroster._gate.invoke import Invocation
-from agentroster._gate.origins import note_model
 from agentroster._gate.streams import Stream
 from agentroster._names.layers import Definition
 from agentroster._names.recipes import NOTHING
@@ -100,7 +99,7 @@ class View:
                 instance = node.enter(scope, None, scope)
         else:
             with self._looking_up(ref) as (position, definition):
-                instance = self._noted(definition, provide(position, definition))
+                instance = provide(position, definition)
         return instance if expected is None else self._checked(instance, expected, ref)
 
     @overload
@@ -126,7 +125,7 @@ class View:
                 instance = await node.enter_async(scope, None, scope)
         else:
             with self._looking_up(ref) as (position, definition):
-                instance = self._noted(definition, await aprovide(position, definition))
+                instance = await aprovide(position, definition)
         return instance if expected is None else self._checked(instance, expected, ref)
 
     @overload
@@ -288,15 +287,11 @@ class View:
             if lookup.definition is None:
                 raise not_found(ComponentId(question), position.untied)
             yield position, lookup.definition
-        is_model_to_note = self.kind == "model" and lookup.definition.compile and lookup.lifetime == "call"
-        if position.build is None and not is_model_to_note:
+        if position.build is None:
             if isinstance(ref, str):
                 remember(position, lookup, ref)
             elif isinstance(ref, Key):
                 _remember_key(position, lookup, ref)
-
-    def _noted(self, definition: Definition, instance: Any) -> Any:
-        return note_model(definition, instance) if self.kind == "model" else instance
 
     def _checked(self, instance: Any, expected: Any, ref: Name) -> Any:
         if _is_a(instance, expected):

@@ -17,6 +17,7 @@ from agentroster._scopes import reaper
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
 from agentroster._scopes.context import CURRENT, Frame
 from agentroster._scopes.instances import Instance, Record
+from agentroster._scopes.origins import note_model
 from agentroster._scopes.scope import TAKEN, Scope
 from agentroster._scopes.teardown import Teardown, log
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
@@ -320,6 +321,8 @@ class Build(Frame):
             if node.definition.id.kind == "credential":
                 self.noted = (Record(secrets=(value,)), self.noted)
                 (scope.root or scope.keeper).keep_secret(value)
+            elif node.definition.id.kind == "model" and not node.is_cached:
+                note_model(node.definition, value)
             is_part_of_another = node is not self.top or (self.parent is not None and not self.parent.is_over)
             if node.is_cached or not is_part_of_another:
                 home = self._hand_over(node, value, mark)

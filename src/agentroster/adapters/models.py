@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from agentroster._gate.model_calls import IN_FLIGHT, ModelCall, ModelChoice, Requests
-from agentroster._gate.origins import has_given
 from agentroster._registry.layers import unbound
 from agentroster._registry.registry import Registry
+from agentroster._scopes.origins import has_given
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
 from agentroster._values.ids import ComponentId

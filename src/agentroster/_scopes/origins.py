@@ -10,12 +10,10 @@ from agentroster._names.layers import Definition
 from agentroster._scopes.scope import Scope
 
 
-def note_model(definition: Definition, model: Any) -> Any:
-    """Remember, for as long as it lives, a model that no scope keeps. Returns it."""
-    if definition.compile is not None and definition.lifetime in (None, "call"):
-        with suppress(TypeError):  # a model's name is a string, which takes no weak reference
-            definition.memo.setdefault("given", WeakValueDictionary())[id(model)] = model
-    return model
+def note_model(definition: Definition, model: Any) -> None:
+    """Remember, for as long as it lives, a model that no scope keeps."""
+    with suppress(TypeError):  # a model's name is a string, which takes no weak reference
+        definition.memo.setdefault("given", WeakValueDictionary())[id(model)] = model
 
 
 def has_given(definition: Definition, model: Any, scope: Scope) -> bool:
