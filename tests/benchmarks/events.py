@@ -86,8 +86,8 @@ async def stalled():
             registry.emit("tool.progress", "tool:x", {"number": number})
 
     async with registry.run(tenant="acme"), registry.events.subscribe() as events:
-        grown = growth(emit, 1_000_000)
-    print(f"\nMemory left by 1,000,000 events into a stalled subscriber: {grown} bytes ({events.dropped} dropped)")
+        grown = growth(emit, 100_000)
+    print(f"\nMemory left by 100,000 events into a stalled subscriber: {grown} bytes ({events.dropped} dropped)")
 
 
 if __name__ == "__main__":

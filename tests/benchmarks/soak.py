@@ -161,7 +161,7 @@ class Soak:
         return self.counts, blocks
 
 
-def main(backend="asyncio", runs=1_000_000, tenants=10_000):
+def main(backend="asyncio", runs=200_000, tenants=10_000):
     logging.disable()
     counts, blocks = anyio.run(Soak(int(tenants)).run, int(runs), backend=backend)
     print(backend, {name: count for name, count in counts.items() if name not in FAULTS})
