@@ -464,7 +464,7 @@ async def test_bad_settings_say_where(shared, servers, message):
         (lambda registry: create_server("crm"), "registry must be a Registry, not str"),
         (lambda registry: create_server(RegistryContainer()), r"Pass its registry\(\)"),
         (lambda registry: create_server(registry, name=None), "name must be a str, not NoneType"),
-        (lambda registry: add_tools(registry.tools, "hub"), "registry must be a Registry, not View"),
+        (lambda registry: add_tools(registry.tools, "hub"), "registry must be a Registry, not KindView"),
         (lambda registry: add_tools(registry, "hub", via="acme"), "via must be a Registry, not str"),
         (lambda registry: manifest_tools(None, {}).__aenter__(), "registry must be a Registry"),
         (lambda registry: manifest_tools(registry, ["hub"]).__aenter__(), "mcp_servers must be a mapping, not list"),
