@@ -12,7 +12,6 @@ from agentroster._app.app import App
 from agentroster._providers.sources import Required
 from agentroster._reporting.span_blocks import Pair
 from agentroster._scopes import reaper
-from agentroster._scopes.build import close_earlier
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import NOWHERE, get_current
 from agentroster._scopes.lookup import not_found
@@ -21,7 +20,7 @@ from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement
 from agentroster._scopes.position import locate
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import OverrideScope, Scope
-from agentroster._scopes.teardown import report
+from agentroster._scopes.teardown import close_earlier, report
 from agentroster._system.loops import Steps, block_on, wait_on
 from agentroster._values.ids import ComponentId
 from agentroster._values.settings import RunOptions, Sources, split_options

@@ -23,8 +23,9 @@ from agentroster._providers.link import FollowsScope
 from agentroster._providers.private import provides_as, root_of
 from agentroster._providers.refs import Ref
 from agentroster._providers.sources import Component
-from agentroster._scopes.build import Build, needs_aget
+from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import alook_up, look_up
+from agentroster._scopes.paths import needs_aget
 from agentroster._scopes.scope import AppScope
 from agentroster._values.config import RunConfig
 from agentroster._values.signatures import annotated_as, function_of, is_async, positional_names, signature_of

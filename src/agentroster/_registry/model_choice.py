@@ -11,8 +11,8 @@ from agentroster._app.catalog_view import Catalog
 from agentroster._names.layers import Definition
 from agentroster._names.model_rules import tags_of
 from agentroster._names.tables import LIST, MODEL_RULES, Lookup, listed
-from agentroster._scopes.build import needed_by
 from agentroster._scopes.lookup import not_found
+from agentroster._scopes.paths import needed_by
 from agentroster._scopes.position import Position
 from agentroster._values.frozen import freeze_strings
 from agentroster._values.ids import ComponentId

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from contextvars import Token
 from functools import partial
 from threading import get_ident
@@ -15,20 +14,21 @@ from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import EVERYTHING, Lookup, at_root
 from agentroster._scopes import reaper
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
-from agentroster._scopes.context import CURRENT, Frame
+from agentroster._scopes.context import Frame
 from agentroster._scopes.instances import Instance, Record
 from agentroster._scopes.origins import note_model
+from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
 from agentroster._scopes.scope import TAKEN, Scope
-from agentroster._scopes.teardown import Teardown, log
+from agentroster._scopes.teardown import Teardown, close_earlier, log
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
 from agentroster._values.config import RunConfig
-from agentroster.errors import DependencyCycle, RegistryError, ScopeClosed, ScopeError, TypeMismatch
+from agentroster.errors import RegistryError, ScopeError
 
 Notes = tuple[Record, "Notes"] | None
 """The newest record first. Adding one makes a new tuple, so "anything since this mark?" is one comparison."""
 
 
-class Build(Frame):
+class Build(PathFrame):
     """The making of `top`, and of those of its arguments that need no build of their own. See `_graph.builder`.
 
     `node` is the one whose factory is running. Then the build stands for the requester's `scope`, and each lookup
@@ -47,13 +47,11 @@ class Build(Frame):
         "top",
     )  # fmt: skip
 
-    top: Node
-    node: Node | None
     scope: Scope
     home: Scope
     callers_config_scope: Scope
     parent: Build | None
-    """The build that needs `top`, and takes on its record."""
+    """It takes on this build's record."""
     thread: int
     token: Token[Frame] | None
     """From making it current. It has the frame outside."""
@@ -63,7 +61,7 @@ class Build(Frame):
     """Async dependencies that were awaited in advance, by the node whose sync code will ask for them."""
     afterwards: Scope | None = None
     """What stands in for `home` once it is over, if `top` was kept elsewhere or built on fakes."""
-    is_over = is_traced = False
+    is_traced = False
 
     # As a frame.
 
@@ -145,7 +143,7 @@ class Build(Frame):
 
     def spoil(self, nodes: set[Node]) -> None:
         """Keep what is being built out of the cache, if it is built on one of `nodes`, which can no longer be used."""
-        if not (self.top.reach.nodes.isdisjoint(nodes) and self._since(None).nodes.isdisjoint(nodes)):
+        if self._since(None).uses(self.top, nodes):
             self.note(Record(is_spoiled=True))
 
     def _since(self, mark: Notes) -> Record:
@@ -407,73 +405,6 @@ class Build(Frame):
         self.scope.owner.report(self.scope, "registry.instantiate_completed", node.definition.id, payload)
 
 
-def close_earlier(run: Scope, blocking: bool) -> Steps[list[Closer]]:
-    """Close the instances that a request has set aside. They may hold a lock that a new one would wait for."""
-    with run.owner.lock:
-        batch = run.earlier.pop() if run.earlier else None
-    return (yield from batch.steps(blocking)) if batch else []
-
-
 def _crashed(closer: Closer, keeper: Scope) -> None:
     frame = closer.frame
     reaper.retire_crashed(closer, frame.keeper if isinstance(frame, Scope) else keeper)
-
-
-def builds_from(frame: Frame | None) -> Iterator[Build]:
-    """The builds that are waiting for the code at `frame`, innermost first.
-
-    A task also has the build of the factory that started it in its context. That one waits only while the factory runs.
-    """
-    needed = frame
-    while frame is not None:
-        if isinstance(frame, Build) and not frame.is_over and (frame is needed or frame.node is not None):
-            yield frame
-            needed = frame.parent
-        frame = frame.outer
-
-
-def path_here(frame: Frame | None = None, next_node: Node | None = None) -> list[Node]:
-    """The nodes that led to `frame` or the current code, outermost first, and then one that is about to be built."""
-    path = [next_node] if next_node else []
-    for build in builds_from(frame or CURRENT.get()):
-        if build.node is not None:
-            path = build.top.path_to(build.node) + path
-        elif path:  # it is getting an argument, which heads the path
-            path = build.top.path_to(path[0])[:-1] + path
-    return path
-
-
-def needed_by(further: Sequence[Node] = ()) -> str:
-    """A line for a message, with the path that led here. Empty outside a build."""
-    path = " -> ".join(node.definition.id for node in (*path_here(), *further))
-    return f"\n  needed by {path}" if path else ""
-
-
-def about(id: str, scope: Scope, further: Sequence[Node] = ()) -> dict[str, Any]:
-    """The attributes of an error about `id`."""
-    path = [node.definition.id for node in (*path_here(), *further)]
-    if path[-1:] == [id]:  # its own factory has shown the fault
-        path.pop()
-    return {"id": id, "path": path, "tenant": scope.tenant.id if scope.tenant else None}
-
-
-def cycle(path: list[Node]) -> DependencyCycle:
-    ids = " -> ".join(node.definition.id for node in path)
-    return DependencyCycle(
-        f"{path[-1].definition.id.label} depends on itself: {ids}. "
-        "Break the cycle by taking one of them as `.provider` and calling that later",
-        id=path[-1].definition.id,
-        path=[node.definition.id for node in path[:-1]],
-    )
-
-
-def needs_aget(definition: Definition, scope: Scope) -> TypeMismatch:
-    return TypeMismatch(
-        f"{definition.id.label} is async, so it and what depends on it come from `await ....aget(...)`, "
-        f"not from get{needed_by()}",
-        **about(definition.id, scope),
-    )
-
-
-def ended_meanwhile(home: Scope, node: Node) -> ScopeClosed:
-    return ScopeClosed(f"the {home.role} ended while {node.definition.id.label} was being built")

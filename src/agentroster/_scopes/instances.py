@@ -63,6 +63,10 @@ class Record:
     def without(self, *names: str) -> Record:
         return Record(**{name: value for name, value in vars(self).items() if name not in names})
 
+    def uses(self, node: Node, nodes: frozenset[Node] | set[Node]) -> bool:
+        """Whether an instance of `node` with this record is built on one of `nodes`."""
+        return not (node.reach.nodes.isdisjoint(nodes) and self.nodes.isdisjoint(nodes))
+
     def narrows(self, node: Node) -> bool:
         """Whether someone who arrives at `node` might have to be refused this instance."""
         is_unforeseen = self.is_async and not node.is_async
@@ -86,7 +90,7 @@ class Instance:
         return table.agrees(record.lookups) and all(recipe.holds() for recipe in record.recipes)
 
     def uses(self, nodes: frozenset[Node] | set[Node]) -> bool:
-        return not (self.node.reach.nodes.isdisjoint(nodes) and self.record.nodes.isdisjoint(nodes))
+        return self.record.uses(self.node, nodes)
 
     @property
     def lookups(self) -> frozenset[Lookup]:

@@ -13,9 +13,10 @@ from agentroster._names.layers import RUN, Definition
 from agentroster._names.recipes import NOTHING, Arguments
 from agentroster._names.tables import Lookup, Table
 from agentroster._scopes import reaper
-from agentroster._scopes.build import Build, about, cycle, ended_meanwhile, needed_by, needs_aget, path_here
+from agentroster._scopes.build import Build
 from agentroster._scopes.context import get_current, reset_current, set_current
 from agentroster._scopes.instances import Record
+from agentroster._scopes.paths import about, cycle, ended_meanwhile, needed_by, needs_aget, path_here
 from agentroster._scopes.position import Position
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._system.loops import block_on, wait_on

@@ -164,3 +164,10 @@ def report(app: AppScope, failed: list[Closer], error: BaseException | None = No
         raise BaseExceptionGroup(summary, [closer.failure for closer in failed if closer.failure])
     error.add_note(f'{summary} too; see the log "agentroster"')
     log(app, failed)
+
+
+def close_earlier(run: Scope, blocking: bool) -> Steps[list[Closer]]:
+    """Close the instances that a request has set aside. They may hold a lock that a new one would wait for."""
+    with run.owner.lock:
+        batch = run.earlier.pop() if run.earlier else None
+    return (yield from batch.steps(blocking)) if batch else []
