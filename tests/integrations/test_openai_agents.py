@@ -62,7 +62,7 @@ async def test_a_model_that_calls_a_denied_tool_is_told_and_goes_on(registry, se
 @pytest.mark.parametrize("route", ["invoke", "stream"])
 async def test_the_http_api_gives_the_final_output_and_not_the_instructions(registry, server, route):
     registry.agents.register("a", adapt(SDK.sdk_agent([], instructions="Private."), model_policy=POLICY))
-    app = create_app(registry, lambda request: Access(can_invoke=True))
+    app = create_app(registry, lambda request: Access(can_invoke=True, can_stream=True))
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://test") as client:
         answer = await client.post(f"/agents/a/{route}", json={"input": "hi"})
     assert f'"output":"{"".join(WORDS)}"' in answer.text.replace('": "', '":"')

@@ -21,7 +21,7 @@ from agentroster.integrations.asgi import RegistryMiddleware
 from agentroster.web import Access, create_app
 
 CALLERS = {
-    "acme": Access(tenant="acme", can_invoke=True),
+    "acme": Access(tenant="acme", can_invoke=True, can_stream=True),
     "acme/u1": Access(tenant="acme", user="u1", can_invoke=True),
     "acme/u2": Access(tenant="acme", user="u2", can_invoke=True),
     "globex/u1": Access(tenant="globex", user="u1", can_invoke=True),
@@ -348,6 +348,19 @@ def test_a_stream_refuses_as_invoke_does_and_ends_with_the_type_of_its_error(cal
         assert call(who, f"/agents/{name}/stream", {"input": 1}).status_code == status
     (_, start), last = streamed(call("acme", "/agents/echo/stream", {"input": "fail"}))
     assert last == ("error", {**start, "detail": "the run failed with ValueError"})
+
+
+@pytest.mark.parametrize("view", ["agents", "graphs"])
+def test_a_caller_who_may_only_invoke_cannot_stream_past_middleware_that_edits_answers(registry, call, view):
+    async def withhold(call, next):
+        await next(call)
+        return "withheld"
+
+    registry.root.middleware.register(withhold)
+    getattr(registry.root, view).register("tells", lambda input: "private")
+    assert call("acme/u1", f"/{view}/tells/invoke", {"input": 1}).json()["output"] == "withheld"
+    refused = call("acme/u1", f"/{view}/tells/stream", {"input": 1})
+    assert (refused.status_code, refused.json()) == (403, {"detail": "this caller may not stream"})
 
 
 def test_a_client_that_hangs_up_cancels_its_run(registry):

@@ -29,17 +29,19 @@ class Access:
     user: str | None = None
     can_invoke: bool = False
     is_operator: bool = False
+    can_stream: bool = False
+    """Whether one who may invoke may also read an answer as it is made, before middleware can edit or refuse it."""
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str | None) for name in (self.tenant, self.user)):
             raise InvalidDefinition("tenant and user are strings or None")
-        if not all(isinstance(flag, bool) for flag in (self.can_invoke, self.is_operator)):
-            raise InvalidDefinition("can_invoke is True or False")
+        if not all(isinstance(flag, bool) for flag in (self.can_invoke, self.is_operator, self.can_stream)):
+            raise InvalidDefinition("can_invoke and can_stream are True or False")
 
     @classmethod
     def operator(cls, *, can_invoke: bool = True) -> Access:
         """Sees everything, and may act as any tenant and user."""
-        return cls(can_invoke=can_invoke, is_operator=True)
+        return cls(can_invoke=can_invoke, is_operator=True, can_stream=can_invoke)
 
     def sees(self, event: RegistryEvent) -> bool:
         if self.is_operator:

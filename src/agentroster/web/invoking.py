@@ -105,6 +105,8 @@ async def _invoke(asked: _Asked) -> Any:
 
 def _stream(asked: _Asked) -> EventSourceResponse:
     """Only text is sent. A framework's own items hold tools' results, which `invoke` keeps back too."""
+    if not asked.caller.can_stream:
+        raise HTTPException(403, "this caller may not stream")
     sender, messages = anyio.create_memory_object_stream[dict[str, str]]()
 
     async def send(event: str, data: dict[str, Any]) -> None:
