@@ -181,3 +181,12 @@ def test_version_1_with_a_single_model_policy_opens_whole():
     for damaged in (written, {**stored, "model_policies": []}):
         with pytest.raises(InvalidDefinition):
             RunConfig.from_json(json.dumps(damaged))
+
+
+@pytest.mark.parametrize("field", ["metadata", "local_metadata"])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), [{"deep": -float("inf")}]])
+def test_a_number_that_json_lacks_is_refused_and_not_written_as_null(registry, field, value):
+    with registry.run(**{field: {"score": value}}) as run, pytest.raises(InvalidDefinition, match="not JSON"):
+        run.config.to_json()
+    with registry.run(**{field: {"score": "NaN"}}) as run:
+        assert getattr(RunConfig.from_json(run.config.to_json()), field) == {"score": "NaN"}

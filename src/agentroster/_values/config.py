@@ -9,8 +9,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import pydantic_core
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
-from pydantic_core import PydanticSerializationError, core_schema
+from pydantic_core import core_schema
 
 from agentroster._values.access import Patterns, intersect, unite
 from agentroster._values.faults import word_faults
@@ -86,9 +87,12 @@ class RunConfig:
 
         Raises `InvalidDefinition` if the metadata is not JSON.
         """
+        stored = self._stored()
+        metadata = [stored.metadata, stored.local_metadata]
         try:
-            return self._stored().model_dump_json()
-        except PydanticSerializationError as error:
+            pydantic_core.from_json(pydantic_core.to_json(metadata), allow_inf_nan=False)  # NaN would become null
+            return stored.model_dump_json()
+        except ValueError as error:
             raise InvalidDefinition(f"the run's metadata is not JSON: {error}") from None
 
     @classmethod
