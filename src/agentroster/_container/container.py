@@ -173,6 +173,7 @@ class RegistryContainer(containers.DeclarativeContainer, metaclass=_Meta):
     graphs = Components()
     models = Components()
     tools = Components()
+    prompts = Components()
     stores = Components()
     middleware = Components()
     listeners = Components()

@@ -16,6 +16,7 @@ KINDS = {
     "graphs": "graph",
     "models": "model",
     "tools": "tool",
+    "prompts": "prompt",
     "stores": "store",
     "middleware": "middleware",
     "listeners": "listener",
