@@ -26,6 +26,7 @@ class ComponentsByKind(TypedDict, total=False):
     graphs: ByName
     models: ByName
     tools: ByName
+    prompts: ByName
     stores: ByName
     middleware: ByName
     listeners: ByName
