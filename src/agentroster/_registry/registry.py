@@ -46,7 +46,7 @@ class ConfigOutsideRun(ScopeError, AttributeError):
 
 class Registry:
     """Named components, as the current scope sees them. Each kind has a `View`: `agents`, `graphs`, `models`, `tools`,
-    `stores`, `middleware`, `listeners` and `credentials`.
+    `prompts`, `stores`, `middleware`, `listeners` and `credentials`.
 
         registry = Registry({"acme": Tenant(credentials={"key": "acme-key"})})
         registry.stores.register("crm", providers.Factory(Crm, Ref("credential:key")), lifetime="app")
@@ -65,6 +65,7 @@ class Registry:
         graphs = kinds.view_taking(kinds.of_graphs)
         models = model_view.model_view_taking(kinds.of_models)
         tools = kinds.view_taking(kinds.common)
+        prompts = kinds.view_taking(kinds.common)
         stores = kinds.view_taking(kinds.common)
         middleware = kinds.view_taking(kinds.common)
         listeners = kinds.view_taking(kinds.of_listeners)
@@ -382,7 +383,7 @@ def _bound_view(kind: str) -> property:
 BoundRegistry: type[Registry] = type(
     "BoundRegistry", (Registry,), {"__slots__": (), **{name: _bound_view(kind) for name, kind in KINDS.items()}}
 )
-"""`registry.root`, or a run's registry. It makes a view when asked, since a run uses few of the eight."""
+"""`registry.root`, or a run's registry. It makes a view when asked, since a run uses few of the kinds."""
 
 
 def _bound_to(scope: Scope) -> Registry:
