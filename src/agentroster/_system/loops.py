@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import builtins
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
@@ -28,6 +29,13 @@ def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
+def is_on_a_loop() -> bool:
+    """Whether this thread is running an event loop, which it must not block."""
+    if _asyncio_loop() is not None:
+        return True
+    return "trio" in sys.modules and bool(sys.modules["trio"].lowlevel.in_trio_run())
+
+
 class Loop:
     """The running event loop, asyncio's or trio's, to be used later from any thread."""
 
@@ -36,6 +44,25 @@ class Loop:
     def __init__(self) -> None:
         self._native: Any = _asyncio_loop() or anyio.lowlevel.current_token().native_token
         self.thread = threading.get_ident()
+
+    @property
+    def is_running(self) -> bool:
+        if isinstance(self._native, asyncio.AbstractEventLoop):
+            return self._native.is_running()
+        try:
+            self._native.run_sync_soon(bool)
+        except RuntimeError:
+            return False
+        return True
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        """Whether it goes on while this thread blocks."""
+        return self.thread != threading.get_ident() and self.is_running
+
+    def started(self) -> Loop:
+        """The loop itself, where this only stands for one."""
+        return self
 
     def call(self, fn: Callable[[], object]) -> None:
         """Call `fn` in the loop's thread without waiting for it. Does nothing if the loop has ended."""

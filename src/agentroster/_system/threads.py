@@ -13,6 +13,7 @@ import anyio.to_thread
 from anyio.lowlevel import RunVar
 
 from agentroster._system.loops import Latch
+from agentroster._system.sync_callers import get_sync_caller
 
 T = TypeVar("T")
 
@@ -81,8 +82,12 @@ async def in_worker(fn: Callable[[], T], slots: Slots) -> T:
     """Call `fn` in a thread that counts against `slots`, and not against the pool that the whole app shares.
 
     The thread keeps its slot until `fn` returns, even if the caller is cancelled. A call from inside `fn` takes
-    no further slot, since it could wait for its own caller's for ever.
+    no further slot, since it could wait for its own caller's for ever. Work for a sync caller goes to that caller's
+    own thread, if it is free.
     """
+    if (caller := get_sync_caller()) and (errand := caller.offer(fn)):
+        result: T = await errand.result()
+        return result
     if (no_limit := _NO_LIMIT.get(None)) is None:
         _NO_LIMIT.set(no_limit := anyio.CapacityLimiter(math.inf))
     if _HELD.get() is slots:
