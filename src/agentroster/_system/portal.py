@@ -22,6 +22,8 @@ class Portal(Loop):
 
     __slots__ = ("__weakref__", "_lock", "_loop")
 
+    _loop: Loop | None
+
     def __init__(self) -> None:
         self._forget()
         repair_after_fork(self, Portal._forget)
@@ -52,7 +54,7 @@ class Portal(Loop):
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._loop: Loop | None = None
+        self._loop = None
         self.thread = 0
 
 
