@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -6,7 +5,7 @@ from types import SimpleNamespace
 from agents import FunctionTool, Model, ModelResponse, RunConfig, Runner, Usage
 from openai import APIError
 
-from agentroster import adapters
+from agentroster.integrations.openai import as_tool_output, reporting_to
 
 
 class Gated(SimpleNamespace, Model):
@@ -14,19 +13,16 @@ class Gated(SimpleNamespace, Model):
 
     async def get_response(self, **asked):
         prompt, cap = [asked["system_instructions"], asked["input"]], asked["model_settings"].max_tokens
-        size = {"prompt": prompt, "tools": [t.params_json_schema for t in asked["tools"]], "max_output_tokens": cap}
-        return await self.turn.ask(partial(self.request, asked), asked, APIError, **size)
+        size = {"prompt": prompt, "tools": [(t.name, t.description, t.params_json_schema) for t in asked["tools"]]}
+        return await self.turn.ask(partial(self.request, asked), asked, APIError, max_output_tokens=cap, **size)
 
     async def request(self, asked, call):
-        if self.turn.streamed:
+        with reporting_to(call):
+            if not self.turn.streamed:
+                return await call.choice.model.get_response(**asked)
             async for event in call.choice.model.stream_response(**asked):
                 await self.turn.send(event, event.delta if event.type == "response.output_text.delta" else None)
-            answer = ModelResponse(event.response.output, Usage(1, **dict(event.response.usage or {})), None)
-        else:
-            answer = await call.choice.model.get_response(**asked)
-        counts = {"input_tokens": answer.usage.input_tokens, "output_tokens": answer.usage.output_tokens}
-        call.report(counts | {"cache_read_tokens": answer.usage.input_tokens_details.cached_tokens}, response=answer)
-        return answer
+        return ModelResponse(event.response.output, Usage(1, **dict(event.response.usage or {})), None)
 
 
 async def run(agent, turn, input):
@@ -34,20 +30,10 @@ async def run(agent, turn, input):
         raise TypeError("only function tools can be gated: register other agents and MCP servers, and invoke them")
 
     async def registered(tool, context, arguments):
-        return await turn.call_tool(tool.ref, json.loads(arguments or "{}"))
+        return as_tool_output(await turn.call_tool(tool.ref, arguments))
 
-    async def own(tool, context, arguments):
-        async def call(checked):
-            return await tool.on_invoke_tool(context, json.dumps(checked))
-
-        return await adapters.invoke_native(turn.registry, tool.name, json.loads(arguments or "{}"), call)
-
-    tools = [replace(t, on_invoke_tool=partial(own, t)) for t in agent.tools if adapters.permits(turn.registry, t.name)]
-    for name, tool in (await turn.tools()).items():
-        tools.append(FunctionTool(name, tool.description or "", tool.schema, partial(registered, tool), False))
+    own = [replace(t, on_invoke_tool=turn.gated(t.name, t.on_invoke_tool)) for t in agent.tools if turn.permits(t.name)]
+    offer = (await turn.tools()).items()
+    tools = [FunctionTool(name, t.description or "", t.schema, partial(registered, t), False) for name, t in offer]
     config = RunConfig(model=Gated(turn=turn), tracing_disabled=True, tool_not_found_behavior="return_error_to_model")
-    return await Runner.run(agent.clone(tools=tools), input, run_config=config)
-
-
-def adapt(agent, **options):
-    return adapters.agent_source(partial(run, agent), **options)
+    return await Runner.run(agent.clone(tools=own + tools), input, run_config=config)

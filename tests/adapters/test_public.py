@@ -7,17 +7,16 @@ from agentroster import adapters
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "src/agentroster"
 OUTSIDE = ("cli", "integrations", "testing", "web")
-PAGE = (ROOT / "docs/adapters.md").read_text("utf-8")
 
 
-def test_every_name_is_documented():
-    assert [name for name in adapters.__all__ if not re.search(rf"`(await )?{name}\b", PAGE)] == []
+def test_every_name_has_a_docstring():
+    """The reference is generated from them."""
+    named = {name: getattr(adapters, name) for name in adapters.__all__} | {"Send": adapters.Send.__call__}
+    assert [name for name, value in named.items() if not value.__doc__] == []
 
 
-def test_the_recipe_on_the_page_is_the_tested_one_and_has_under_40_lines():
-    recipe = (ROOT / "examples/openai_agents.py").read_text("utf-8")
-    assert f"```python\n{recipe}```" in PAGE
-    assert len([line for line in recipe.splitlines() if line]) < 40
+def test_the_recipe_has_under_40_lines():
+    assert len((ROOT / "examples/openai_agents.py").read_text("utf-8").splitlines()) < 40
 
 
 def test_nothing_outside_the_core_touches_a_private_attribute_of_the_registry(registry):

@@ -1,6 +1,7 @@
 """The same agent in each framework, on the providers' real clients. The conformance suite and a benchmark use it."""
 
 from contextlib import asynccontextmanager
+from functools import partial
 
 import agents
 import httpx2
@@ -15,6 +16,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from agentroster.adapters import agent_source
 from agentroster.integrations import langchain, langgraph, pydantic_ai
 from examples import openai_agents
 from tests.integrations.lang import claude, gpt
@@ -113,7 +115,7 @@ class OpenAIAgents(Framework):
         )
 
     def agent(self, registry, names, own, policy):
-        return openai_agents.adapt(self.sdk_agent(own), tools=names, model_policy=policy)
+        return agent_source(partial(openai_agents.run, self.sdk_agent(own)), tools=names, model_policy=policy)
 
     def text(self, result):
         return result.final_output

@@ -1,4 +1,4 @@
-"""A loopback server that speaks OpenAI's chat completions and Anthropic's messages, for the providers' real clients.
+"""A loopback server that speaks OpenAI's and Anthropic's formats, for the providers' real clients.
 
     with serving(lambda request: Reply(calls=[("refund", {"order": 7})]) if not request.results else Reply()) as server:
         AsyncOpenAI(base_url=server.openai_url, ...), AsyncAnthropic(base_url=server.anthropic_url, ...)
@@ -75,6 +75,8 @@ class Request:
     @property
     def results(self):
         """The content of each tool result in the conversation."""
+        if self.format == "responses":
+            return [item["output"] for item in self.body["input"] if item.get("type") == "function_call_output"]
         if self.format == "openai":
             return [message["content"] for message in self.body["messages"] if message["role"] == "tool"]
         contents = [message["content"] for message in self.body["messages"] if isinstance(message["content"], list)]
@@ -140,6 +142,39 @@ class _OpenAI:
 
     def _chunk(self, **parts):
         return _event({**self.head, "object": "chat.completion.chunk", **parts})
+
+
+class _Responses(_OpenAI):
+    def whole(self):
+        tokens = self.reply.usage
+        usage = {
+            "input_tokens": tokens.input,
+            "output_tokens": tokens.output,
+            "total_tokens": tokens.input + tokens.output,
+            "input_tokens_details": {"cached_tokens": tokens.cache_read, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
+        }
+        text = {"type": "output_text", "text": "".join(self.reply.words), "annotations": []}
+        message = {"type": "message", "id": "msg", "role": "assistant", "status": "completed", "content": [text]}
+        calls = [{"type": "function_call", "call_id": call["id"], **call["function"]} for call in self.calls]
+        return {**self.head, "object": "response", "status": "completed", "output": calls or [message], "usage": usage}
+
+    def opening(self):
+        yield _event({"type": "response.created", "response": {**self.head, "object": "response", "output": []}})
+        if not self.calls:
+            yield from (_event({"type": "response.output_text.delta", "delta": word}) for word in self.reply.words)
+
+    def closing(self):
+        yield _event({"type": "response.completed", "response": self.whole()})
+
+
+class _Embeddings(_OpenAI):
+    def whole(self):
+        texts = self.request.body["input"]
+        count = 1 if isinstance(texts, str) else len(texts)
+        data = [{"object": "embedding", "index": index, "embedding": [0.5]} for index in range(count)]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.reply.usage.input)
+        return {"object": "list", "model": self.head["model"], "data": data, "usage": usage}
 
 
 class _Anthropic:
@@ -216,16 +251,22 @@ class _Anthropic:
         return _event({"type": name, **parts}, name)
 
 
+_ROUTES = {
+    "completions": ("openai", _OpenAI),
+    "responses": ("responses", _Responses),
+    "embeddings": ("embeddings", _Embeddings),
+    "messages": ("anthropic", _Anthropic),
+}
+
+
 class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         key = self.headers["x-api-key"] or self.headers["authorization"].removeprefix("Bearer ")
-        if self.path.partition("?")[0].endswith("/messages"):
-            request, writer = Request("anthropic", key, body), _Anthropic
-        else:
-            request, writer = Request("openai", key, body), _OpenAI
+        format, writer = _ROUTES[self.path.partition("?")[0].rpartition("/")[2]]
+        request = Request(format, key, body)
         with self.server.changed:
             self.server.requests.append(request)
             number = len(self.server.requests)

@@ -182,14 +182,27 @@ BILLS = {
 
 @pytest.mark.parametrize("case", range(3), ids=["cache", "another model answers", "tier or searches"])
 async def test_the_cost_is_what_the_provider_would_bill(desk, case):
-    if case and desk.framework is FRAMEWORKS["OpenAI Agents"]:
-        pytest.skip("the SDK's response names neither the model that answered nor its tier")
     reply, bill = BILLS[desk.provider][case]
     desk.server.script = lambda request: reply
     await desk.ask()
     total = Usage(desk.events).total
     assert (total.cost, total.complete) == (Decimal(str(bill)) / 1_000_000, True)
     assert (total.tokens["input_tokens"], total.tokens["output_tokens"]) == (1000, 200)
+
+
+async def test_the_size_of_a_prompt_includes_the_descriptions_and_schemas_of_its_tools(desk):
+    async def measure(call, next):
+        if call.id.kind == "model":
+            sizes.append(call.input.prompt_tokens)
+        return await next(call)
+
+    sizes, text = [], "word " * 800  # 1,000 tokens
+    desk.registry.middleware.register("measure", measure)
+    await desk.ask()
+    schema = {"type": "object", "properties": {"order": {"type": "integer", "description": text}}}
+    desk.registry.tools.register("refund", lambda order: "", description=text, schema=schema, replace=True)
+    await desk.ask()
+    assert sizes[1] - sizes[0] == pytest.approx(2000, abs=50)
 
 
 async def test_a_caller_who_leaves_closes_the_request_and_pays_an_estimate(desk):

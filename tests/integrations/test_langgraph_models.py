@@ -9,7 +9,6 @@ import anyio
 import pytest
 from dependency_injector import providers
 from langchain_core.caches import InMemoryCache
-from langchain_core.embeddings import Embeddings
 from langchain_core.globals import set_llm_cache
 from langchain_core.language_models import BaseChatModel, FakeListChatModel, FakeListLLM, FakeStreamingListLLM
 from langchain_core.messages import AIMessage, HumanMessage
@@ -469,23 +468,3 @@ async def test_a_cached_answer_of_a_registered_model_serves_only_its_own_tenant(
     for tenant, answer in [("acme", "a"), ("globex", "b"), ("acme", "a")]:
         async with shared.run(tenant=tenant):
             assert (await shared.models.invoke("fast", "hi")).text == answer
-
-
-class Lengths(Embeddings):
-    def embed_documents(self, texts):
-        return [self.embed_query(text) for text in texts]
-
-    def embed_query(self, text):
-        return [len(text)]
-
-
-@pytest.mark.parametrize("is_sync", [False, True])
-async def test_usage_is_not_complete_after_a_request_for_embeddings(registry, is_sync):
-    async def node(state):
-        return said(len(model.embed_documents(["a"]) if is_sync else await model.aembed_documents(["a"])))
-
-    model, events = Lengths(), listen(registry, "model.completed")
-    registry.graphs.register("ask", adapt(graph_of(node)))
-    model.embed_query("outside the graph")
-    assert (await registry.graphs.invoke("ask", ASK))["messages"][-1].text == "1"
-    assert ([event.component for event in events], Usage(events).total.complete) == (["model:embeddings"], False)

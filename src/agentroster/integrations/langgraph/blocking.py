@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from agentroster.adapters import ModelCall
 from agentroster.integrations.langgraph.invocation import Invocation, running_loop
 
 # The seconds after which a loop that has not picked the gate up is taken to be waiting for this very thread. Middleware
@@ -91,3 +92,26 @@ class Relay:
         if error:
             raise error
         return result
+
+
+@contextmanager
+def inside(call: ModelCall, invocation: Invocation) -> Iterator[None]:
+    """`async with call`, for sync code."""
+
+    async def gate(work: Callable[[None], Awaitable[None]]) -> None:
+        async with call:
+            await work(None)
+
+    relay = Relay(gate, invocation)
+    if job := relay.next_job():
+        try:
+            yield
+        except GeneratorExit:  # perhaps from the garbage collector, in a thread that must not wait for the loop
+            call.report(partial=True)
+            job.finish()
+            raise
+        except BaseException as error:
+            job.finish(error=error)
+        else:
+            job.finish()
+    relay.result()

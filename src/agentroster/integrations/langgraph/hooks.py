@@ -56,8 +56,8 @@ HOOKS: dict[Any, dict[str, Callable[..., Any]]] = {
 FAMILY_HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
     BaseCache: dict.fromkeys(("lookup", "alookup", "update", "aupdate"), answers.for_the_caller),
     Embeddings: {
-        **dict.fromkeys(("embed_documents", "embed_query"), embeddings.reported_embed),
-        **dict.fromkeys(("aembed_documents", "aembed_query"), embeddings.reported_aembed),
+        **dict.fromkeys(("embed_documents", "embed_query"), embeddings.gated_embed),
+        **dict.fromkeys(("aembed_documents", "aembed_query"), embeddings.gated_aembed),
     },
     BaseChatModel: {private.OPEN_RESPONSE: requests.closed_with_the_request},
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import BaseLanguageModel
 
 from agentroster.adapters import ModelChoice
@@ -18,6 +19,7 @@ _PROVIDERS = {
     "mistralai": "mistral",
     "xai": "x-ai",
 }
+_NAME_FIELDS = ("model", "model_name", "model_id")
 
 
 def identify(
@@ -31,3 +33,14 @@ def identify(
     if choice := invocation.recall(model):
         return choice.or_else(provider, name)
     return invocation.gate.identify(model, provider, name)
+
+
+def embedder_names(model: Embeddings) -> tuple[str | None, str | None]:
+    """The provider and the model's name. LangChain has no method for them, so they are read from its conventions."""
+    name = next((found for field in _NAME_FIELDS if isinstance(found := getattr(model, field, None), str)), None)
+    for cls in type(model).__mro__:
+        package = cls.__module__.partition(".")[0]
+        if package.startswith("langchain_") and package != "langchain_core":
+            provider = "azure" if cls.__name__.startswith("Azure") else package.removeprefix("langchain_")
+            return _PROVIDERS.get(provider, provider), name
+    return None, name

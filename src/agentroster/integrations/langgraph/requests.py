@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
-from contextlib import aclosing, closing, contextmanager, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +23,7 @@ from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import RunnableConfig, ensure_config
 
 from agentroster.adapters import ModelCall, current_model_call
-from agentroster.integrations.langgraph.blocking import Relay
+from agentroster.integrations.langgraph.blocking import inside
 from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, running_loop, setting
 from agentroster.integrations.langgraph.models import identify
 from agentroster.integrations.langgraph.private import model_params
@@ -299,27 +299,5 @@ def _check_wanted(call: ModelCall) -> None:
         raise TimeoutError(f"the stream of {call.choice.id.label} was given up, by middleware or as its graph ended")
 
 
-@contextmanager
-def _blocking(request: _Request) -> Iterator[None]:
-    """`async with request.call`, for sync code."""
-    if request.invocation is None:
-        yield
-        return
-
-    async def gate(work: Callable[[None], Awaitable[None]]) -> None:
-        async with request.call:
-            await work(None)
-
-    relay = Relay(gate, request.invocation)
-    if job := relay.next_job():
-        try:
-            yield
-        except GeneratorExit:  # perhaps from the garbage collector, in a thread that must not wait for the loop
-            request.call.report(partial=True)
-            job.finish()
-            raise
-        except BaseException as error:
-            job.finish(error=error)
-        else:
-            job.finish()
-    relay.result()
+def _blocking(request: _Request) -> AbstractContextManager[None]:
+    return inside(request.call, request.invocation) if request.invocation else nullcontext()

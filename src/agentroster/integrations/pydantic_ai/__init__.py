@@ -8,12 +8,14 @@ except ImportError as error:
 from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_agent
 from agentroster.integrations.pydantic_ai.capability import RegistryCapability
 from agentroster.integrations.pydantic_ai.direct import gate_direct_requests
+from agentroster.integrations.pydantic_ai.embeddings import gate_embeddings
 from agentroster.integrations.pydantic_ai.nested import gate_nested_agents
 from agentroster.integrations.pydantic_ai.threads import use_tenants_threads
 from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
 
 gate_nested_agents()
 gate_direct_requests()
+gate_embeddings()
 use_tenants_threads()
 
 __all__ = ["Prompt", "RegistryCapability", "RegistryToolset", "adapt", "build_agent"]

@@ -48,23 +48,23 @@ def gate_direct_requests() -> None:
 
     setattr(direct, PREPARE_MODEL, prepare_gated)
     setattr(direct, RUN_BATCHES, run_gated)
-    _gate_model_classes()
+    for_each_subclass(Model, _gate_methods)
 
 
-def _gate_model_classes() -> None:
+def for_each_subclass(base: Any, visit: Callable[[Any], None]) -> None:
     """Those that exist, and each that is defined later, since a provider's module is imported only when needed."""
-    original = vars(Model)["__init_subclass__"].__func__
+    original = vars(base)["__init_subclass__"].__func__
 
-    def init_subclass(cls: type[Model], /, **options: Any) -> None:
+    def init_subclass(cls: type, /, **options: Any) -> None:
         original(cls, **options)
-        _gate_methods(cls)
+        visit(cls)
 
-    Model.__init_subclass__ = classmethod(init_subclass)  # type: ignore[method-assign,assignment]
-    for cls in _descendants(Model):
-        _gate_methods(cls)
+    base.__init_subclass__ = classmethod(init_subclass)
+    for cls in _descendants(base):
+        visit(cls)
 
 
-def _descendants(cls: Any) -> set[type[Model]]:
+def _descendants(cls: Any) -> set[type]:
     return {each for child in cls.__subclasses__() for each in (child, *_descendants(child))}
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from pydantic_ai import RunContext
+from pydantic_ai.embeddings import EmbeddingResult
 from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from pydantic_ai.models import (
     CompletedStreamedResponse,
@@ -159,7 +160,7 @@ async def _tapped(call: ModelCall, source: Callable[[], Any]) -> AsyncIterator[A
             await events.aclose()
 
 
-def counts_of(response: ModelResponse) -> dict[str, Any]:
+def counts_of(response: ModelResponse | EmbeddingResult) -> dict[str, Any]:
     counts = {unit: count for unit, count in vars(response.usage).items() if type(count) in (int, float) and count}
     counts.pop("unmeasured_requests", None)
     return counts

@@ -1,0 +1,100 @@
+"""For an adapter whose framework sends with OpenAI's client, and drops part of what the provider has answered."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+import genai_prices
+from openai._base_client import BaseClient
+from pydantic_core import to_json
+
+from agentroster import Link, Media
+from agentroster.adapters import ModelCall, as_tool_result
+
+__all__ = ["as_tool_output", "reporting_to"]
+
+_PARSE = "_process_response_data"
+"""The client's private method that is given the JSON of each answer, and of each event of a stream."""
+
+_API_OF_OBJECT = {"response": "responses", "list": "embeddings"}
+
+_METER: ContextVar[_Meter | None] = ContextVar("agentroster.openai.meter", default=None)
+
+
+@contextmanager
+def reporting_to(call: ModelCall) -> Iterator[None]:
+    """Within the block, `call` is told the usage, the model and the service tier that OpenAI's client receives.
+
+    That covers chat completions, responses and embeddings, whole or streamed. The usage of several requests is added
+    up. If the block sends with another client, nothing is reported, and so the call's usage is an estimate.
+    """
+    token = _METER.set(_Meter(call))
+    try:
+        yield
+    finally:
+        _METER.reset(token)
+
+
+class _Meter:
+    def __init__(self, call: ModelCall) -> None:
+        self._call = call
+        self._counts: dict[object, Mapping[str, int]] = {}
+        """By HTTP response, since some servers repeat the counts so far in each event of a stream."""
+
+    def hear(self, data: Mapping[str, Any], response: object) -> None:
+        answer = data.get("response", data)  # an event of the Responses API has the answer inside it
+        if not isinstance(answer, dict) or not answer.get("usage"):
+            return
+        api = _API_OF_OBJECT.get(str(answer.get("object")), "chat")
+        try:
+            usage = genai_prices.extract_usage({"usage": answer["usage"]}, provider_id="openai", api_flavor=api).usage
+        except ValueError:  # a server that only resembles OpenAI's must not lose its answer over this
+            self._call.report(partial=True)
+            return
+        self._counts[response] = vars(usage)
+        total: Counter[str] = Counter()
+        for counts in self._counts.values():
+            total.update(counts)
+        tier = {"service_tier": answer.get("service_tier")}
+        self._call.report(total, model_id=answer.get("model"), price_context=tier, response_id=answer.get("id"))
+
+
+def as_tool_output(result: Any) -> str | list[dict[str, str]]:
+    """A tool's result as the OpenAI Agents SDK takes it: text, JSON, or a list of texts, images and files."""
+    if isinstance(result, str):
+        return result
+    if rich := as_tool_result(result):
+        return [_block(part) for part in rich.for_model()] or ""
+    return to_json(result, fallback=str).decode()
+
+
+def _block(part: str | Media | Link) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    url = part.url if isinstance(part, Link) else f"data:{part.mime_type};base64,{part.base64}"
+    if (part.mime_type or "").startswith("image/"):
+        return {"type": "image", "image_url": url}
+    if isinstance(part, Link):
+        return {"type": "file", "file_url": url}
+    return {"type": "file", "file_data": url, "filename": part.uri or "file"}
+
+
+def _listen_to_every_client() -> None:
+    """Outside `reporting_to`, the wrapper changes nothing."""
+    original = getattr(BaseClient, _PARSE)
+
+    @wraps(original)
+    def parse(client: object, *, data: object, response: object, **options: Any) -> Any:
+        if (meter := _METER.get()) and isinstance(data, dict):
+            meter.hear(data, response)
+        return original(client, data=data, response=response, **options)
+
+    setattr(BaseClient, _PARSE, parse)
+
+
+_listen_to_every_client()
