@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from agentroster._approval import DEFAULT_LIFE, Approval
+
 
 class RegistryError(Exception):
     """The base of all errors in this module."""
@@ -93,7 +95,54 @@ class TeardownTimeout(RegistryError, TimeoutError):
 
 
 class LimitExceeded(RegistryError):
-    """Invocations nest deeper than `recursion_limit`."""
+    """A limit has refused a call. By itself, it says that invocations nest deeper than `recursion_limit`.
+
+    `limit` is the `Budget`, `Rate` or `Concurrency`, and `set_by` is `"app"`, `"tenant"` or `"run"`. `retry_after` is
+    the number of seconds after which it is worth trying again. Each is `None` where it does not apply.
+    """
+
+    def __init__(
+        self, *args: object, limit: Any = None, set_by: str | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(*args)
+        self.limit, self.set_by, self.retry_after = limit, set_by, retry_after
+
+
+class BudgetExceeded(LimitExceeded):
+    """A `Budget` has no room for another request to a model."""
+
+
+class RateLimited(LimitExceeded):
+    """A `Rate` has no room for another call, or a call has waited in vain for its turn under a `Concurrency`."""
+
+
+class LimitUnavailable(LimitExceeded):
+    """A limit or an approval cannot be checked, as when its storage is down, so the call is refused."""
+
+
+class LedgerUnavailable(RegistryError):
+    """There is no ledger to report from, or its database cannot be reached."""
+
+
+class ApprovalNeeded(RegistryError):
+    """The call has not started, because a person must approve it. Repeat it with `approval=needed.approve(by=...)`.
+
+    `id` is the component, and `input` is what it would run with. `tenant` and `user` are whom it would run for.
+    `fingerprint` is text that stands for those four, and is the same in every process. To approve in a later request,
+    store it where only the app can write, and give it to `Approval`.
+
+    Middleware raises `ApprovalNeeded("why")` unless `call.approval` is set, and the attributes are filled in for it.
+    """
+
+    id: str | None = None
+    input: Any = None
+    tenant: str | None = None
+    user: str | None = None
+    fingerprint: str = ""
+
+    def approve(self, *, by: str, expires_in: float = DEFAULT_LIFE) -> Approval:
+        """An approval of this very call, to use once within `expires_in` seconds. `by` names the approver."""
+        return Approval(self.fingerprint, by=by, expires_in=expires_in)
 
 
 class ListenerFailed(RegistryError):

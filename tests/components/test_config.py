@@ -11,6 +11,7 @@ from agentroster import Registry, RunConfig, Tenant
 from agentroster.errors import ComponentNotFound, InvalidDefinition, MissingDependency, UnknownTenant
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run_config_v1.json"
+ADDED_IN_2 = {"version": 2, "approve": {}, "limits": []}
 
 
 def test_a_config_is_frozen_down_to_its_nested_containers(registry):
@@ -105,11 +106,14 @@ def test_metadata_that_contains_itself_is_refused(registry):
 
 def test_version_1_opens_whole():
     config = RunConfig.from_json(SAMPLE.read_bytes())
-    assert json.loads(config.to_json()) == json.loads(SAMPLE.read_text())
+    assert json.loads(config.to_json()) == json.loads(SAMPLE.read_text()) | ADDED_IN_2
     assert (config.tenant, config.deny, config.recursion_limit) == ("acme", {"tools": ("crm/delete",)}, 10)
 
 
-@pytest.mark.parametrize("damage", [{"version": 2}, {"deny": None}, {"surprise": 1}, {"components": ["bad name"]}])
+@pytest.mark.parametrize(
+    "damage",
+    [{"version": 2}, {"version": 3}, {"deny": None}, {"surprise": 1}, {"components": ["bad name"]}],
+)
 def test_damaged_json_is_refused(damage):
     stored = {
         key: value for key, value in {**json.loads(SAMPLE.read_text()), **damage}.items() if key != "deny" or value
@@ -175,7 +179,7 @@ def test_no_id_is_made_until_one_is_read(shared, monkeypatch):
 def test_version_1_with_a_single_model_policy_opens_whole():
     stored = json.loads(SAMPLE.with_name("run_config_v1_one_policy.json").read_text())
     written = json.loads(RunConfig.from_json(json.dumps(stored)).to_json())
-    assert (written.pop("model_policies"), {**written, "model_policy": None}) == ([], stored)
+    assert (written.pop("model_policies"), {**written, "model_policy": None}) == ([], stored | ADDED_IN_2)
     denying = RunConfig.from_json(json.dumps({**stored, "model_policy": {"denied_models": ["big"]}}))
     assert denying.model_policy.denied_models == ("big",)
     for damaged in (written, {**stored, "model_policies": []}):

@@ -17,11 +17,16 @@ from agentroster._values.access import Patterns, intersect, unite
 from agentroster._values.faults import word_faults
 from agentroster._values.frozen import EMPTY, FrozenDict
 from agentroster._values.ids import ComponentId
+from agentroster._values.limit_data import LimitData, as_data
+from agentroster._values.limits import Limit
 from agentroster._values.policies import ModelResolverPolicy
 from agentroster._values.settings import CHECKS
 from agentroster.errors import InvalidDefinition
 
 DEFAULT_RECURSION_LIMIT = 25
+
+_UNRESTRICTED = {"allow": EMPTY, "deny": EMPTY, "approve": EMPTY, "limits": ()}
+_NOT_READABLE = "not a RunConfig of version 1 or 2."
 
 
 def new_id() -> str:
@@ -39,7 +44,8 @@ class RunConfig:
     `registry.run(...)` makes it. Read it as `registry.config`, or annotate a parameter of a factory or a tool with it.
 
     A child run has its own `run_id`, and inherits all but `local_tags` and `local_metadata`. It can add to `tags`,
-    `metadata` and `configurable`, and can only narrow `allow`, `deny`, `max_concurrency` and `recursion_limit`.
+    `metadata`, `configurable`, `limits` and `approve`, and can only narrow `allow`, `deny`, `max_concurrency` and
+    `recursion_limit`. The lists and `limits` here are those that runs have set: the app's and the tenant's apply too.
     `configurable` may hold secrets, so it appears in no event, `repr`, error or JSON.
     """
 
@@ -56,6 +62,8 @@ class RunConfig:
     configurable: Mapping[str, Any] = field(default_factory=_empty, repr=False)
     allow: Patterns = field(default_factory=_empty)
     deny: Patterns = field(default_factory=_empty)
+    approve: Patterns = field(default_factory=_empty)
+    limits: tuple[Limit, ...] = ()
     model_policy: ModelResolverPolicy | None = None
     max_concurrency: int | None = None
     recursion_limit: int = DEFAULT_RECURSION_LIMIT
@@ -105,17 +113,19 @@ class RunConfig:
         try:
             values = dict(_Stored.model_validate_json(text))
         except ValidationError as error:
-            raise InvalidDefinition(f"not a RunConfig of version 1. {word_faults(error.errors(), 'text')}") from None
+            raise InvalidDefinition(f"{_NOT_READABLE} {word_faults(error.errors(), 'text')}") from None
         json.loads(text, object_pairs_hook=_refuse_repeats)
         del values["version"]
+        values["limits"] = [data.limit() for data in values["limits"]]
         if policies := tuple(values.pop("model_policies")):
             values |= {"_policies": policies, "model_policy": policies[-1]}
         return cls(_brought=(values.pop("components"),), _depth=values.pop("depth"), **values)
 
     def _stored(self) -> _Stored:
         shared = {name: value for name, value in vars(self).items() if name in _Stored.model_fields}
+        shared["limits"] = [as_data(limit) for limit in self.limits]
         return _Stored(
-            version=1, components=brought(self), depth=self._depth, model_policies=list(self._policies), **shared
+            version=2, components=brought(self), depth=self._depth, model_policies=list(self._policies), **shared
         )
 
 
@@ -124,7 +134,7 @@ class _Stored(BaseModel):
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    version: Literal[1]
+    version: Literal[2]
     run_id: str
     parent_run_id: str | None
     root_run_id: str
@@ -137,6 +147,8 @@ class _Stored(BaseModel):
     local_metadata: dict[str, Any]
     allow: dict[str, list[str]]
     deny: dict[str, list[str]]
+    approve: dict[str, list[str]]
+    limits: list[LimitData]
     model_policies: list[ModelResolverPolicy]
     max_concurrency: int | None
     recursion_limit: int
@@ -145,19 +157,22 @@ class _Stored(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_one_policy(cls, stored: Any) -> Any:
-        """Version 1 may have a single `model_policy` in place of the list."""
-        if not isinstance(stored, dict) or "model_policy" not in stored or "model_policies" in stored:
+    def _from_version_1(cls, stored: Any) -> Any:
+        """Version 1 lacks what is in `added`, and may have a single `model_policy` in place of the list."""
+        added: dict[str, Any] = {"approve": {}, "limits": []}
+        if not isinstance(stored, dict) or stored.get("version") != 1 or not added.keys().isdisjoint(stored):
             return stored
-        policy = stored.pop("model_policy")
-        return {**stored, "model_policies": [] if policy is None else [policy]}
+        if "model_policy" in stored and "model_policies" not in stored:
+            policy = stored.pop("model_policy")
+            added["model_policies"] = [] if policy is None else [policy]
+        return {**stored, **added, "version": 2}
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
     """Of two equal keys the last would win, and could lift a restriction."""
     for key, count in Counter(key for key, _ in pairs).most_common(1):
         if count > 1:
-            raise InvalidDefinition(f"not a RunConfig of version 1. The key {key[:128]!r} is given twice")
+            raise InvalidDefinition(f"{_NOT_READABLE} The key {key[:128]!r} is given twice")
 
 
 def brought(config: RunConfig) -> list[ComponentId]:
@@ -166,9 +181,20 @@ def brought(config: RunConfig) -> list[ComponentId]:
 
 
 def narrowed(settings: Mapping[str, Any], outer: RunConfig) -> dict[str, Any]:
-    """A new root's settings, under the filters and model policies of a run that is not its parent."""
-    allow, deny = intersect(outer.allow, settings.get("allow", EMPTY)), unite(outer.deny, settings.get("deny", EMPTY))
-    return {**settings, "allow": allow, "deny": deny, "_policies": outer._policies}
+    """A new root's settings, under the restrictions of a run that is not its parent."""
+    return {**settings, **_restrictions(vars(outer), settings), "_policies": outer._policies}
+
+
+def _restrictions(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
+    """The lists and limits under which those of both runs hold."""
+    if _UNRESTRICTED.keys().isdisjoint(inner):
+        return {name: outer.get(name, nothing) for name, nothing in _UNRESTRICTED.items()}
+    return {
+        "allow": intersect(outer.get("allow", EMPTY), inner.get("allow", EMPTY)),
+        "deny": unite(outer.get("deny", EMPTY), inner.get("deny", EMPTY)),
+        "approve": unite(outer.get("approve", EMPTY), inner.get("approve", EMPTY)),
+        "limits": tuple(dict.fromkeys((*outer.get("limits", ()), *inner.get("limits", ())))),
+    }
 
 
 def derive(
@@ -197,8 +223,7 @@ def derive(
         local_tags=own.get("local_tags", ()),
         local_metadata=own.get("local_metadata", EMPTY),
         configurable=merged("configurable"),
-        allow=intersect(inherited.get("allow", EMPTY), own.get("allow", EMPTY)),
-        deny=unite(inherited.get("deny", EMPTY), own.get("deny", EMPTY)),
+        **_restrictions(inherited, own),
         model_policy=own.get("model_policy", inherited.get("model_policy")),
         _policies=(*inherited.get("_policies", own.get("_policies", ())), *filter(None, [own.get("model_policy")])),
         max_concurrency=lowest("max_concurrency"),

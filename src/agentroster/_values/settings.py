@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
-from agentroster._values.access import parse_patterns
+from agentroster._values.access import Patterns, parse_patterns
 from agentroster._values.frozen import freeze_mapping, freeze_strings
 from agentroster._values.ids import KINDS, ComponentId, HasId
+from agentroster._values.limits import Limit, check_limits, check_own_limits
 from agentroster._values.policies import ModelResolverPolicy
 from agentroster._values.signatures import is_async
 from agentroster.errors import DuplicateComponent, InvalidDefinition
+
+APPROVABLE = ("agents", "graphs", "tools")
 
 Sources = dict[ComponentId, Any]
 
@@ -45,6 +48,8 @@ class _ScopeOptions(OverrideOptions, total=False):
     configurable: Mapping[str, Any] | None
     allow: Mapping[str, Iterable[str | HasId]] | None
     deny: Mapping[str, Iterable[str | HasId]] | None
+    approve: Mapping[str, Iterable[str | HasId]] | None
+    limits: Iterable[Limit] | None
     resolver: Callable[[ComponentId], Any] | None
     max_concurrency: int | None
     recursion_limit: int | None
@@ -83,6 +88,19 @@ def check_policy(name: str, value: Any) -> Any:
     return value
 
 
+def check_approve(name: str, lists: Any) -> Patterns:
+    """Only what is invoked can wait for a person. A list for anything else would protect nothing."""
+    for view in lists if isinstance(lists, Mapping) else ():
+        if view not in APPROVABLE:
+            raise InvalidDefinition(f"{name} cannot cover {view!r}. It takes: {', '.join(APPROVABLE)}")
+    return parse_patterns(name, lists)
+
+
+def settings_of_app(limits: Iterable[Limit] | None, approve: Any) -> Mapping[str, Any]:
+    """The registry's own `limits` and `approve`, as a tenant's settings have them."""
+    return {"limits": check_limits("limits", limits), "approve": check_approve("approve", approve)}
+
+
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "user": _text,
     "thread_id": _text,
@@ -93,6 +111,8 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "configurable": freeze_mapping,
     "allow": parse_patterns,
     "deny": parse_patterns,
+    "approve": check_approve,
+    "limits": check_own_limits,
     "model_policy": check_policy,
     "max_concurrency": _limit,
     "recursion_limit": _limit,

@@ -16,8 +16,9 @@ class Tenant:
         Tenant(credentials={"key": "acme-key"}, deny={"tools": ["refund"]}, max_concurrency=4)
 
     It takes sources by kind, `allow` and `deny` lists, a `resolver` for names that are not registered, a `model_policy`
-    and a `catalog`. Its `tags`, `metadata`, `configurable`, `max_concurrency` and `recursion_limit` go into each of its
-    runs' `RunConfig`. The arguments are copied, so changing a dict afterwards changes nothing here.
+    and a `catalog`. Its `limits` and `approve` lists apply beside the app's. Its `tags`, `metadata`, `configurable`,
+    `max_concurrency` and `recursion_limit` go into each of its runs' `RunConfig`. The arguments are copied, so changing
+    a dict afterwards changes nothing here.
 
     Raises `TypeError` for an unknown keyword, `InvalidName` for a bad name, and `InvalidDefinition` for a bad value.
     """
