@@ -66,6 +66,15 @@ class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
 
     An unknown option or a bad value raises `InvalidDefinition`. So does, once it is registered, an option of another
     kind, or a lifetime on a source that DI caches.
+
+    These options are no part of the metadata:
+
+    - `redact` is a hook that the component's own events pass first.
+    - `offers`, for an agent or a graph, names the registry's tools that its adapter offers, which `validate()` checks.
+    - `origin`, for an agent, becomes `metadata.source`.
+    - `content`, `required`, `buffer` and `overflow` say how a listener gets its events.
+
+    `aget` awaits the async `dependencies` first, so that the factory can `get` them.
     """
 
     @overload

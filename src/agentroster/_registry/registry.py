@@ -232,6 +232,13 @@ class Registry:
 
             with registry.override(stores={"crm": FakeCrm()}):
                 ...
+
+        It covers every version and alias of the name, for every tenant. It never lifts `allow`, `deny` or a model
+        policy, and its own `model_policy` can only set defaults and narrow. A name that only a tenant declares needs
+        `create` too.
+
+        A fake keeps the real tool's descriptor, and `invoke` validates against the real signature if that is known
+        without building the tool. After a plain `with`, async teardown finishes in the background.
         """
         settings, sources = split_options("override()", options, OverrideOptions)
         return OverrideBlock(
@@ -266,6 +273,9 @@ class Registry:
         those that `tenants` names.
 
             assert registry.validate() == []
+
+        It finds missing dependencies, cycles, malformed schemas, singletons that a DI override has brought in, and
+        aliases, filters and model policies that name nothing.
         """
         problems = validate(self._app, tenants)
         if problems:
@@ -310,6 +320,11 @@ class Registry:
         """A block between `tool.started` and `tool.completed` or `tool.failed`, by the component's kind.
 
         `kind` gives other names: `"graph.node"` makes `graph.node_started`, and `"sync"` makes `sync.started`.
+
+        The block takes `with` or `async with`, and what it puts in `span.payload` goes into the `completed` event.
+
+        A span that is open in a generator stays current for the generator's consumer. So report with `span.emit` there,
+        and close a generator that you leave early, as with `contextlib.aclosing`.
         """
         id = ComponentId(component)
         prefix = f"{kind}_" if kind and "." in kind else f"{kind or id.kind}."

@@ -7,7 +7,18 @@ from agentroster.errors import TypeMismatch
 
 
 class Tenants:
-    """`registry.tenants`. An id that is not a string raises `TypeMismatch`."""
+    """`registry.tenants`. An id that is not a string raises `TypeMismatch`.
+
+    A tenant is reloaded at its first run after `max_age`, or after its entry in a plain `dict` changes. If its
+    declarations are equal, it keeps its instances. Beyond `max_tenants` the least recently used is evicted, and
+    `max_idle` is checked when other tenants' runs start.
+
+    If the `tenants` function raises, all who wait for it get its exception. So do that tenant's further runs for a
+    quarter of a second, doubling with each failure up to five. `invalidate` ends that back-off.
+
+    With `max_stale`, a loaded tenant whose reload fails is served as it was, and the failure is logged. It never is
+    after `invalidate`, or once the function has returned `None`.
+    """
 
     def __init__(self, cache: TenantCache) -> None:
         self._cache = cache

@@ -19,6 +19,13 @@ def own_context(function: F) -> F:
 
     The generator works in a copy of the context that its first step was taken in. A run that it opens is current
     in all of its steps, whichever thread or task takes them, and never for its consumer.
+
+    Without it, a generator that yields inside a run or an override would move its consumer there, so opening such a
+    block raises `ScopeError`. `@contextmanager` functions, pytest fixtures and factories need no decorator, and nor
+    does a child run that adds nothing.
+
+    That check reads the generator's source. Where there is none, as in a REPL, it refuses any run in a plain generator.
+    It sees a run that is entered on the generator's own `with ExitStack() as stack`, but not on a stack kept elsewhere.
     """
     if inspect.isgeneratorfunction(function):
 

@@ -40,6 +40,12 @@ class ComponentMetadata:
 
     `schema` and `output_schema` are JSON Schemas, and each descriptor has its own copy. A tool that states none gets
     them, and its description, from its signature and docstring. Fields that belong to another kind keep their defaults.
+
+    `invoke` enforces a tool's `schema` as well as its signature. Patterns are ECMA-262, and a `$ref` is never fetched.
+    A hidden component can still be used, unless it is denied.
+
+    A model's `provider` and `model_id` identify it in the catalog. Its `capabilities` add to the catalog's, and its
+    `context_window` replaces the catalog's.
     """
 
     id: ComponentId

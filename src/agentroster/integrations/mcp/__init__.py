@@ -1,9 +1,9 @@
 """MCP servers' tools as components, and the current scope's tools as an MCP server."""
 
-try:
+from agentroster._system.extras import needs_extra
+
+with needs_extra("mcp"):
     import mcp  # noqa: F401
-except ImportError as error:
-    raise ImportError('The MCP adapter needs mcp: install "agentroster[mcp]"') from error
 
 from agentroster.errors import ToolFailed
 from agentroster.integrations.mcp.components import add_tools

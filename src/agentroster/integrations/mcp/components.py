@@ -29,6 +29,19 @@ async def add_tools(registry: Registry, server: str, *, via: Registry | None = N
     To publish the list that one run sees instead, pass that run as `via`.
 
     A further call adds, replaces and removes what has changed. With `follow`, so does a change on the server.
+
+    Use `via` only where all tenants have the same list. Each call of a tool uses the session of the scope that makes
+    it.
+
+    It reads up to 1,000 pages and 10,000 tools. A name that is taken raises `DuplicateComponent`. A tool with an
+    unusable schema is logged, left out, and named in the session's `skipped`. A name that is no valid id, is too long
+    or collides with another gets a suffix of eight hex digits. `allow` admits such a tool only by its new name or
+    `server/*`, while `deny` covers its plain name too. A server can give a tool any name, so filter one that you do not
+    control with `allow`.
+
+    The list is read again when the server announces a change, after it reconnects, when its credential is replaced, and
+    every five minutes over HTTP. That never brings back a tool that you removed, or overwrites one that you replaced. A
+    list that a run gave is followed until that run ends, and `registry.lock()` pins the app's.
     """
     store, layer = ComponentId(server, "store"), LayerHandle(registry)
     lister = layer.registry if via is None else via

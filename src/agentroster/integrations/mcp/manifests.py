@@ -19,6 +19,14 @@ async def manifest_tools(registry: Registry, servers: Mapping[str, Mapping[str, 
     """Give the refs of the servers' tools that the scope allows. They can be invoked inside the block.
 
     The block is a child run, unless `registry` is a run's own. Sessions outlast it, under the sharing rule.
+
+    `servers` are the `mcp_servers` of a manifest. Each has `command`, `args` and `env`, or `url`, `token` and
+    `headers`, and may have `shared_by` and `max_idle`, in seconds or `inf`. Any value may be `{credential: NAME}`, or
+    `{credential: NAME, field: KEY}` for a mapping. That can name any credential in scope, so load only manifests that
+    you trust.
+
+    The tools shadow any of the same name, and are listed afresh for each block. A server whose whole namespace is
+    refused is not started. The sessions of the 256 most recently used settings are kept.
     """
     check_type("registry", registry, Registry)
     if not servers:

@@ -42,7 +42,19 @@ _LOOPBACK = [f"{host}{port}" for host in ("127.0.0.1", "localhost", "[::1]") for
 
 
 def create_server(registry: Registry, *, name: str = "agentroster", tools: Iterable[str] | None = None) -> ToolServer:
-    """A server for the tools that each caller's scope lists. `tools` narrows them, by ref or `namespace/*`."""
+    """A server for the tools that each caller's scope lists. `tools` narrows them, by ref or `namespace/*`.
+
+    A hidden tool is served only if its ref is in `tools`, and one with an unusable schema is logged and not listed. On
+    the wire, `crm/search` is `crm__search`. A client gets:
+
+    - the protocol error `Unknown tool`, alike for a tool that is denied, hidden, another tenant's or not there;
+    - an error result that names the fields, for arguments that do not fit;
+    - the message of `ToolFailed` or the SDK's `ToolError`, cleared of the scope's secrets. Of any other exception it
+      learns only that the tool failed, and the detail is in the `tool.failed` event;
+    - a protocol error that says the call may have run, if another server's answer was lost;
+    - a string as text, images and files as content blocks, and anything else as JSON text and structured content, which
+      is `{"result": x}` unless it is an object. For a result without a JSON form, an error says that the tool ran.
+    """
     return ToolServer(registry, name, tools)
 
 
@@ -59,7 +71,7 @@ class ToolServer:
         parse_names(self._tools or ())  # a bad name fails where it is written
 
     async def serve_stdio(self, *, tenant: str | None = None, user: str | None = None, anonymous: bool = False) -> None:
-        """Serve one caller until stdin closes."""
+        """Serve one caller until stdin closes. A registry with tenants needs `tenant`, or `anonymous=True`."""
         if tenant is None and has_tenants(self._registry) and not anonymous:
             raise UnknownTenant("serve_stdio() needs a tenant in a registry with tenants, or anonymous=True")
         open_run = partial(request_run, self._registry, tenant, user, anonymous=anonymous)
@@ -81,6 +93,9 @@ class ToolServer:
         """An ASGI app. `tenant`, `user` and `anonymous` are those of `RegistryMiddleware`.
 
         Against DNS rebinding, it answers only to a `Host` in `hosts`, and to no `Origin` but those in `origins`.
+
+        Both take `:*` for any port, and `hosts` is by default loopback only. Run the app by itself, or as
+        `Route("/mcp", app)` in an app that enters the registry.
         """
         security = TransportSecuritySettings(
             allowed_hosts=list(freeze_strings("hosts", hosts)), allowed_origins=list(freeze_strings("origins", origins))

@@ -21,6 +21,17 @@ class Session:
 
     A server may keep state, work on one call at a time, or crash. So tenants who share a session, and with it a
     credential, still have a connection or child process each, unless `shared_by` says otherwise.
+
+    It connects on first use, and belongs to one event loop. It reads the current config to tell tenants apart, so a
+    factory that calls it is tied to its tenant or run.
+
+    A lost answer is a timeout, a crash, a gateway's error, a cut stream or a message over 64 MiB. The call may have
+    run, so it raises `ServerUnavailable` and no model is told that it failed. So does a 401, 403 or 429. After a lost
+    answer, the server has five seconds to answer a probe while new calls wait. If it does not, they get a new
+    connection. After a cancelled call it has `timeout` seconds, and nobody waits.
+
+    Errors are cleared of the token, of whatever a provider or a `SecretStr` gave, and of `env` and `headers` values
+    that have a secret-looking name or 12 characters or more.
     """
 
     def __init__(self, board: Switchboard) -> None:
@@ -44,6 +55,10 @@ class Session:
         """Call a tool by the server's name for it, past the registry's filters, middleware and events.
 
         Raises `ToolFailed` if the server answers with an error, and `ServerUnavailable` if no answer arrives.
+
+        Text comes back as text, and structured content as itself, with a lone `{"result": x}` unwrapped. An image, a
+        sound, a resource or a link gives the list of content blocks as dicts or, beside structured content, a
+        `ToolResult`.
         """
         return await self.line(self._board.registry).call_tool(name, arguments or {})
 

@@ -47,6 +47,14 @@ def stdio(
 
     Each tenant has a process of its own. With `shared_by="user"` so has each user, and with `"app"`, everyone who has
     the same settings shares one.
+
+    That list is `HOME`, `LOGNAME`, `PATH`, `SHELL`, `TERM` and `USER` on POSIX, and `env` adds to it. The child shares
+    this process's stderr, and has ended when `async with registry` does.
+
+    Any setting may be a provider, and the sharing rule then decides who shares the `Session`. Those who share a process
+    share what it keeps, and lose their calls together if it crashes. So use `shared_by="user"` for a server that keeps
+    a person's state, such as a browser, and `"app"` only for one that keeps none. State is lost with an idle process.
+    To keep it while the tenant is loaded, write `Component(stdio(..., max_idle=math.inf), lifetime="tenant")`.
     """
     env = _by_name("env", env)
     line = _values([command, *args])
@@ -69,6 +77,15 @@ def http(
 
     `token` is sent as a bearer token. `auth` is one of the SDK's auth objects, such as those in `mcp.client.oauth`,
     or a provider of one, which gives each tenant or run its own.
+
+        def auth_for(config: RunConfig):
+            return oauth.auth(URL, user_id=repr((config.tenant, config.user)))
+
+        calendar = http(URL, auth=Component(providers.Factory(auth_for), lifetime="run"))
+
+    The SDK's `OAuthError`s pass through, so catch `AuthorizationRequiredError` to send the user to log in. A login
+    during a request counts towards `timeout`. Cookies stay with their connection, and those in the answer to a tool's
+    call are ignored.
     """
     headers = _by_name("headers", headers)
     ways = [token is not None, auth is not None, "authorization" in map(str.lower, headers)]

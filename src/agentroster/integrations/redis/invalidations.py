@@ -33,6 +33,16 @@ def share_invalidations(
     """Within the block, `registry.tenants.invalidate` reaches every worker that shares `url` and `name`.
 
     Redis need not be up. A process that is forked within the block is a worker too.
+
+    Entering the block waits up to 2 seconds for Redis. An invalidation takes effect at once in this process, and soon
+    after in the others.
+
+    - A worker that is cut off, or hears nothing for 4 seconds despite a ping, serves its loaded tenants up to the
+      registry's `max_age`. It invalidates them all when it reconnects, and also if a message cannot be read.
+    - An invalidation that cannot be sent is sent later, until a primary takes it. More than 1,000 waiting become one
+      for all tenants. At its end the block waits up to `close_timeout` for them, and then logs an error.
+    - Every 2 seconds a worker checks that its subscription is on the primary. If not, it subscribes again and
+      invalidates all its tenants.
     """
     check_type("registry", registry, Registry)
     worker = _Worker(registry, Client(url), name)

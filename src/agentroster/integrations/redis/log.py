@@ -28,7 +28,32 @@ _THREADS: RunVar[anyio.CapacityLimiter] = RunVar("agentroster.redis.threads")
 
 
 class RedisLog:
-    """An `EventLog` on a Redis stream. It connects on first use and needs no lifespan. Times are in seconds."""
+    """An `EventLog` on a Redis stream. It connects on first use and needs no lifespan. Times are in seconds.
+
+    Workers with the same `name` and database share a log. It keeps `max_events` for all tenants together, whatever
+    their size, and shares them as `MemoryLog` does. An event stays for `max_age`, by Redis's clock. Give every worker
+    the same retention, since each trims by its own. Whoever can read Redis can read every tenant's redacted events.
+
+    No run waits for Redis, so an event becomes readable a moment after it happens. One process's events keep their
+    order, and a retried write is not stored twice. The log can be made before a fork. `close()`, the end of a `with`
+    block and a normal exit each write what is buffered.
+
+    - While Redis is down or refuses writes, the process holds `buffer` events and tries four times a second. What it
+      drops is logged and counted in `dropped`, but causes no gap. A killed worker's buffer is lost, uncounted.
+    - If Redis cannot be read, `read` and `head` raise `LogUnavailable`.
+    - If Redis has lost a cursor's event, or the cursor is another log's, the page has `gap=True` and starts with the
+      oldest event. An entry of an unknown version is skipped, and each process logs the first.
+    - After a failover, the server's name is looked up again at the next error, and at least every 30 seconds. Events
+      that the promoted replica never got are lost, as are those written to an old server that still acts as a primary.
+
+    Connecting and each answer time out after 2 seconds, unless the URL sets `socket_connect_timeout` or
+    `socket_timeout`. Errors and the logger `agentroster.redis` show an exception's type, never the URL or Redis's
+    messages.
+
+    Its keys are `{name}:events` and those that start with `{name}:events:`, and its channels start with `{name}:`. A
+    log of version 1 is indexed at the next write, and its cursors stay valid. A worker neither reads nor writes a later
+    version than its own.
+    """
 
     def __init__(
         self,
