@@ -42,6 +42,9 @@ class FakeTool(_Fake):
     """`calls` has each call's arguments, by name or, if they came without one, by position.
 
     `invoke` can call it in place of any tool. Code that awaits the tool directly needs `is_async=True`.
+
+    Like every fake, it gives its results in turn and then repeats the last. An exception among them is raised, and a
+    function is called with the arguments. For a tool that streams, give it a generator function.
     """
 
     def __init__(self, *results: Any, is_async: bool = False) -> None:
@@ -54,7 +57,7 @@ class FakeTool(_Fake):
 
 
 class FakeAgent(_Fake):
-    """`calls` has each input."""
+    """An agent that gives its results in turn, as `FakeTool` does. `calls` has each input."""
 
     def invoke(self, input: Any = None, *_: Any, **__: Any) -> Any:
         return self._answer(input, input)
@@ -88,7 +91,10 @@ class FakeCall:
 
 
 class FakeModel(FakeAgent):
-    """`calls` has each prompt. A reply is a text, which it streams word by word, a `FakeCall`, or a list of those."""
+    """`calls` has each prompt. A reply is a text, which it streams word by word, a `FakeCall`, or a list of those.
+
+    It serves as a registered model under Pydantic AI, LangChain and LangGraph.
+    """
 
     def __init__(self, *replies: Any) -> None:
         super().__init__(*(replies or [""]))

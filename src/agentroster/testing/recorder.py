@@ -68,7 +68,12 @@ def _wanted(kind: str, component: str | None) -> str:
 
 
 class EventRecorder(Seen):
-    """Records every tenant's events, in every thread, from now until `close()` or the end of its `with` block."""
+    """Records every tenant's events, in every thread, from now until `close()` or the end of its `with` block.
+
+        recorder.saw("tool.started", "charge").saw("tool.completed").never("*.failed")
+
+    A kind may be a pattern, and a component an id, an alias or a name. A failed check prints the run tree.
+    """
 
     def __init__(self, registry: Registry, filter: EventFilter | None = None, *, content: bool = False) -> None:
         super().__init__(registry, [])

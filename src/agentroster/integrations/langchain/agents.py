@@ -44,6 +44,10 @@ def scoped_agent(
     The model is chosen by `model_policy`. Without one it is `model`, or else the scope's default. `checkpointer`,
     `store` and `cache` may be names in `stores`, and `store_scope` and `context` are as for LangGraph's `adapt`.
     The other `options` are those of `create_agent`.
+
+    The input is a string, a message, a list of messages, a state, a `Command(resume=...)` or `None`, and the result is
+    LangChain's state. A model's `request_defaults` are sent with each request, and `request_timeout` as the client's
+    `timeout`. A registered `@tool` with `return_direct` ends the agent.
     """
     if isinstance(tools, BaseTool | str) or not isinstance(tools, Iterable):
         raise InvalidDefinition(f"tools is a list of names and LangChain tools, not a {type(tools).__name__}")

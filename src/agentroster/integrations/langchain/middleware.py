@@ -85,6 +85,9 @@ class ScopedMiddleware(FollowsScope):
     It adds those of the registry's `tools` that the current scope has, hides the agent's own tools that the scope
     denies, and passes every request and tool call through the gate. With a `model_policy`, which may be an agent's
     name, it also chooses the model and its fallbacks. It does not isolate checkpoints: `adapt` does that.
+
+    It needs `ainvoke` or `astream`. A model that another middleware asks in a step of its own, as
+    `SummarizationMiddleware` does, is gated only under `adapt`.
     """
 
     def __init__(self, registry: Registry, tools: Iterable[str] = (), model_policy: Policy = None) -> None:

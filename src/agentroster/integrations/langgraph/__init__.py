@@ -1,9 +1,9 @@
 """LangGraph graphs that follow the current tenant and report into its event tree."""
 
-try:
+from agentroster._system.extras import needs_extra
+
+with needs_extra("langgraph"):
     import langgraph.pregel  # noqa: F401
-except ImportError as error:
-    raise ImportError('the LangGraph adapter needs LangGraph: install "agentroster[langgraph]"') from error
 
 from agentroster.integrations.langgraph.choosing import ScopedModel
 from agentroster.integrations.langgraph.config import from_runnable_config, to_runnable_config

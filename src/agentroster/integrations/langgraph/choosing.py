@@ -27,6 +27,10 @@ class ScopedModel(Runnable[LanguageModelInput, Any]):
     It has that model's `request_defaults`, and gives way to the next when a provider fails. `policy` is an
     `AgentModelPolicy` or an agent's name. A registered model may be a LangChain chat model, a name for
     `init_chat_model`, or a `FakeModel`.
+
+    A stream without usage is an estimate. With a `base_url`, `ChatOpenAI` asks for usage only if `stream_usage=True`.
+    LangChain drops the lifetimes of cache writes from Anthropic's streams, so if a request asked for an hour, all its
+    writes are priced for an hour and marked as an estimate.
     """
 
     def __init__(self, registry: Registry, policy: Policy = None) -> None:

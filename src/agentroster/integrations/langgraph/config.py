@@ -21,7 +21,11 @@ HIDDEN: ContextVar[Mapping[str, Any] | None] = ContextVar("agentroster.langgraph
 
 
 def to_runnable_config(config: RunConfig) -> RunnableConfig:
-    """Safe with any checkpointer: those save top-level strings and numbers, and only `thread_id` is one."""
+    """A `RunnableConfig` with the run's `thread_id`, tags and `max_concurrency`, for a graph that is not adapted.
+
+    The run's ids and metadata are under `metadata["agentroster"]`. A checkpointer saves only the thread id, which it
+    does not key by tenant. `recursion_limit` is not converted, since LangGraph's counts steps.
+    """
     check_type("config", config, RunConfig)
     identity = {name: getattr(config, name) for name in ("run_id", "root_run_id", "tenant", "user")}
     thread = {} if config.thread_id is None else {"thread_id": config.thread_id}
@@ -36,7 +40,10 @@ def to_runnable_config(config: RunConfig) -> RunnableConfig:
 
 
 def from_runnable_config(config: RunnableConfig, *, tenant: str | None = None, user: str | None = None) -> RunConfig:
-    """The `RunConfig` that it was made from, or else a new one with its settings, for `tenant` and `user`."""
+    """The `RunConfig` that it was made from, or else a new one with its settings, for `tenant` and `user`.
+
+    It never reads a tenant from `configurable`.
+    """
     check_type("config", config, Mapping)
     configurable, metadata = config.get("configurable") or {}, config.get("metadata") or {}
     check_type("configurable", configurable, Mapping)

@@ -44,6 +44,32 @@ def adapt(
 
     `checkpointer`, `store` and `cache` are names in `stores`, and replace the graph's own. `context` is LangGraph's
     `context=`: a value, or a provider that is resolved in the caller's scope.
+
+    Without a name, the graph's own storage is isolated in the same way. `store_scope="tenant"` shares store items among
+    a tenant's users. `context` is never saved. Register a provider of a graph with `lifetime="app"`, so that it is not
+    compiled for each call. Graphs run on asyncio, with async checkpointers.
+
+    A graph with a checkpointer needs a run with a `thread_id`, and continues from that thread's latest checkpoint. To
+    invoke one several times at once, give each call a child run with its own `thread_id`. Resume with
+    `Command(resume=...)`, or with `None` after `interrupt_before` or a failure.
+
+    The owner of the storage is fixed when the graph is invoked. Below, a known subgraph is a node, or the first graph
+    that a node's function names, which covers all that `get_subgraphs(recurse=True)` lists.
+
+    - A graph that a node invokes through the registry has its own storage, and returns its interrupt to the node.
+    - A graph that a node calls directly uses this one's checkpointer, store and cache. With a `thread_id` of its own, a
+      known subgraph keeps its own checkpointer, isolated, and any other raises `ScopeError`.
+    - Calling a graph or a `@task`, or using the store, in a run of another tenant or user raises `ScopeError`. Invoke a
+      registered graph there.
+    - In a thread that lacks the context, the store keeps to its owner. A call raises `ScopeError` if it is given the
+      node's config, is a `ScopedGraph`, or is a known subgraph with storage of its own. So once a registry with tenants
+      has built the graph, such a subgraph cannot be used alone: compile a second one.
+
+    Sync nodes, routers, tasks and a `ToolNode`'s tools run in the tenant's threads. Other sync code that LangChain
+    awaits, such as a `RunnableLambda`, runs in the event loop's pool, which all tenants share.
+
+    `describe(name).metadata.graph` has the `nodes`, `edge_count`, `routes`, `start`, `input_schema`, `output_schema`,
+    `requires_checkpoints` and `can_interrupt` of a compiled graph.
     """
     storage = {"checkpointer": checkpointer, "store": store, "cache": cache}
     source = source_of(ScopedGraph, graph, storage, store_scope, context)
@@ -114,7 +140,12 @@ class ScopedGraph:
             return await graph.ainvoke(self._input(input), config, context=self._context)
 
     async def stream_to(self, input: Any, send: Send, **options: Any) -> Any:
-        """The registry's `stream` calls this. The options are LangGraph's `stream_mode` and `subgraphs`."""
+        """The registry's `stream` calls this. The options are LangGraph's `stream_mode` and `subgraphs`.
+
+        The mode is by default `"messages"`, which `text()` needs. The text is what the nodes' models say, but not what
+        is said inside a `ToolNode` or by a model tagged `"nostream"`. Without `subgraphs`, a subgraph's answer comes
+        whole.
+        """
         stream = GraphStream(self._plan.tool_nodes, **options)
         async with self._running(streamed=True) as (graph, config):
             return await stream.run(graph, self._input(input), config, self._context, send)

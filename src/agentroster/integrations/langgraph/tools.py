@@ -27,7 +27,15 @@ from agentroster.integrations.langgraph.private import WithoutInjectedArguments
 async def scoped_tools(
     registry: Registry, names: Iterable[str] | None = None, *, native: Iterable[BaseTool] = ()
 ) -> list[BaseTool]:
-    """For `model.bind_tools`: those of `names` that the current scope has, and those of `native` that it permits."""
+    """For `model.bind_tools`: those of `names` that the current scope has, and those of `native` that it permits.
+
+    Call it in the node, for each request, since a model that is bound to a fixed list is still shown a denied tool.
+    `native` are LangChain tools that are not registered. The tools are async, so a sync `invoke` raises `TypeMismatch`.
+
+    A registered `@tool` keeps its schema, artifact, error handlers and `return_direct`, which your router reads from
+    here. The `ToolNode` fills parameters such as `InjectedState` and `ToolRuntime`. Images and files become content
+    blocks of the `ToolMessage`, and audio and video `file` blocks.
+    """
     check_type("registry", registry, Registry)
     invocation = current_invocation()
     made = invocation.tools if invocation and invocation.registry is registry else {}

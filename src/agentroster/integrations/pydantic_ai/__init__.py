@@ -1,9 +1,9 @@
 """Pydantic AI agents that follow the current scope, and report into its events."""
 
-try:
+from agentroster._system.extras import needs_extra
+
+with needs_extra("pydantic-ai"):
     import pydantic_ai  # noqa: F401
-except ImportError as error:
-    raise ImportError('This adapter needs Pydantic AI: install "agentroster[pydantic-ai]"') from error
 
 from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_agent
 from agentroster.integrations.pydantic_ai.capability import RegistryCapability

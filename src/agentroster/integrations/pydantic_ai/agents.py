@@ -23,7 +23,12 @@ from agentroster.sources.manifests import AgentManifest
 
 
 class Prompt:
-    """A prompt with keywords for `Agent.run`. It is no dict, so that JSON from a request can never set `deps`."""
+    """A prompt with keywords for `Agent.run`. It is no dict, so that JSON from a request can never set `deps`.
+
+        await registry.agents.invoke("support", Prompt("And then?", message_history=earlier.all_messages()))
+
+    Here `model` is a registered name to try first, and `previous` is a stored `ResolvedModel`.
+    """
 
     def __init__(self, user_prompt: Any = None, **keywords: Any) -> None:
         if not isinstance(keywords.get("model"), str | None):
@@ -91,7 +96,27 @@ def _keywords(input: Any) -> dict[str, Any]:
 def adapt(
     agent: Agent[Any, Any] | providers.Provider[Any], *, deps: Any = None, **options: Unpack[AgentOptions]
 ) -> Component[AdaptedAgent]:
-    """A source for `agents`. `tools=` names the registry's tools to add to its own, and `deps` may be a provider."""
+    """A source for `agents`. `tools=` names the registry's tools to add to its own, and `deps` may be a provider.
+
+        support = adapt(Agent(instructions="Be brief."), tools=["refund", "crm/*"], model_policy=policy)
+
+    The input is the prompt or a `Prompt`, and the result is Pydantic AI's own. The other options are those of
+    `Component`. Pydantic AI needs asyncio.
+
+    A registered model is a Pydantic AI `Model`, a name such as `"openai:gpt-5-mini"`, or a `FakeModel`. Its
+    `request_defaults` are model settings, which the agent's own beat. With a policy, or without a model of its own, the
+    agent gets what `models.resolve` chooses. Each member that a `FallbackModel` tries is a request of its own, and one
+    with a registered member that is not allowed is refused. Settings such as `extra_body` are not inspected.
+
+    A registered tool may have a `RunContext` parameter, which only such an agent can fill. A registered `Tool` keeps
+    its schema, `prepare`, `args_validator`, `requires_approval`, retries and timeout. The agent's own tools and output
+    functions are gated under the name that the model sees, so a fake of one needs `create=True`. Sync tools run in the
+    tenant's threads, unless you give Pydantic AI an executor.
+
+    An `Agent` that a tool runs directly keeps its own model, and is gated as part of the caller's run. So is a request
+    sent with `pydantic_ai.direct` or a model's own `request`. A batch is one request, whose cost is an estimate. Under
+    `invoke`, a request's whole text is one `model.delta`.
+    """
     if not isinstance(agent, Agent | providers.Provider):
         raise InvalidDefinition(f"adapt takes a Pydantic AI Agent or a provider of one, not a {type(agent).__name__}")
     asked = freeze_strings("tools", options.get("tools", ()))

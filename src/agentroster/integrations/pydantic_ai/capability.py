@@ -31,6 +31,8 @@ class RegistryCapability(AbstractCapability[Any]):
     """Chooses the model by `policy`, and gates its requests and the agent's own tools. One serves every tenant.
 
     `policy` may be an agent's name. Without one, and without an `override`, the agent keeps its own model.
+
+    Use it with `RegistryToolset` for an agent that you run directly inside a run, as with `run_stream` or a UI adapter.
     """
 
     registry: Registry
