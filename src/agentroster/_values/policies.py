@@ -89,7 +89,8 @@ class ModelResolverPolicy:
 
     def __post_init__(self) -> None:
         def patterns(name: str, texts: Iterable[str]) -> tuple[str, ...]:
-            return parse_patterns(name, {"models": map(_without_colons, freeze_strings(name, texts))})["models"]
+            parsed = parse_patterns(name, {"models": map(_without_colons, freeze_strings(name, texts))})["models"]
+            return tuple(sorted({pattern.partition("@")[0] for pattern in parsed}))  # a policy covers every version
 
         vars(self)["allowed_models"] = allowed = self.allowed_models and freeze_strings(
             "allowed_models", self.allowed_models
