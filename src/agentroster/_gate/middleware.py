@@ -18,6 +18,12 @@ class Call:
     """What middleware is given. To change the input, pass on `dataclasses.replace(call, input=...)`.
 
     Where `id.kind` is `"model"`, the input is a `ModelRequest`, which cannot be changed.
+
+    Otherwise `input` is validated and frozen. Arguments that middleware changes are validated and converted as if a
+    caller had given them.
+
+    Middleware surrounds a whole stream, so it cannot edit what has been sent. If it must see an answer before the user
+    does, it can refuse a call whose `streamed` is true.
     """
 
     id: ComponentId

@@ -37,6 +37,12 @@ class Stream:
     """What `stream(...)` returns, for `async with`. Iterate over it for the component's own items, or over `text()`.
 
     Leaving the block before the end cancels the call, and waits until it has stopped.
+
+    The items are Pydantic AI's events, LangGraph's chunks, or what a generator yields. An error, such as an unknown
+    name or a refusal, is raised where you read. What a model says before it calls a tool is part of the text.
+
+    The call runs in a task of its own, at most 32 items ahead of the reader, and is cancelled when the run around it
+    ends. Under `max_concurrency` it holds a slot until it ends, and calls inside its block need none.
     """
 
     def __init__(self, invoke: Callable[[Send], Awaitable[Any]], find_scope: Callable[[], Scope]) -> None:

@@ -165,6 +165,9 @@ class View:
         component cannot be called, and `LimitExceeded` beyond the run's `recursion_limit`.
 
             await registry.tools.invoke("refund", {"order": 7})
+
+        A generator that it returns runs in the run and the span that invoked it, whoever reads it, and the span ends
+        when it does. In a registry without tenants, `invoke` opens a run if there is none.
         """
         return await Invocation(self._question(ref), input).run(self._app, self._bound)
 

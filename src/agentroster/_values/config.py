@@ -47,6 +47,11 @@ class RunConfig:
     `metadata`, `configurable`, `limits` and `approve`, and can only narrow `allow`, `deny`, `max_concurrency` and
     `recursion_limit`. The lists and `limits` here are those that runs have set: the app's and the tenant's apply too.
     `configurable` may hold secrets, so it appears in no event, `repr`, error or JSON.
+
+    In `metadata` and `configurable`, a child's key beats its parent's, and the tenant's beats both. The tenant's
+    `allow` and `deny` apply too, but these fields show only the runs'. `max_concurrency` limits each run's direct
+    invocations, not nested ones, and further ones wait. `recursion_limit` limits how deep invocations nest, by default
+    to 25.
     """
 
     run_id: str = field(default_factory=new_id)
@@ -109,6 +114,10 @@ class RunConfig:
 
         with registry.run(parent=RunConfig.from_json(text)):
             ...
+
+        That run loads the tenant itself, and cannot name another tenant or user. The text has only the names of the
+        first run's own components, which are `Required()` until the new run supplies them. It is not signed, so whoever
+        can write it can name any tenant.
         """
         try:
             values = dict(_Stored.model_validate_json(text))

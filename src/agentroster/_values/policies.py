@@ -78,6 +78,17 @@ class ModelResolverPolicy:
     `default_model` and `fallback_order` add candidates to the agent's own. `labels` gives a name to a list of models.
 
     Raises `InvalidDefinition` for a version in `allowed_models`, and for a label inside a label.
+
+    Every scope must allow a model, and any scope can deny it. `allowed_models=None` allows all, and `[]` none. The
+    innermost `default_model` and `fallback_order` win, and so does the innermost meaning of each label.
+
+    A denied entry matches in every meaning that it has: name, label and tag alike. `provider/model_id` also matches
+    that id with a date suffix, and its aliases in the catalog. A model without a `provider` is denied if the one that
+    it replaces is. An allowed entry uses only the labels, aliases and tags of its own scope and outer ones, so an inner
+    scope cannot widen it.
+
+    The lists apply to a tenant's own models and to fakes too, by the name and `provider` that they declare. A refused
+    model is absent from `get`, `list`, `invoke` and dependencies.
     """
 
     allowed_models: Sequence[str] | None = None

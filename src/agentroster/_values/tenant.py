@@ -21,6 +21,10 @@ class Tenant:
     a dict afterwards changes nothing here.
 
     Raises `TypeError` for an unknown keyword, `InvalidName` for a bad name, and `InvalidDefinition` for a bad value.
+
+    A `resolver`, here or on a run, is a sync function from an unregistered `ComponentId` to a source, or to `None` to
+    refuse it. `allow` and `deny` apply first, then the tenant's resolver, then the run's. Up to 1,000 accepted names
+    are kept for the resolver's scope, so a tenant's sees no run or user. `list()` does not show them.
     """
 
     __slots__ = ("settings", "sources")
