@@ -9,9 +9,10 @@ from pydantic import TypeAdapter
 
 from agentroster import Registry, RunConfig, Tenant
 from agentroster.errors import ComponentNotFound, InvalidDefinition, MissingDependency, UnknownTenant
+from agentroster.limits import Budget, Concurrency, Rate
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run_config_v1.json"
-ADDED_IN_2 = {"version": 2, "approve": {}, "limits": []}
+ADDED_IN_2 = {"version": 2, "approve": {}, "limits": [], "versions": []}
 
 
 def test_a_config_is_frozen_down_to_its_nested_containers(registry):
@@ -194,3 +195,37 @@ def test_a_number_that_json_lacks_is_refused_and_not_written_as_null(registry, f
         run.config.to_json()
     with registry.run(**{field: {"score": "NaN"}}) as run:
         assert getattr(RunConfig.from_json(run.config.to_json()), field) == {"score": "NaN"}
+
+
+def version_2(**changes):
+    return json.dumps(json.loads(SAMPLE.with_name("run_config_v2.json").read_text()) | changes)
+
+
+def test_version_2_opens_whole():
+    config = RunConfig.from_json(version_2())
+    assert json.loads(config.to_json()) == json.loads(version_2())
+    assert config.limits == (
+        Budget(usd="0.5", per="day", by="user"),
+        Budget(tokens=200_000, per="month"),
+        Rate("10/minute", on="tool:refund", by="user"),
+        Concurrency(5, wait=30),
+    )
+    assert config.approve == {"agents": ("*",), "tools": ("refund",)}
+    assert [(choice.id.version, choice.reason) for choice in config.versions] == [("2", "canary")]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"approve": None},
+        {"approve": {"stores": ["crm"]}},
+        {"limits": [{"kind": "rate", "rate": "often"}]},
+        {"limits": [{"kind": "quota"}]},
+        {"limits": [{"kind": "concurrency", "calls": 1, "by": "app"}]},
+        {"versions": [{"id": "prompt:support", "reason": "canary", "layer": "app"}]},
+        {"versions": [{"id": f"prompt:support@{n}", "reason": "canary", "layer": "app"} for n in (1, 2)]},
+    ],
+)
+def test_damaged_version_2_is_refused(damage):
+    with pytest.raises(InvalidDefinition, match=next(iter(damage))):
+        RunConfig.from_json(version_2(**damage))

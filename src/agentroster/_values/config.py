@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, field_validator, model_validator
 from pydantic_core import core_schema
 
 from agentroster._values.access import Patterns, intersect, unite
@@ -20,6 +20,7 @@ from agentroster._values.ids import ComponentId
 from agentroster._values.limit_data import LimitData, as_data
 from agentroster._values.limits import Limit
 from agentroster._values.policies import ModelResolverPolicy
+from agentroster._values.releases import VersionChoice
 from agentroster._values.settings import CHECKS
 from agentroster.errors import InvalidDefinition
 
@@ -72,6 +73,8 @@ class RunConfig:
     model_policy: ModelResolverPolicy | None = None
     max_concurrency: int | None = None
     recursion_limit: int = DEFAULT_RECURSION_LIMIT
+    versions: tuple[VersionChoice, ...] = ()
+    """The version that the run has of each name that a `Release` decides, sorted by id."""
     # One collection per enclosing run. They are live, because a run can register more after this is made.
     _brought: tuple[Collection[ComponentId], ...] = field(default=(), repr=False, compare=False)
     # Those of every enclosing run, the outermost first. `model_policy` is the last.
@@ -125,6 +128,7 @@ class RunConfig:
             raise InvalidDefinition(f"{_NOT_READABLE} {word_faults(error.errors(), 'text')}") from None
         json.loads(text, object_pairs_hook=_refuse_repeats)
         del values["version"]
+        values["versions"] = tuple(values["versions"])
         values["limits"] = [data.limit() for data in values["limits"]]
         if policies := tuple(values.pop("model_policies")):
             values |= {"_policies": policies, "model_policy": policies[-1]}
@@ -163,12 +167,20 @@ class _Stored(BaseModel):
     recursion_limit: int
     components: list[ComponentId]
     depth: NonNegativeInt
+    versions: list[VersionChoice]
+
+    @field_validator("versions")
+    @classmethod
+    def _one_version_each(cls, choices: list[VersionChoice]) -> list[VersionChoice]:
+        if len({choice.id.key for choice in choices if choice.id.version}) < len(choices):
+            raise ValueError("each name is given once, with its version")
+        return choices
 
     @model_validator(mode="before")
     @classmethod
     def _from_version_1(cls, stored: Any) -> Any:
         """Version 1 lacks what is in `added`, and may have a single `model_policy` in place of the list."""
-        added: dict[str, Any] = {"approve": {}, "limits": []}
+        added: dict[str, Any] = {"approve": {}, "limits": [], "versions": []}
         if not isinstance(stored, dict) or stored.get("version") != 1 or not added.keys().isdisjoint(stored):
             return stored
         if "model_policy" in stored and "model_policies" not in stored:
@@ -222,7 +234,7 @@ def derive(
 
     config = object.__new__(RunConfig)  # skips `__post_init__`: the values are frozen already
     vars(config).update(
-        identity,
+        {"versions": (), **identity},
         parent_run_id=inherited.get("run_id"),
         root_run_id=inherited.get("root_run_id", identity["run_id"]),
         thread_id=own.get("thread_id", inherited.get("thread_id")),
