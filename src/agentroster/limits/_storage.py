@@ -1,0 +1,189 @@
+"""Where a registry counts calls for rates and notes used approvals: in this process, or in Redis for all workers."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+
+from agentroster._system.extras import needs_extra
+from agentroster._system.forks import repair_after_fork
+from agentroster._system.threads import Slots, in_worker
+from agentroster.errors import InvalidDefinition, LimitUnavailable
+
+if TYPE_CHECKING:
+    from limits.storage import MemoryStorage, MovingWindowSupport
+
+T = TypeVar("T")
+
+TIMEOUT = 2.0
+PAUSE_AFTER_FAILURE = 0.5
+THREADS = 16
+CLOCK_SKEW = 300
+"""How long a use is remembered after the approval has expired, since another worker's clock may be behind."""
+
+
+class Window(NamedTuple):
+    """Admits `calls` in any period of `seconds`."""
+
+    key: str
+    calls: int
+    seconds: int
+
+
+class Full(NamedTuple):
+    window: Window
+    retry_after: float
+
+
+class Storage(Protocol):
+    async def count(self, windows: Sequence[Window]) -> Full | None:
+        """Count a call in all the windows, or say which has no room for longest."""
+
+    async def use_once(self, key: str, expires_at: float) -> bool:
+        """Whether this is the first use of something that is good until then."""
+
+    def close(self) -> None:
+        """Let go of connections. It can still be used afterwards."""
+
+
+def storage_at(url: str | None) -> Storage:
+    return InMemory() if url is None else InRedis(url)
+
+
+class _Expiring(Generic[T]):
+    """Values that are forgotten at a time, which may be put off. Each `put` sweeps out those that are due."""
+
+    def __init__(self) -> None:
+        self.items: dict[str, tuple[T, float]] = {}
+        self._due: list[tuple[float, str]] = []  # a heap, with one entry for each key
+
+    def put(self, key: str, value: T, until: float) -> None:
+        if key not in self.items:
+            heapq.heappush(self._due, (until, key))
+        self.items[key] = (value, until)
+        now = time.time()
+        while self._due and self._due[0][0] < now:
+            _, due = heapq.heappop(self._due)
+            if (put_off_until := self.items[due][1]) < now:
+                del self.items[due]
+            else:
+                heapq.heappush(self._due, (put_off_until, due))
+
+
+class InMemory:
+    """Each window has a `MemoryStorage` to itself. A common one would never forget a key, and goes through all of them
+    every hundredth of a second.
+    """
+
+    def __init__(self) -> None:
+        self._windows = _Expiring["MemoryStorage"]()
+        self._used = _Expiring[None]()
+        self._make_lock()
+        repair_after_fork(self, InMemory._make_lock)
+
+    def _make_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    async def count(self, windows: Sequence[Window]) -> Full | None:
+        with self._lock:
+            return _count(windows, self._storage_of)
+
+    async def use_once(self, key: str, expires_at: float) -> bool:
+        with self._lock:
+            is_first = key not in self._used.items
+            self._used.put(key, None, expires_at + CLOCK_SKEW)
+        return is_first
+
+    def close(self) -> None:
+        """It has no connections, and keeps its counts for a registry that is opened again."""
+
+    def _storage_of(self, window: Window) -> MemoryStorage:
+        if known := self._windows.items.get(window.key):
+            storage = known[0]
+        else:
+            with needs_extra("rates"):
+                from limits.storage import MemoryStorage
+            storage = MemoryStorage()
+        self._windows.put(window.key, storage, time.time() + window.seconds + 1)
+        return storage
+
+
+class InRedis:
+    """Uses the sync client in threads of its own, which serves every event loop. It connects on first use.
+
+    Neither the URL nor the message of a client's error is shown, since they may hold a password.
+    """
+
+    def __init__(self, url: str) -> None:
+        with needs_extra("rates,redis"):
+            import redis  # noqa: F401
+            from limits.storage import RedisStorage
+
+        storage = None
+        with suppress(Exception):
+            if url.startswith(("redis://", "rediss://", "unix://")):
+                storage = RedisStorage(
+                    url, key_prefix="agentroster:limits", socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT
+                )
+        if storage is None:
+            raise InvalidDefinition("limit_storage is a URL of Redis: redis://, rediss:// or unix://")
+        self._storage = storage
+        self._pool = storage.storage.connection_pool
+        self._failure: tuple[float, str] = (0, "")
+        """Until when it makes no attempt, and why."""
+        self._make_threads()
+        repair_after_fork(self, InRedis._make_threads)
+        weakref.finalize(self, self._pool.disconnect)
+
+    def _make_threads(self) -> None:
+        self._threads = Slots(THREADS)
+
+    async def count(self, windows: Sequence[Window]) -> Full | None:
+        return await self._ask(lambda: _count(windows, lambda window: self._storage))
+
+    async def use_once(self, key: str, expires_at: float) -> bool:
+        seconds = max(math.ceil(expires_at - time.time()), 0) + CLOCK_SKEW
+        return await self._ask(lambda: self._storage.incr(key, seconds) == 1)
+
+    def close(self) -> None:
+        self._pool.disconnect(inuse_connections=False)
+
+    async def _ask(self, question: Callable[[], T]) -> T:
+        return await in_worker(lambda: self._ask_here(question), self._threads)
+
+    def _ask_here(self, question: Callable[[], T]) -> T:
+        """After a failure all are refused for a moment, or those in the queue would each wait out the timeout."""
+        if time.monotonic() >= self._failure[0]:
+            try:
+                return question()
+            except Exception as error:
+                self._failure = (time.monotonic() + PAUSE_AFTER_FAILURE, type(error).__name__)
+                self.close()  # after a failover, the name leads to another server
+        raise LimitUnavailable(
+            f"the call is refused, because the registry's limit_storage failed with {self._failure[1]}", retry_after=1.0
+        )
+
+
+def _count(windows: Sequence[Window], storage_of: Callable[[Window], MovingWindowSupport]) -> Full | None:
+    """It looks before it counts, so that a user who keeps being refused does not use up the tenant's rate.
+
+    Another worker may fill a window between the two steps. The call is then refused, but counts in the earlier ones.
+    """
+    if full := [each for window in windows if (each := _full(window, storage_of(window)))]:
+        return max(full, key=lambda each: each.retry_after)
+    for window in windows:
+        storage = storage_of(window)
+        if not storage.acquire_entry(*window):
+            return _full(window, storage) or Full(window, 0)
+    return None
+
+
+def _full(window: Window, storage: MovingWindowSupport) -> Full | None:
+    oldest, calls = storage.get_moving_window(*window)
+    return Full(window, max(oldest + window.seconds - time.time(), 0)) if calls >= window.calls else None
