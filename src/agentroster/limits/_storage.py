@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 from agentroster._system.extras import needs_extra
@@ -17,10 +16,11 @@ from agentroster._system.threads import Slots, in_worker
 from agentroster.errors import InvalidDefinition, LimitUnavailable
 
 if TYPE_CHECKING:
-    from limits.storage import MemoryStorage, MovingWindowSupport
+    from limits.storage import MemoryStorage, MovingWindowSupport, RedisStorage
 
 T = TypeVar("T")
 
+KEY_PREFIX = "agentroster:limits"
 TIMEOUT = 2.0
 PAUSE_AFTER_FAILURE = 0.5
 THREADS = 16
@@ -122,19 +122,8 @@ class InRedis:
 
     def __init__(self, url: str) -> None:
         with needs_extra("rates,redis"):
-            import redis  # noqa: F401
-            from limits.storage import RedisStorage
-
-        storage = None
-        with suppress(Exception):
-            if url.startswith(("redis://", "rediss://", "unix://")):
-                storage = RedisStorage(
-                    url, key_prefix="agentroster:limits", socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT
-                )
-        if storage is None:
-            raise InvalidDefinition("limit_storage is a URL of Redis: redis://, rediss:// or unix://")
-        self._storage = storage
-        self._pool = storage.storage.connection_pool
+            self._storage = _connect(url)
+        self._pool = self._storage.storage.connection_pool
         self._failure: tuple[float, str] = (0, "")
         """Until when it makes no attempt, and why."""
         self._make_threads()
@@ -168,6 +157,19 @@ class InRedis:
         raise LimitUnavailable(
             f"the call is refused, because the registry's limit_storage failed with {self._failure[1]}", retry_after=1.0
         )
+
+
+def _connect(url: str) -> RedisStorage:
+    from limits.errors import ConfigurationError
+    from limits.storage import RedisStorage
+
+    try:
+        return RedisStorage(url, key_prefix=KEY_PREFIX, socket_timeout=TIMEOUT, socket_connect_timeout=TIMEOUT)
+    except ConfigurationError:
+        raise ModuleNotFoundError("No module named 'redis'", name="redis") from None
+    except Exception:
+        pass  # not even as `__context__`: its message may quote a part of the password
+    raise InvalidDefinition("limit_storage is a URL of Redis: redis://, rediss:// or unix://")
 
 
 def _count(windows: Sequence[Window], storage_of: Callable[[Window], MovingWindowSupport]) -> Full | None:
