@@ -1,9 +1,9 @@
 """A root run for each request of a FastAPI, Starlette or other ASGI app."""
 
-try:
+from agentroster._system.extras import needs_extra
+
+with needs_extra("asgi"):
     import starlette  # noqa: F401
-except ImportError as error:
-    raise ImportError('RegistryMiddleware needs Starlette: install "agentroster[asgi]"') from error
 
 from agentroster.integrations.asgi.middleware import Identify, RegistryMiddleware
 from agentroster.integrations.outcomes import Cancelled, RequestFailed

@@ -33,6 +33,18 @@ class RegistryMiddleware:
     a worker thread, so declare one that never blocks with `async def`, which is cheaper.
     With `anonymous`, a request for which `tenant` returns `None` gets the app's components and not a 403.
     `exclude` has the paths that get no run, each with all that is below it.
+
+    The functions return a string or `None`, and any other result raises `TypeMismatch`. They can read all but the body,
+    and may raise `HTTPException` or `WebSocketException`. Each sync one has up to 1,000 threads of its own, and context
+    variables that it sets do not reach the endpoint. An unknown tenant gets a 403, and one that does not load in time a
+    503. An anonymous request gets the app's keys with its components.
+
+    In `exclude`, `"/"` is only the root, and patterns such as `/x*` are refused. A CORS preflight gets no run either.
+
+    Write any middleware that is outside this one as plain ASGI middleware. A `BaseHTTPMiddleware`, which
+    `@app.middleware("http")` makes, ends a broken stream as if it were whole. That is prevented for any number inside
+    and for one outside, but not for two outside, or for one with `GZipMiddleware` in between. A compressed response
+    without a length has its first chunk held for some 20 ms, in case it is the only one.
     """
 
     def __init__(
