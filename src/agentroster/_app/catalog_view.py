@@ -39,6 +39,21 @@ class Loaded:
 
 
 class Catalog:
+    """`registry.catalog`: the prices, capabilities and limits of models. It never uses the network.
+
+    For each field of a model, the last of these layers that has it wins:
+
+    - `base`: the entry's `base_model`. That includes prices, so give a fine-tune its own.
+    - `snapshot`: a loaded file.
+    - `builtin`: the prices and context windows of genai-prices. Where that matches only by pattern, a snapshot's exact
+      entry wins. Its first use blocks briefly, so look something up at start-up.
+    - `app`: `Registry(catalog=[...])` and `override`.
+    - `tenant`: `Tenant(catalog=[...])`.
+
+    A free model's price counts as unknown, because the published data does not tell the two apart. Override it with
+    `Prices(input=0, output=0)`. Inside a run, `override`, `load` and `import_litellm` take `registry.root.catalog`.
+    """
+
     def __init__(self, app: AppScope, reporter: Reporter, bound: Scope | None) -> None:
         self._app, self._reporter, self._bound = app, reporter, bound
 
@@ -55,7 +70,11 @@ class Catalog:
     def cost(
         self, provider: str | None, model_id: str | None, *, at: datetime.datetime | None = None, **usage: float | None
     ) -> Decimal | None:
-        """In US dollars, or `None` if a price is unknown. `input_tokens` includes the cached ones."""
+        """In US dollars, or `None` if a price is unknown. `input_tokens` includes the cached ones.
+
+        `usage` takes the units of genai-prices, such as `output_tokens`, `cache_read_tokens` and `web_searches`. Only
+        built-in prices cover audio, images and video. `at` is the time, for prices that change.
+        """
         if not isinstance(at, datetime.datetime | None):
             raise InvalidDefinition(f"at is a datetime, not a {type(at).__name__}")
         position = locate(self._app, self._bound, "the catalog")
@@ -81,7 +100,11 @@ class Catalog:
         max_age: datetime.timedelta | None = datetime.timedelta(days=90),
         on_stale: OnStale = "warn",
     ) -> CatalogSnapshot:
-        """Use a snapshot or its file. If that fails, the one before stays in place."""
+        """Use a snapshot or its file. If that fails, the one before stays in place.
+
+        One that is older than `max_age` is logged and reported once a day. With `on_stale="fail"`, loading and lookups
+        raise `CatalogStale`. It works after `lock()`, and refuses a file over 64 MB.
+        """
         app = self._require_app("load")
         with self._reporting_failure("catalog.snapshot_failed"):
             if on_stale not in ("warn", "fail"):
@@ -101,7 +124,15 @@ class Catalog:
     def import_litellm(
         self, path: FilePath, *, date: datetime.date | None = None, save_as: FilePath | None = None
     ) -> ImportReport:
-        """Refresh from LiteLLM's file, under the staleness policy in force. By default its date is the file's."""
+        """Refresh from LiteLLM's file, under the staleness policy in force. By default its date is the file's.
+
+        That file is `model_prices_and_context_window.json`. The report has the `snapshot`, its `diff` from the last
+        one, and the `skipped` entries with reasons. If the import fails, the last snapshot and `save_as` are unchanged.
+
+        `supports_x` becomes the capability `x`, except that `function_calling`, `parallel_function_calling`,
+        `response_schema` and `native_streaming` become `tool_calling`, `parallel_tool_calling`, `structured_output` and
+        `streaming`. A price with a fee for each request counts as unknown.
+        """
         old: Loaded | None = self._require_app("import_litellm").names.loaded_catalog
         with self._reporting_failure("catalog.refresh_failed"):
             self._emit("catalog.refresh_started", None)

@@ -52,6 +52,14 @@ class Components(Anchor, HoldsSources):
     Give sources as keywords, or in a mapping for a `Key` or a name with `/` or `@`. A name that is given twice raises
     `DuplicateComponent`. A subclass's are merged with its bases' by name. Called on a container instance, it gives the
     kind's `View`.
+
+    `tools["x"]` is an ordinary provider, with `.provided` and `.provider`. A source may use any of the container's
+    providers, including `Configuration` options and a `Selector`. A subclass of `Factory` that overrides `_provide` or
+    `__call__` is called as it is, so its `RunConfig` parameters are not filled. An `Aggregate` is injected whole.
+
+    `Closing[...]` shuts down the DI resources behind a component. It stops at a component that outlives the request, at
+    the registry and at a view. Under `aget`, a `ContextLocalResource` that only a `Selector` on a function leads to is
+    not closed, because DI awaits that choice in a task of its own. Inject that resource directly too.
     """
 
     __iter__ = None  # or DI would try to iterate it through `__getitem__`

@@ -165,6 +165,27 @@ class RegistryContainer(containers.DeclarativeContainer, metaclass=_Meta):
 
     A class that uses a kind's name, `registry` or `run_config` for something else raises `InvalidDefinition`. Making an
     instance raises `CaptiveDependency` if a singleton or a resource depends on a component.
+
+    `tenants` provides the first argument of `Registry`, and `registry_options = providers.Dict(...)` its keywords,
+    which are read on first use. To nest a container, write `ai = providers.Container(App)`, and use `ai.tools["x"]`.
+
+    dependency-injector's own calls work on an instance `app` as follows:
+
+    - `app.tools["x"].override(fake)`, `app.tools.override({...})`, `App(tools={...})` and `app.override(Other())` are
+      overrides for every task. Inside a run they raise `ScopeError`.
+    - `app.db.override(fake)` rebuilds the cached components that depend on `db`, and the originals return afterwards.
+      `app.tenants.override(...)` applies from the next run.
+    - `app.tools["x"](**kwargs)` builds a new instance. `inner__a=1` passes `a=1` to what is injected as `inner`, and a
+      keyword whose prefix names no injection goes to the factory.
+    - `copy.deepcopy(app)` has the same providers and overrides, and a new registry without what `register` added.
+    - `app.reset_singletons()` drops the app's and the tenants' instances, which close when the open runs have ended.
+      `app.shutdown_resources()` closes them now, before DI's resources: await it if any is async. Resetting a single
+      provider drops no component.
+    - `provider_type` restricts your own providers, and not the kinds, `tenants` or `registry_options`.
+
+    The check for singletons covers the outermost container, those nested in it, and those whose `Dependency` providers
+    it supplies. Providers that are added or overridden later are checked when the next root run starts. The check wraps
+    each singleton's constructor, so `singleton.provides` is no longer your class.
     """
 
     instance_type = _Instance

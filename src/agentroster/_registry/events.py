@@ -34,12 +34,21 @@ class Events:
         return self._bus.failures
 
     def signal(self, kind: str) -> NamedSignal:
-        """The blinker signal for a kind, or a pattern such as `"tool.*"`. Receivers are `fn(sender, event)`."""
+        """The blinker signal for a kind, or a pattern such as `"tool.*"`. Receivers are `fn(sender, event)`.
+
+        They are held strongly, and called at once, in order of connection and without content. The sender is the
+        component's id without its version, so `sender="tool:refund"` filters.
+        """
         self._require_app("signal()")
         return self._bus.signal(kind)
 
     def redact(self, hook: Hook) -> Hook:
-        """Pass every event through `hook` before any receiver gets it. Works as a decorator."""
+        """Pass every event through `hook` before any receiver gets it. Works as a decorator.
+
+        A hook runs after the built-in redaction, and returns an event, usually by `event.model_copy(update=...)`. The
+        component's own hook runs first and the receiver's last. One that raises withholds the event, and causes
+        `listener.failed` with `RedactionFailed`.
+        """
         self._require_app("redact()")
         self._bus.hooks = [*self._bus.hooks, hook]
         return hook
@@ -67,6 +76,17 @@ class Events:
 
         Raises `ScopeError` if there is no such `scope`, or if it would get every tenant's content without going through
         `registry.root`.
+
+        Once its block or its root run ends, or after `close()`, it yields what is queued and stops. `overflow` is one
+        of:
+
+        - `"drop_oldest"` or `"drop_newest"`. Drops are logged, and counted in the subscription's `dropped`.
+        - `"block"`: `invoke`, `aemit` and `async with` blocks wait for room, however long it takes. A sync or cancelled
+          emitter drops the event.
+        - `"fail"`: the run goes on, and the subscriber gets what was queued and then `EventQueueFull`.
+
+        An async listener takes the same `buffer` and `overflow`, and then gets one event at a time. With `"fail"` it
+        causes `listener.failed`, and resumes once it has caught up.
         """
         if scope not in (None, "run", "tenant"):
             raise InvalidDefinition(f'scope is "run" or "tenant", not {scope!r}')

@@ -37,6 +37,26 @@ class ModelView(KindView[P]):
         `context_tokens`. `failed` names models to pass over, since their provider has just failed.
 
         Raises `NoModelAvailable`, with the reason that each candidate was rejected.
+
+        The candidates are tried in this order, which names the record's `source`, and only the winner is built:
+
+        - `override`;
+        - `previous`, if the policy has `reuse_resolved_model`;
+        - `parent`, if this policy and the one that chose it both have `inherit_parent_model`;
+        - `hint`: the policy's `hints`, the highest priority first;
+        - `agent_default` and `scope_default`: the `default_model` of the policy, and then of the scope;
+        - `agent_fallback` and `scope_fallback`: the policy's `fallback_models`, and then the scope's `fallback_order`.
+
+        A candidate is read as a model's name or alias, else as a label, else as a tag. A label's models are tried in
+        order, and a tag's alphabetically. The `reason` of a rejection is one of these:
+
+        - `not_registered`: no model has that name, or `allow` or `deny` filters it out;
+        - `denied` or `not_allowed`: a scope's policy refuses it;
+        - `failed`: it is in `failed`;
+        - `unfilled`: it is a `Required()` that nothing supplies;
+        - `changed`: it comes from a record, and the name now has another `provider` or `model_id`;
+        - `missing_capability`: it is not known to have all of the policy's `required_capabilities`;
+        - `context_unknown` or `context_too_small`: its window is not known to hold `context_tokens`.
         """
         choice = self._choice(failed)
         with choice.resolving(policy, override, previous, parent, context_tokens) as (definition, record):

@@ -52,6 +52,9 @@ class ToolResult(_Value):
     """What a tool returns to show more than text: `ToolResult(parts=["The chart:", Media(...)], data={"rows": 3})`.
 
     `parts` are texts, `Media` and `Link`s, in order. `data` is structured content beside them, if there is any.
+
+    The framework adapters show a model its images and files. A lone `Media` or `Link` counts as such a result too, and
+    so does a list of MCP's content blocks or of LangChain's standard ones.
     """
 
     parts: tuple[StrictStr | Media | Link, ...] = ()

@@ -52,6 +52,8 @@ class ComponentId(str):
 
     id = ComponentId("tool:CRM/find-order@2")
     assert (id, id.namespace, id.name) == ("tool:crm/find_order@2", "crm", "find_order")
+
+    A name has 1 to 128 ASCII letters, digits and `_-.`, and `spelling` keeps it as it was written.
     """
 
     kind: str

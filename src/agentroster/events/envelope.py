@@ -34,7 +34,14 @@ class RunInfo(BaseModel):
 
 
 class RegistryEvent(BaseModel):
-    """One thing that happened. It is frozen throughout, since all receivers share it."""
+    """One thing that happened. It is frozen throughout, since all receivers share it.
+
+    `level` is `trace`, `debug`, `info`, `warn` or `error`, and `time` is in UTC. `tags` and `metadata` are the run's,
+    with its local ones. `run` is `None` outside a run. The id of a run's `started` event is its `run_id`.
+
+    `payload` is JSON, made without a call to `repr`: pydantic models and dataclasses show their fields, and unknown
+    objects their type and size. Anything beyond 32 levels, 5,000 values or 200,000 characters is `[truncated]`.
+    """
 
     model_config = ConfigDict(frozen=True)
 

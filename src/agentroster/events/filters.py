@@ -34,7 +34,10 @@ class Heading(Protocol):
 
 @dataclass(frozen=True)
 class EventFilter:
-    """An event must match every field that is given: any one item of a list, but all of `tags`."""
+    """An event must match every field that is given: any one item of a list, but all of `tags`.
+
+    `kinds` takes names and patterns such as `tool.*`, and `run_id` covers that run's descendants.
+    """
 
     kinds: Collection[str] | None = None
     component_kinds: Collection[str] | None = None

@@ -37,6 +37,12 @@ class Page(NamedTuple):
 
 
 class EventLog(Protocol):
+    """Where recent events are kept for the HTTP API. Implement it for a log of your own.
+
+    `registry.events.record(log)` fills it. A page from `read` has `entries`, the next `cursor`, and `gap`, which says
+    that events after the given cursor are missing.
+    """
+
     @property
     def dropped(self) -> int:
         """How many events it was given and could not store."""
@@ -91,7 +97,13 @@ class FairLog(Protocol):
 
 
 class MemoryLog:
-    """Up to `max_events` of one process. When it is full, the tenant that has the most loses its oldest."""
+    """Up to `max_events` of one process. When it is full, the tenant that has the most loses its oldest.
+
+    So a busy tenant shortens only its own history, and that of tenants who hold more than it does. The newest tenth is
+    never trimmed and counts for nobody. Events without a tenant count as one more tenant's.
+
+    After a fork each child has its own copy, in which another process's cursor gives a gap.
+    """
 
     dropped = 0
 

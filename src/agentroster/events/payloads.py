@@ -35,7 +35,13 @@ _WRITTEN_OUT = (date, time, timedelta, Decimal, UUID, PurePath)
 
 @dataclass(frozen=True)
 class Content:
-    """Marks a value in a payload as content, whatever its key."""
+    """Marks a value in a payload as content, whatever its key.
+
+    Without it, content is anything under the keys `input`, `inputs`, `output`, `outputs`, `args`, `kwargs`,
+    `arguments`, `result`, `response`, `prompt`, `instructions`, `messages`, `content`, `text`, `delta`, `value`,
+    `state`, `update` and `error_message`. So is a payload that is not a mapping, and all but whole numbers in a
+    `*.delta` event.
+    """
 
     value: Any
 

@@ -79,7 +79,10 @@ class JsonlListener:
 
 
 def read_events(path: str | os.PathLike[str]) -> Iterator[RegistryEvent]:
-    """The events in a JSON Lines file. A line that a crash cut short is logged and skipped; other faults raise."""
+    """The events in a JSON Lines file. A line that a crash cut short is logged and skipped; other faults raise.
+
+    Any other bad line, or one over 16 MB, raises `InvalidDefinition` with the line's number.
+    """
     with Path(path).expanduser().open("rb") as file:
         for number, raw in enumerate(iter(partial(file.readline, MAX_LINE + 1), b""), 1):
             if len(raw) > MAX_LINE:

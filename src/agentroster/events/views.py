@@ -15,7 +15,11 @@ from agentroster.events.tree import Node, RunTree
 
 
 class EventView:
-    """Subclass this, and write `add`. It is called with one event at a time, also from several threads."""
+    """Subclass this, and write `add`. It is called with one event at a time, also from several threads.
+
+    Give a view stored events, or register it as a listener. It keeps everything, so register it on a run and not on a
+    long-lived app.
+    """
 
     def __init__(self, events: Iterable[RegistryEvent] = ()) -> None:
         self._lock = threading.Lock()
@@ -103,7 +107,12 @@ class Total:
 
 
 class Usage(EventView):
-    """The sum of the `usage` and `cost` in payloads: in all, and by root run, tenant and model."""
+    """The sum of the `usage` and `cost` in payloads: in all, and by root run, tenant and model.
+
+    `total`, and each value of `by_run`, `by_tenant` and `by_model`, has `tokens`, a `Decimal` `cost` and `complete`.
+    That is false if some usage was an estimate or had no cost, or a model's span had no usage. Every payload counts, so
+    report each usage once.
+    """
 
     def __init__(self, events: Iterable[RegistryEvent] = ()) -> None:
         self.total = Total()

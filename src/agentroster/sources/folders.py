@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from agentroster._registry.batches import Batches
 from agentroster._registry.registry import Registry
+from agentroster._system.extras import needs_extra
 from agentroster._system.forks import repair_after_fork
 from agentroster._values.ids import ComponentId
 from agentroster._values.settings import did_you_mean
@@ -40,6 +41,27 @@ class _Live(NamedTuple):
 
 
 class AgentFolder:
+    """Registers each subfolder of `path` as an agent. It needs `agentroster[folders]`.
+
+        folder = AgentFolder(registry, "agents", builder=build_agent)
+        report = folder.discover()
+
+    A subfolder has a `manifest.yaml` (or `manifest.yml` or `agent.yaml`), an `agent.py`, or both. With both, the
+    manifest describes the agent and the code builds it. Names that start with `.` or `__` are skipped. Without a
+    `builder`, a manifest's agent can be listed but not built. `trusted` must be true for `agent.py`, which runs code,
+    and for `mcp_servers`, which open connections. Each of `known_tools` is registered when a manifest names it, and
+    imported on first use.
+
+    A refresh is atomic, and open runs keep the agent that they have. A bad folder never hides the others, and a broken
+    edit keeps the last good version. A folder cannot take the id of another folder, or of an agent that the app
+    declares. Every tenant sees the agents, unless it filters them out.
+
+    `agent.py` defines `factory(**kwargs)`. Without a manifest, the folder's name is the id. The folder is imported on
+    first use as its own package, with no run open, so read credentials inside functions. A refresh checks only the
+    syntax, of up to 200 Python files of 1 MB each. If a new version then fails to import, the last one keeps serving,
+    and the next refresh reports the problem.
+    """
+
     def __init__(
         self,
         registry: Registry,
@@ -49,6 +71,9 @@ class AgentFolder:
         known_tools: Mapping[str, str] | None = None,
     ) -> None:
         """`builder(manifest, registry)` makes an agent from a manifest. `known_tools` maps names to `module:attr`."""
+        with needs_extra("folders"):
+            import watchfiles  # noqa: F401
+            import yaml  # noqa: F401
         if not isinstance(trusted, bool):
             raise TypeError(f"trusted is True or False, not {trusted!r}")
         self.path = Path(path).expanduser().absolute()

@@ -10,8 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from agentroster._values.ids import ComponentId
 from agentroster._values.settings import did_you_mean
-from agentroster.sources import plain_yaml
-from agentroster.sources.problems import BadFile, Problem
+from agentroster.sources.problems import BadFile, Lines, Problem
 
 MAX_BYTES = 2**20
 DEFAULT_TOOLS = ("rag", "file_search")
@@ -69,7 +68,9 @@ class AgentManifest(BaseModel):
     hidden: bool = Field(default=False, description="Leaves it out of lists.")
 
 
-def read_manifest(data: bytes, file: Path) -> tuple[AgentManifest, plain_yaml.Lines]:
+def read_manifest(data: bytes, file: Path) -> tuple[AgentManifest, Lines]:
+    from agentroster.sources import plain_yaml  # it needs an extra, and plugins do not
+
     fields, lines = plain_yaml.parse(data, file)
     if not isinstance(fields, dict):
         raise BadFile.at(file, 1, "a manifest is `key: value` lines, with at least id and name")
@@ -80,7 +81,7 @@ def read_manifest(data: bytes, file: Path) -> tuple[AgentManifest, plain_yaml.Li
         raise BadFile(sorted(problems)) from None
 
 
-def line_of(lines: plain_yaml.Lines, path: tuple[str | int, ...]) -> int:
+def line_of(lines: Lines, path: tuple[str | int, ...]) -> int:
     return next((lines[path[:size]] for size in range(len(path), 0, -1) if path[:size] in lines), 1)
 
 

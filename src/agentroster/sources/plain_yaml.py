@@ -12,13 +12,11 @@ from typing import Any
 
 import yaml
 
-from agentroster.sources.problems import BadFile
+from agentroster.sources.problems import BadFile, Lines
 
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
 """Counting each alias as what it stands for."""
-
-Lines = dict[tuple[str | int, ...], int]
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")

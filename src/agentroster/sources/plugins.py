@@ -36,6 +36,31 @@ class Feature(dict[str, Any]):
 
 
 class Plugin:
+    """Credentials, models and tools under one name, declared in code or loaded from a `definition.json`.
+
+        plugin = Plugin.load("definition.json")
+        plugin.install(registry, handlers={"send": send})
+        await registry.tools.invoke("mail/send", {"to": "support"})
+
+    A feature's `parameters` are a list of properties, or a map of them by name, and become JSON Schema 2020-12. A text
+    is a string, or a map by locale of which `en_US` is used. A property's `type` is one of these:
+
+    - `string`, `encrypted_string`, `boolean`, `integer` or `number`;
+    - `object`, which takes its `properties`, and others only if it has `additional_properties` or no properties;
+    - `array`, of its `items`;
+    - `discriminated_union`: one of `any_of`, chosen by the field that `discriminator` names;
+    - `resource_locator`: `{"mode_name": one of its modes, "value": text}`;
+    - `resource_mapper`: `{"mapping_mode": "manual" or "auto", "value": ...}`;
+    - `file_ref`: `{"source": "mem" or "oss", "filename": ..., "content": ...}`;
+    - `credential_id`, with a `credential_name`. It is left out of the schema, so a model cannot choose the credential.
+
+    A property may have `required`, `default`, `constant`, `enum`, `minimum`, `maximum`, `min_length`, `max_length`,
+    `min_items`, `max_items` and `ai.llm_description`. One with `display` is required only while it is shown.
+    `display.show` and `display.hide` compare other fields, or their defaults, by value or with `$eq`, `$ne`, `$in`,
+    `$nin`, `$gt`, `$gte`, `$lt`, `$lte`, `$exists`, `$size`, `$regex` without options, `$mod` with remainder 0, `$and`,
+    `$or` and `$nor`.
+    """
+
     def __init__(self, /, name: str, **metadata: Any) -> None:
         """`metadata` is kept as it is. Lists under `credentials`, `models` and `tools` are registered."""
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+(/[\w.-]+)*", name, re.ASCII):
@@ -59,7 +84,12 @@ class Plugin:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plugin:
-        """Read a `definition.json`, bare or wrapped in `{"plugin": ...}`. It runs no code."""
+        """Read a `definition.json`, bare or wrapped in `{"plugin": ...}`. It runs no code.
+
+        The file is UTF-8 or UTF-16, of at most 16 MB and 100 levels. Fractions are read as 64-bit floats. Unknown keys
+        and translations are kept for `save`, but a key that looks like a typo of a rule such as `required` is a
+        problem.
+        """
         file = Path(path).expanduser()
         data, text = definitions.read(file)
         is_wrapped = isinstance(data, dict) and "name" not in data and isinstance(data.get("plugin"), dict)
@@ -75,7 +105,10 @@ class Plugin:
 
     @staticmethod
     def available() -> list[str]:
-        """The names of the plugins that installed packages offer. None of them is imported."""
+        """The names of the plugins that installed packages offer. None of them is imported.
+
+        They are the entry points in the group `agentroster.plugins`.
+        """
         return sorted(entry_points(group=_ENTRY_POINTS).names)
 
     @classmethod
@@ -91,6 +124,7 @@ class Plugin:
         )
 
     def register(self, type: FeatureType, feature: Mapping[str, Any], *, replace: bool = False) -> None:
+        """Add a `"credential"`, a `"model"` or a `"tool"`, given as it would stand in a `definition.json`."""
         features = self._of(type)
         if not isinstance(feature, Mapping) or not isinstance(name := feature.get("name"), str):
             raise InvalidDefinition(f'{type} number {len(features) + 1} must be an object with a "name"')
@@ -100,6 +134,7 @@ class Plugin:
         features[name] = Feature({key: data.get(key, value) for key, value in feature.items()})
 
     def resolve(self, type: FeatureType, name: str) -> Feature:
+        """The definition of one feature. Raises `ComponentNotFound`."""
         if name not in (features := self._of(type)):
             raise ComponentNotFound(f'Feature "{name}" not registered')
         return features[name]
@@ -133,7 +168,16 @@ class Plugin:
         handlers: Mapping[str, Callable[..., Any]] | None = None,
         models: Callable[[dict[str, Any]], Any] | None = None,
     ) -> list[ComponentId]:
-        """Register every feature under the plugin's name, or none. Returns the ids that it added."""
+        """Register every feature under the plugin's name, or none. Returns the ids that it added.
+
+        - A tool's handler is the one in `handlers`, or else the feature's own `invoke`. It gets validated `parameters`
+          with their defaults, and `credentials` if it takes them. Without one, the tool is listed but calling it
+          raises.
+        - A credential is a `Required()` that the app or each tenant fills with a dict. Each call and `validate()` check
+          the dict against its parameters.
+        - A model is what `models(definition)` returns. Without `models`, it is listed but never chosen. Its `pricing`
+          is in `metadata.extra`, and is not used for costs, since files do not say what unit it is in.
+        """
         if problems := self.problems():
             raise BadFile(problems)
         tools, handlers = self._features["tool"], handlers or {}

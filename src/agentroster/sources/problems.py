@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from agentroster.errors import InvalidDefinition
 
+Lines = dict[tuple[str | int, ...], int]
+"""The line of each key and item in a file, by its path."""
+
 
 class Problem(NamedTuple):
     file: Path | None

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from agentroster.sources.code import AgentCode
 from agentroster.sources.manifests import MAX_BYTES, AgentManifest, check_id, line_of, read_manifest
-from agentroster.sources.plain_yaml import Lines
-from agentroster.sources.problems import BadFile, Problem, read_bytes
+from agentroster.sources.problems import BadFile, Lines, Problem, read_bytes
 
 _MANIFESTS = ("manifest.yaml", "manifest.yml", "agent.yaml")
 MAX_PYTHON_FILES = 200

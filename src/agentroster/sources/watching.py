@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
-import watchfiles
-
 from agentroster._system.forks import repair_after_fork
 from agentroster.events.failures import ThrottledLog, log_failure, logger
 from agentroster.sources.problems import BadFile
@@ -60,6 +58,8 @@ class Watcher:
             self._start()
 
     def _watch(self) -> None:
+        import watchfiles  # an extra, which `AgentFolder` has checked for
+
         changes = watchfiles.watch(
             self._path, watch_filter=None, stop_event=self._stop, rust_timeout=100, yield_on_timeout=True
         )

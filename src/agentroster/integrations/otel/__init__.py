@@ -1,9 +1,9 @@
 """Runs and spans as OpenTelemetry spans, under the GenAI semantic conventions."""
 
-try:
+from agentroster._system.extras import needs_extra
+
+with needs_extra("otel"):
     import opentelemetry.trace  # noqa: F401
-except ImportError as error:
-    raise ImportError('This adapter needs OpenTelemetry: install "agentroster[otel]"') from error
 
 from agentroster.integrations.otel.spans import tracing
 

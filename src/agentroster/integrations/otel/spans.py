@@ -28,6 +28,29 @@ def tracing(provider: trace.TracerProvider | None = None, *, content: bool = Fal
 
     Each is the current span while its code runs. Without a `provider`, OpenTelemetry's global one is used. Messages,
     arguments, results and error messages are recorded only with `content=True`, and then with credentials redacted.
+
+    A root run is never the direct child of another run, since a server may start a request in the context of the one
+    before. The reader of a stream stays in its own span. LangGraph may leave a node's span current after the node, so a
+    checkpointer's spans can appear under it. If a client of your MCP server sends its trace context, the tool's span
+    joins that trace.
+
+    Names and attributes follow the GenAI semantic conventions, which are still in development:
+
+    - A run is `run`, and a graph's node is `graph.node NAME`.
+    - An agent is `invoke_agent NAME`, with `gen_ai.agent.name` and `.version`.
+    - A graph is `invoke_workflow NAME`, with `gen_ai.workflow.name`.
+    - A tool is `execute_tool NAME`, with `gen_ai.tool.name`, `.type` and `.call.id`.
+    - A request to a model is `chat MODEL`, with `gen_ai.provider.name`, `gen_ai.request.*`, `gen_ai.response.*` and
+      `gen_ai.usage.*`. A provider has the conventions' name for it, such as `aws.bedrock`, or else its own or
+      `unknown`.
+
+    Where they apply, a span also has `gen_ai.conversation.id` (the `thread_id`), `error.type`, and these under
+    `agentroster.`: `run_id`, `tenant`, `component`, `cost` (US dollars, as a float), `usage_estimated`, `interrupted`
+    (it paused for a person, which is no error) and `end_withheld` (a hook withheld its last event).
+
+    Content is JSON, cut to size as events are. A tool has `gen_ai.tool.call.arguments` and `.result`. The others have
+    `gen_ai.input.messages`, `gen_ai.output.messages` and `gen_ai.system_instructions`, or `agentroster.input` and
+    `agentroster.output` for what is neither text nor messages. A file is a `blob` part without its bytes.
     """
     if provider is not None:
         check_type("provider", provider, trace.TracerProvider)
