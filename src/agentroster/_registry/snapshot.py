@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from agentroster._app.describe import describe
-from agentroster._names.tables import LIST, listed
+from agentroster._names.tables import LIST, Lookup, listed
 from agentroster._reporting.redaction import redaction_for
 from agentroster._scopes.position import Position
 from agentroster._values.descriptors import Lifetime
@@ -81,23 +81,25 @@ class Snapshot(_Record):
 def take_snapshot(position: Position) -> Snapshot:
     scope = position.scope
     table = scope.current_table()
-    scrub, records = redaction_for(scope, table).scrub, []
-    for kind in sorted(KINDS.values()):
-        for lookup in listed(position.ask(LIST + kind)):
-            assert lookup.declared is not None
-            fields = vars(describe(lookup.declared, lookup.definition, lookup.lifetime))
-            metadata = {
-                name: value
-                for name, value in vars(fields["metadata"]).items()
-                if value and name not in ("id", "agent_dir")
-            }
-            records.append(ComponentRecord(**{**fields, "metadata": _scrubbed(metadata, scrub)}))
+    scrub = redaction_for(scope, table).scrub
+    lookups = (lookup for kind in sorted(KINDS.values()) for lookup in listed(position.ask(LIST + kind)))
+    records = [record_of(lookup, scrub) for lookup in lookups]
     aliases = [
         AliasRecord(old=old, new=new, reason=scrub(reason))
         for old, (new, reason) in sorted(table.aliases().items())
         if position.ask(old).definition
     ]
     return Snapshot(tenant=scope.tenant.id if scope.tenant else None, components=tuple(records), aliases=tuple(aliases))
+
+
+def record_of(lookup: Lookup, scrub: Scrubber) -> ComponentRecord:
+    """The component that a lookup has found."""
+    assert lookup.declared is not None
+    fields = vars(describe(lookup.declared, lookup.definition, lookup.lifetime))
+    metadata = {
+        name: value for name, value in vars(fields["metadata"]).items() if value and name not in ("id", "agent_dir")
+    }
+    return ComponentRecord(**{**fields, "metadata": _scrubbed(metadata, scrub)})
 
 
 def _scrubbed(value: Any, scrub: Scrubber, key: str = "") -> Any:

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentroster import RegistryEvent
+from agentroster.events import messages
 from agentroster.events.kinds import prefix_of
-from agentroster.integrations.otel import messages
 
 _OPERATIONS = {"agent": "invoke_agent", "graph": "invoke_workflow", "tool": "execute_tool", "model": "chat"}
 _USAGE = {
