@@ -31,7 +31,7 @@ class Reporter:
         self.drain_timeout = drain_timeout
         self.tenant_secrets = TenantSecrets(app)
         self.loop: Loop | None = None
-        """Where async listeners run: the loop of `async with registry`."""
+        """Where async listeners run: the loop of `async with registry`, or the portal for sync code."""
         self.busy: dict[Listener, None] = {}
         """Listeners with events in their queue."""
         repair_after_fork(self, Reporter._forget_loop)
@@ -88,8 +88,9 @@ class Reporter:
         definition.lifetime = "app" if scope.role == "override" else scope.role
         self._make_listener(definition, definition, scope)
 
-    def start(self) -> None:
-        self.loop = Loop()
+    def start(self, loop: Loop | None = None) -> None:
+        """Run async listeners on `loop`, or on the one that is running."""
+        self.loop = loop or Loop()
         for listener in list(self.busy):
             listener.wake()
 
