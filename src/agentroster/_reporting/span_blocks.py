@@ -11,11 +11,11 @@ from agentroster._reporting.reporter import Reporter
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.spans import SPAN, Span, current_span
 from agentroster._values.ids import ComponentId
-from agentroster.errors import ListenerFailed
+from agentroster.errors import ApprovalNeeded, ListenerFailed
 from agentroster.events.bus import Blocked, wait_for_room
 from agentroster.events.payloads import failure
 
-PAUSES: list[type[BaseException]] = []
+PAUSES: list[type[BaseException]] = [ApprovalNeeded]
 """The exceptions by which frameworks pause for a person. An adapter adds its own, and they are no failure."""
 
 

@@ -19,11 +19,12 @@ _KINDS: dict[Level, str] = {
         run.started run.completed
         agent.registered agent.started agent.completed agent.child_started agent.child_completed
         graph.registered graph.started graph.node_started graph.node_completed graph.interrupted graph.completed
-        tool.registered tool.started tool.completed
+        tool.registered tool.started tool.completed prompt.registered approval.needed approval.used
         model.registered model.alias_registered model.resolution_candidate_rejected model.resolved
         model.started model.completed store.registered listener.registered listener.removed
         catalog.snapshot_loaded catalog.refresh_started catalog.refresh_completed""",
-    "warn": "registry.validation_failed tool.unknown model.override_skipped catalog.lookup_failed catalog.stale",
+    "warn": """registry.validation_failed registry.component_refused tool.unknown model.override_skipped
+        catalog.lookup_failed catalog.stale""",
     "error": """run.failed agent.failed graph.failed graph.node_failed tool.failed model.failed store.failed
         model.resolution_failed listener.failed catalog.snapshot_failed catalog.refresh_failed""",
 }
@@ -33,6 +34,9 @@ LEVELS: dict[str, Level] = {
     **{kind: level for level, kinds in _KINDS.items() for kind in kinds.split()},
 }
 """Every kind that has a defined meaning. Apps may add their own."""
+
+OPERATORS_ONLY = frozenset({"registry.component_refused"})
+"""These tell what a tenant or a run is kept from, which its own callers must not learn."""
 
 
 def level_of(kind: str) -> Level:
