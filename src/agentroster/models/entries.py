@@ -37,6 +37,13 @@ class PriceTier(Rates):
 
 
 class Prices(Rates):
+    """US dollars per million tokens: `input`, `output`, `cache_read`, `cache_write` and `cache_write_1h`.
+
+        Prices(input="3", output="15", tiers=[PriceTier(above=200_000, input="6", output="22.5")])
+
+    A cache rate that is left out is the input's. Prices replace those of a lower layer of the catalog as a whole.
+    """
+
     tiers: tuple[PriceTier, ...] = ()
 
     @field_validator("tiers")

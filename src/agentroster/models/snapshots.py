@@ -45,6 +45,8 @@ def _stored(entries: Iterable[CatalogEntry]) -> list[Any]:
 
 
 class CatalogSnapshot(Record):
+    """A dated list of catalog entries with a checksum, to commit and to give to `registry.catalog.load`."""
+
     version: Literal[1] = 1
     source: str
     date: datetime.date
@@ -53,11 +55,13 @@ class CatalogSnapshot(Record):
 
     @classmethod
     def of(cls, entries: Iterable[CatalogEntry], *, source: str, date: datetime.date) -> CatalogSnapshot:
+        """A snapshot of `entries`, with its checksum worked out."""
         ordered = sorted({id(entry): entry for entry in index(entries).values()}.values(), key=lambda entry: entry.id)
         return cls(source=source, date=date, checksum=_checksum(_stored(ordered)), entries=tuple(ordered))
 
     @classmethod
     def read(cls, path: FilePath) -> CatalogSnapshot:
+        """Read what `save` wrote."""
         data = read_json(path)
         try:
             snapshot = cls.model_validate(data)
@@ -77,5 +81,6 @@ class CatalogSnapshot(Record):
         write_whole(path, f'{json.dumps(head)[:-1]}, "entries": [\n{lines}\n]}}\n'.encode())
 
     def diff(self, older: CatalogSnapshot | None) -> Diff:
+        """The models that were `added`, `removed` and `changed` since `older`."""
         old, new = ({entry.id: vars(entry) for entry in each.entries} if each else {} for each in (older, self))
         return Diff.between(old, new)
