@@ -11,6 +11,7 @@ import pytest
 from dependency_injector import providers
 
 from agentroster import Component, EventFilter, Registry, Tenant
+from agentroster.events.backlog import Backlog, Progress
 
 pytestmark = pytest.mark.anyio
 MINE = EventFilter(kinds=["my.*"])
@@ -310,3 +311,22 @@ async def test_a_subscriptions_drops_are_logged(registry, caplog):
         emit(registry, 11)
     said = "a subscription dropped an event, as its queue of 1 is full"
     assert caplog.messages == [said, f"{said} (9 times)"]
+
+
+@pytest.mark.parametrize("failures", range(1, 12))
+def test_a_lane_that_counts_as_stalled_stays_so_while_its_events_go_on_failing(failures):
+    drops = []
+    backlog = Backlog(1, failures * 0.01, Progress(), lambda count, reason: drops.append(reason), lambda: None)
+    for _ in range(40):
+        backlog.offer("event", "acme", [])
+    backlog.take()
+    stalled = []
+    for _ in range(15):
+        backlog.tick(0.01, 1)
+        for _ in range(2):  # before and after the event in hand has failed
+            drops.clear()
+            backlog.offer("event", "acme", [])
+            stalled.append(bool(drops))
+            backlog.release("acme", finished=False)
+            backlog.take()
+    assert stalled == sorted(stalled) and stalled[-1]

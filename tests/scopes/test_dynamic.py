@@ -57,6 +57,6 @@ def test_what_a_resolver_supplies_is_a_lookup_like_any_other(order):
 
 
 def test_a_tenants_resolver_sees_nothing_of_the_request():
-    registry = Registry(tenants={"acme": Tenant(resolver=lambda id: (registry.config.tenant, registry.config.user))})
-    with registry.run(tenant="acme", user="u"):
-        assert registry.stores["anything"] == ("acme", None)
+    registry = Registry(tenants={"acme": Tenant(resolver=lambda id: (registry.config.tenant, registry.config.tags))})
+    with registry.run(tenant="acme", tags=["u"]):
+        assert registry.stores["anything"] == ("acme", ())

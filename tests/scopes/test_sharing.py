@@ -106,7 +106,8 @@ def test_each_lifetime_sees_its_own_config(shared):
                 assert view["run"].content is root.config
                 config = view["tenant"].content
                 assert (config.tenant, config.configurable) == ("acme", {"region": "eu"})
-                assert (config.user, config.thread_id, config.tags) == (None, None, ())
+                stored = RunConfig.from_json(config.to_json())
+                assert (stored.user, stored.thread_id, stored.tags) == (None, None, ())
                 assert root.config.run_id not in (config.run_id, config.root_run_id, config.parent_run_id)
     assert shared.root.agents["call"].content.tenant is None
 
@@ -125,12 +126,12 @@ def test_an_app_wide_build_that_reads_the_config_is_tied_to_the_run(registry, so
 
 
 def test_a_tenant_build_never_gets_an_instance_that_read_the_requests_config(shared):
-    shared.graphs.register_factory("reader", lambda: shared.config.user, lifetime="app")
+    shared.graphs.register_factory("reader", lambda: shared.config.tags, lifetime="app")
     shared.agents.register("x", providers.Factory(Box, Ref("graph:reader")), lifetime="tenant")
-    with shared.run(tenant="acme", user="u"):
-        assert shared.graphs["reader"] == "u"
+    with shared.run(tenant="acme", tags=["u"]):
+        assert shared.graphs["reader"] == ("u",)
         first = shared.agents["x"]
-    assert first.content is None
+    assert first.content == ()
     assert get_as(shared, "acme") is first
 
 

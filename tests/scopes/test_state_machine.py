@@ -6,7 +6,8 @@ scopes that tree is tied to. Equal trees with equal ties must be one object, and
 
 import itertools
 import threading
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 
 from dependency_injector import providers
 from hypothesis import Phase, settings
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from agentroster import Component, Ref, Registry, Tenant
+from agentroster._scopes import expiry
 from agentroster.errors import ComponentNotFound, ScopeError
 
 NAMES = "abcd"
@@ -27,6 +29,7 @@ class Spec:
     lifetime: str  # or "plain"
     needs: list  # (name, "argument" | "inside" | "optional")
     closes: bool = True
+    expires: bool = False
     serial: int = field(default_factory=lambda: next(serials))
 
 
@@ -34,13 +37,16 @@ class Spec:
 def specs(draw, name=None):
     name = name or draw(st.sampled_from(NAMES))
     later = NAMES[NAMES.index(name) + 1 :]  # so that there is no cycle
-    lifetime = draw(st.sampled_from(["app", "app", "tenant", "run", "run", "call", "plain"]))
+    lifetime = draw(st.sampled_from(["app", "app", "app", "tenant", "user", "thread", "run", "run", "call", "plain"]))
     names = draw(st.lists(st.sampled_from(later), max_size=2, unique=True)) if later and lifetime != "plain" else []
     hows = st.sampled_from(["argument", "argument", "inside", "optional"])
-    return Spec(name, lifetime, [(needed, draw(hows)) for needed in names], draw(st.booleans()))
+    expires = lifetime not in ("call", "plain") and draw(st.sampled_from([False, False, True]))
+    return Spec(name, lifetime, [(needed, draw(hows)) for needed in names], draw(st.booleans()), expires)
 
 
 own_specs = st.lists(specs(), max_size=1)
+users = st.sampled_from(["ada", "ada", "bob", None])
+threads = st.sampled_from(["one", "one", "two", None])
 denials = st.sampled_from([[], [], [], ["c"], ["d"]])
 
 
@@ -58,6 +64,9 @@ class Place:
     tenant: tuple | None = None  # its id and layer
     runs: tuple = ()
     overrides: tuple = ()
+    user: str | None = None
+    thread: str | None = None
+    thread_starter: Layer | None = None  # the run that named the thread
 
 
 @dataclass(eq=False)
@@ -65,6 +74,7 @@ class Instance:
     spec: Spec
     parts: dict
     closed: int = 0
+    is_expired: bool = False
 
     def tree(self):
         return self.spec.serial, tuple((name, part and part.tree()) for name, part in sorted(self.parts.items()))
@@ -87,6 +97,10 @@ class Scopes(RuleBasedStateMachine):
         self.history = []  # what was built and closed
         self.shared = {}  # what the model says must be one object: the instance that was seen for it
         self.keys = {}  # and the other way round
+        self.members = {}  # a token for each user and thread, by its tenant's layer and its ids
+        self.expiring = []
+        self.now = 0
+        expiry.monotonic = lambda: self.now
 
     # The real thing.
 
@@ -100,7 +114,9 @@ class Scopes(RuleBasedStateMachine):
                     parts[name] = self.registry.stores.get(name)
                 parts.setdefault(name, None)
             self.history.append(("built", spec.serial))
-            return Instance(spec, parts)
+            instance = Instance(spec, parts)
+            self.expiring += [instance] if spec.expires else []
+            return instance
 
         def factory(**parts):
             self.opened.append(instance := build(**parts))
@@ -112,7 +128,8 @@ class Scopes(RuleBasedStateMachine):
                 instance.outlived = [part for part in list(instance.everything())[1:] if part.closed]
 
         arguments = {name: Ref(f"store:{name}") for name, how in spec.needs if how == "argument"}
-        return Component(providers.Factory(factory if spec.closes else build, **arguments), lifetime=spec.lifetime)
+        source = providers.Factory(factory if spec.closes else build, **arguments)
+        return Component(source, lifetime=spec.lifetime, ttl=60 if spec.expires else None)
 
     def options(self, own, deny):
         return {"stores": {spec.name: self.source(spec) for spec in own}, "deny": {"stores": deny} if deny else None}
@@ -144,6 +161,13 @@ class Scopes(RuleBasedStateMachine):
             ties.add(place.tenant[1])
         if spec.lifetime == "run":
             ties.add(place.runs[0])
+        if spec.lifetime in ("user", "thread"):
+            if not (place.user if spec.lifetime == "user" else place.thread):
+                raise ScopeError
+            member = place.tenant and place.tenant[1], place.user, place.thread if spec.lifetime == "thread" else None
+            ties.add(self.members.setdefault(member, Layer({}, [spec.lifetime])))
+        if spec.expires:
+            ties.add(("until", self.now + 60))
         parts = {}
         for name, how in sorted(spec.needs, key=lambda need: need[1] != "argument"):
             found, say, real = self.find(name)
@@ -151,6 +175,9 @@ class Scopes(RuleBasedStateMachine):
                 raise ComponentNotFound
             parts[name], more = self.expect(found) if found else (None, set())
             ties |= say | more | {(name, real)}
+        on_a_thread = any(isinstance(tie, Layer) and tie.deny == ["thread"] for tie in ties)
+        if on_a_thread and not ties.isdisjoint(place.runs):
+            ties.add(place.thread_starter)
         return (spec.serial, tuple(sorted(parts.items()))), ties
 
     # The operations.
@@ -161,7 +188,7 @@ class Scopes(RuleBasedStateMachine):
             self.register(spec)
         self.change_tenant("acme", own, deny)
         self.change_tenant("globex", [], [])
-        self.open_run("acme", [], [])
+        self.open_run("acme", [], [], "ada", "one")
 
     @rule(spec=specs())
     def register(self, spec):
@@ -193,20 +220,35 @@ class Scopes(RuleBasedStateMachine):
         self.registry.tenants.invalidate(id)
 
     @precondition(lambda self: len(self.stack) < 6)
-    @rule(tenant=st.sampled_from([*TENANTS, "child", "child", "nobody"]), own=own_specs, deny=denials)
-    def open_run(self, tenant, own, deny):
+    @rule(
+        tenant=st.sampled_from([*TENANTS, "child", "child", "nobody"]),
+        own=own_specs,
+        deny=denials,
+        user=users,
+        thread=threads,
+    )
+    def open_run(self, tenant, own, deny, user=None, thread=None):
         here, layer = self.stack[-1], Layer({spec.name: spec for spec in own}, deny)
         if tenant == "child":
-            place = Place(self.registry.run(**self.options(own, deny)), here.tenant, (*here.runs, layer))
+            block = self.registry.run(thread_id=thread, **self.options(own, deny))
+            place = Place(block, here.tenant, (*here.runs, layer), user=here.user, thread=thread or here.thread)
+            place.thread_starter = here.thread_starter if place.thread == here.thread else layer
         else:
             named = {} if tenant == "nobody" else {"tenant": tenant}
-            block = self.registry.run(parent=None, **named, **self.options(own, deny))
+            block = self.registry.run(parent=None, user=user, thread_id=thread, **named, **self.options(own, deny))
             place = Place(block, (tenant, self.tenants[tenant]) if named else None, (layer,))
+            place.user, place.thread, place.thread_starter = user, thread, layer
         place.overrides, place.run = here.overrides, place.block.__enter__()
         self.stack.append(place)
 
-    @rule(tenant=st.sampled_from(TENANTS), order=st.permutations(NAMES), in_a_child=st.booleans())
-    def serve_requests(self, tenant, order, in_a_child):
+    @rule(
+        tenant=st.sampled_from(TENANTS),
+        order=st.permutations(NAMES),
+        in_a_child=st.booleans(),
+        user=users,
+        thread=threads,
+    )
+    def serve_requests(self, tenant, order, in_a_child, user, thread):
         """Runs in a row. A table that has served before must build the same things as a new one, in the same order."""
         histories = []
         for is_cold in (True, True, False, False):  # the first also builds what is shared
@@ -215,7 +257,7 @@ class Scopes(RuleBasedStateMachine):
                     pass
             self.settle()
             self.history = []
-            self.open_run(tenant, [], [])
+            self.open_run(tenant, [], [], user, thread)
             if in_a_child:
                 self.open_run("child", [], [])
             self.check(order)
@@ -231,7 +273,28 @@ class Scopes(RuleBasedStateMachine):
         here = self.stack[-1]
         block = self.registry.override(stores={spec.name: self.source(spec)}, create=True)
         block.__enter__()
-        self.stack.append(Place(block, here.tenant, here.runs, (*here.overrides, Layer({spec.name: spec}))))
+        self.stack.append(replace(here, block=block, overrides=(*here.overrides, Layer({spec.name: spec}))))
+
+    @rule(user=st.sampled_from(["ada", "bob"]), thread=threads)
+    def invalidate_and_come_back(self, user, thread):
+        self.close_all()
+        self.registry.tenants.invalidate("acme", user=user, thread_id=thread)
+        for tenant, its_user, its_thread in list(self.members):
+            if (tenant, its_user) == (self.tenants["acme"], user) and thread in (None, its_thread):
+                del self.members[tenant, its_user, its_thread]
+        self.open_run("acme", [], [], user, thread or "one")
+
+    @rule(tenant=st.sampled_from(TENANTS), user=users, thread=threads)
+    def come_back_later(self, tenant, user, thread):
+        self.close_all()
+        self.now += 60
+        for instance in self.expiring:
+            instance.is_expired = True
+        self.open_run(tenant, [], [], user, thread)
+
+    def close_all(self):
+        while len(self.stack) > 1:
+            self.close()
 
     @precondition(lambda self: len(self.stack) > 1)
     @rule()
@@ -256,7 +319,7 @@ class Scopes(RuleBasedStateMachine):
                 assert type(error) is expected
                 continue
             assert instance.tree() == expected[0]
-            assert not any(part.closed for part in instance.everything())
+            assert not any(part.closed or part.is_expired for part in instance.everything())
             if spec.lifetime == "call":
                 assert instance not in self.keys
                 self.keys[instance] = None
@@ -272,8 +335,8 @@ class Scopes(RuleBasedStateMachine):
                 thread.join()
 
     def teardown(self):
-        while len(self.stack) > 1:
-            self.close()
+        expiry.monotonic = time.monotonic
+        self.close_all()
         self.registry.close()
         assert [instance.closed for instance in self.opened] == [1] * len(self.opened)
         assert not any(instance.outlived for instance in self.opened), "a dependency closed before its dependent"

@@ -238,13 +238,13 @@ async def test_an_async_generator_needs_something_that_can_close_it(shared, ledg
     assert ledger.opened == []
 
 
-@pytest.mark.parametrize(("lifetime", "sees"), [("app", ScopeError), ("tenant", ("acme", None, "acme-key-123", False))])
+@pytest.mark.parametrize(("lifetime", "sees"), [("app", ScopeError), ("tenant", ("acme", (), "acme-key-123", False))])
 async def test_a_shared_clients_task_and_teardown_see_nothing_of_the_first_request(shared, lifetime, sees):
     seen, look, request_id = [], anyio.Event(), contextvars.ContextVar("request_id", default=None)
 
     def note():
         try:
-            found = shared.config.tenant, shared.config.user, shared.credentials.get("key"), "mine" in shared.tools
+            found = shared.config.tenant, shared.config.tags, shared.credentials.get("key"), "mine" in shared.tools
         except ScopeError:
             found = ScopeError
         seen.append((found, request_id.get()))
@@ -260,7 +260,7 @@ async def test_a_shared_clients_task_and_teardown_see_nothing_of_the_first_reque
         note()
 
     shared.stores.register_factory("client", client, lifetime=lifetime)
-    async with shared, shared.run(tenant="acme", user="u", credentials={"key": "the user's"}, tools={"mine": print}):
+    async with shared, shared.run(tenant="acme", tags=["u"], credentials={"key": "the user's"}, tools={"mine": print}):
         request_id.set(17)
         await shared.stores.aget("client")
         look.set()

@@ -218,7 +218,7 @@ def test_a_loader_does_not_run_inside_the_callers_tenant():
 
 def test_invalidate_here_tells_no_other_worker(shared):
     told = []
-    shared._app.tenants.on_invalidate.append(told.append)
+    shared._app.tenants.on_invalidate.append(lambda tenant, user, thread_id: told.append(tenant))
     for invalidate in (shared.tenants.invalidate_here, shared.tenants.invalidate):
         with shared.run(tenant="acme"):
             invalidate("acme")

@@ -422,12 +422,12 @@ async def test_get_refuses_an_instance_that_had_to_be_awaited_this_time(shared, 
 
 
 def test_what_was_built_on_the_tenants_config_does_not_stand_in_for_the_runs(shared):
-    shared.stores.register_factory("user", lambda: Box(shared.config.user), lifetime="app")
+    shared.stores.register_factory("user", lambda: Box(shared.config.tags), lifetime="app")
     shared.stores.register("kept", providers.Factory(Box, Ref("store:user")), lifetime="tenant")
     for user in ("a", "b", "c", "d"):
-        with shared.run(tenant="acme", user=user):
-            assert shared.stores["kept"].content.content is None
-            assert shared.stores["user"].content == user
+        with shared.run(tenant="acme", tags=[user]):
+            assert shared.stores["kept"].content.content == ()
+            assert shared.stores["user"].content == (user,)
 
 
 @pytest.mark.parametrize("lifetime", ["run", "call"])

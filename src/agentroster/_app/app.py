@@ -42,15 +42,25 @@ class App(AppScope):
         teardown_timeout: float,
         max_threads: int,
         drain_timeout: float,
+        max_idle: float,
+        max_users: int,
+        max_conversations: int,
         **tenant_limits: Any,
     ) -> None:
-        super().__init__(Bus(), teardown_timeout=teardown_timeout, max_threads=max_threads)
+        super().__init__(
+            Bus(),
+            teardown_timeout=teardown_timeout,
+            max_threads=max_threads,
+            max_idle=max_idle,
+            max_users=max_users,
+            max_conversations=max_conversations,
+        )
         self.layer = Layer("app", APP, self.lock, policies=[policy])
         self.registry, self.host = registry, host
         self.bind = bind
         """Makes the registry that is bound to a scope."""
         self.reporter = Reporter(self, drain_timeout)
-        self.tenants = TenantCache(self, unchanged, **tenant_limits)
+        self.tenants = TenantCache(self, unchanged, max_idle=max_idle, **tenant_limits)
         self._fillers: Fillers = {
             RunConfig: lambda build: build.config,
             type(registry): lambda build: registry,

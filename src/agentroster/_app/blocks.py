@@ -64,7 +64,7 @@ class RunBlock(Run, Generic[R]):
                     if not options:
                         return
         self.settings, self.sources = split_options("run()", options, RunOptions)
-        self.user, self.has_options = self.settings.get("user"), True
+        self.has_options = True
 
     def __enter__(self) -> R:
         if not self._open(_getframe(1)):
@@ -150,7 +150,8 @@ class RunBlock(Run, Generic[R]):
             self.find_parent()
         code = caller.f_code
         if code.co_flags & GENERATOR or code.co_name in ENTERING:
-            is_plain_child = self.up and not (self.settings or self.sources or self.slot_names)
+            adds_something = self.settings or self.sources or self.slot_names
+            is_plain_child = self.up and self.up.thread_id == self.thread_id and not adds_something
             if not is_plain_child:  # which shows its consumer nothing new
                 check_placement("a run", caller)
         try:

@@ -26,11 +26,12 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from agentroster._graph.nodes import Node
+from agentroster._names.layers import THREAD, USER
 from agentroster._names.recipes import Argument, Computed, Given
 from agentroster._values.signatures import is_plain_class
 
 _ENTER = """
-{def} enter(scope, parent, config_scope):
+{def} enter(scope, parent, config_scope):{check}
     home = {home}{go_apart}
     build = Build()
     build.top = node
@@ -87,7 +88,16 @@ _STORE = """
     if build.latch is not None:
         build.wake()"""
 
-_OWN_CONFIG = {"run": "build.scope.root", "tenant": "build.scope.tenant"}
+# Runs with and without a user share their nodes, so only the build can tell that one is lacking.
+_CHECK = """
+    check_lifetimes(node, scope, parent)"""
+
+_OWN_CONFIG = {
+    "run": "build.scope.root",
+    "thread": f"home_at(build.scope, {THREAD})",
+    "user": f"home_at(build.scope, {USER})",
+    "tenant": "build.scope.tenant",
+}
 
 
 class Form(NamedTuple):
@@ -133,10 +143,11 @@ class _Writer:
 
         home, claim, store = "scope.keeper", "", ""
         if node.is_cached:
-            home = f"scope if scope.level == {node.level} else scope.at({node.level})"
+            home = f"scope if scope.level == {node.level} else home_at(scope, {node.level})"
             claim, store = _CLAIM.format(**words), _STORE
         return (_ENTER + _BUILD).format(
             **words,
+            check="" if node.lifetimes.isdisjoint(("user", "thread")) else _CHECK,
             home=home,
             go_apart="" if self._form.is_apart or node.is_shared else _GO_APART.format(**words, is_async=is_async),
             must_finish="True" if node.needs_record else "build.noted is not None or parent is not None",
@@ -168,6 +179,8 @@ class _Writer:
         if not is_plain_class(call.target):
             yield "if type(value) in UNFINISHED:"
             yield f"    value = {'await build.aopen' if self._form.is_async else 'build.open'}(value, mark)"
+        if self._node.is_cached and "ttl" in self._node.definition.options:
+            yield "build.start_ttl(node, value)"
 
     def _activate(self) -> Iterator[str]:
         """From here on, what is looked up belongs to this node."""

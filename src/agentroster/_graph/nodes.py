@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from agentroster._names.layers import APP, RUN, TENANT, Definition, Layer
+from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER, Definition, Layer
 from agentroster._names.recipes import Arguments, Call, Need, Recipe
 from agentroster._names.tables import Lookup, Table
 from agentroster._values.descriptors import Lifetime
 
-_WIDEST: dict[Lifetime, int] = {"call": APP, "app": APP, "tenant": TENANT, "run": RUN}
+LEVELS: dict[Lifetime, int] = {"call": APP, "app": APP, "tenant": TENANT, "user": USER, "thread": THREAD, "run": RUN}
+"""The widest level at which each lifetime keeps an instance."""
 
 
 class Reach(NamedTuple):
@@ -29,9 +30,9 @@ class Node:
     through. Two scopes can share an instance only if they arrive at the same node. A tenant that replaces a model gets
     a new node for it, and so for everything that takes it, and the same nodes as others for the rest.
 
-    `level` says where the instance is kept: in the app, the tenant or a run. It is the narrowest of the lifetime, the
-    layers that took part, and the arguments' levels. A node knows only declarations. What a factory looks up while it
-    runs can narrow that, and is in the instance's `Record`.
+    `level` says where the instance is kept: in the app, the tenant, the user, the thread or a run. It is the
+    narrowest of the lifetime, the layers that took part, and the arguments' levels. A node knows only declarations.
+    What a factory looks up while it runs can narrow that, and is in the instance's `Record`.
     """
 
     __slots__ = (
@@ -42,6 +43,7 @@ class Node:
         "definition",
         "enter",
         "enter_async",
+        "expires",
         "fakes",
         "functions",
         "is_async",
@@ -50,6 +52,7 @@ class Node:
         "kinds",
         "level",
         "lifetime",
+        "lifetimes",
         "needs",
         "needs_record",
         "recipe",
@@ -78,22 +81,30 @@ class Node:
         self.functions: dict[Any, dict[str, Any]] = {}  # what `builder` has generated for it
         self._reach: Reach | None = None
 
-        self.level: int = max(_WIDEST[lifetime], definition.layer.level)
+        self.level: int = max(LEVELS[lifetime], definition.layer.level)
         self.is_async: bool = recipe is not None and recipe.is_async
+        self.expires: bool = self.is_cached and "ttl" in definition.options
+        """Whether it, or anything that it is built on, has a ttl."""
+        lifetimes: set[str] = {lifetime}
         kinds, fakes = {definition.id.kind}, {definition.layer} if definition.layer.role == "override" else set()
         for lookup, node in needs.values():
             kinds.add(lookup.question.partition(":")[0])
             if node is not None:
                 self.level = max(self.level, lookup.level, node.level)
                 self.is_async |= node.is_async
+                self.expires |= node.expires
+                lifetimes |= node.lifetimes
                 kinds |= node.kinds
                 fakes.update(lookup.fakes, node.fakes)
         self.kinds: frozenset[str] = _one_of(frozenset(kinds))
+        self.lifetimes: frozenset[str] = _one_of(frozenset(lifetimes))
+        """Its own, and those of all that it is built on."""
         self.fakes: tuple[Layer, ...] = tuple(fakes)
         self.is_shared = self.is_cached and self.level < RUN
-        """Whether the app or a tenant keeps its instance."""
+        """Whether its instance outlives the run."""
         kind = definition.id.kind
         is_followed = kind in ("credential", "listener") or (kind == "model" and not self.is_cached)
+        is_followed |= self.is_cached and ("thread" in lifetimes or "ttl" in definition.options)
         self.needs_record = self.is_shared or bool(self.fakes) or is_followed
         """Whether the registry must be able to find its instances again: to retire, redact, drain or know them."""
         self.constant = definition.value
@@ -137,9 +148,9 @@ class Node:
 
 
 @cache
-def _one_of(kinds: frozenset[str]) -> frozenset[str]:
-    """There are few sets of kinds, and many nodes."""
-    return kinds
+def _one_of(words: frozenset[str]) -> frozenset[str]:
+    """There are few sets of kinds or lifetimes, and many nodes."""
+    return words
 
 
 def node_for(definition: Definition, table: Table) -> Node:

@@ -18,7 +18,7 @@ from agentroster.models.catalog import Entries
 
 Role = Literal["app", "tenant", "run", "override"]
 
-APP, TENANT, RUN = range(3)
+APP, TENANT, USER, THREAD, RUN = range(5)
 """Levels, from the widest. `RUN` is that of a root run, and each child run is one level further in."""
 
 MAX_RECIPES = 16

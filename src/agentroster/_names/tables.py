@@ -28,7 +28,7 @@ MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are n
 
 MAX_VARIANTS = 64
 
-_NARROWEST_FIRST: list[Lifetime] = ["call", "run", "tenant", "app"]
+_NARROWEST_FIRST: list[Lifetime] = ["call", "run", "thread", "user", "tenant", "app"]
 _NO_KINDS = frozenset[str]()
 
 

@@ -18,7 +18,7 @@ from agentroster._scopes.position import locate
 from agentroster._scopes.scope import AppScope
 from agentroster._values.ids import ComponentId
 
-SHARED_LIFETIMES = ("tenant", "app")
+SHARED_LIFETIMES = ("thread", "user", "tenant", "app")
 """An instance with one of these outlives the request, and so do the resources that it holds."""
 
 

@@ -8,7 +8,7 @@ from dependency_injector import providers
 
 from agentroster._names.layers import Definition
 from agentroster._names.recipes import NOTHING
-from agentroster._providers.caching import refuse_cached
+from agentroster._providers.caching import is_kept_by_di, refuse_cached
 from agentroster._providers.captive import secure
 from agentroster._providers.recipe import Fillers, ProviderRecipe, takes_config
 from agentroster._providers.refs import Ref
@@ -28,12 +28,16 @@ def check_source(id: ComponentId, source: Any) -> None:
     check_kind_takes(id, source.options)
     if _is_required(source.source):
         return
-    lifetime, source = source.options.get("lifetime"), source.source
+    lifetime, has_ttl, source = source.options.get("lifetime"), "ttl" in source.options, source.source
     refuse_cached(id, source, lifetime)
+    if has_ttl and lifetime in (None, "call"):
+        raise InvalidDefinition(f'{id.label} has a ttl, so it needs a lifetime that keeps it, such as "user" or "app"')
+    if has_ttl and (not providers.is_provider(source) or type(source) is providers.Object or is_kept_by_di(source)):
+        raise InvalidDefinition(f"{id.label} has a ttl, but cannot be built anew. Make its source a providers.Factory")
     if lifetime == "app" and takes_config(source):
         raise InvalidDefinition(
             f'{id.label} has the lifetime "app", but its factory takes a RunConfig, which belongs to one '
-            'run. Give it the lifetime "run" or "tenant", or read registry.config when it is called'
+            'run. Give it the lifetime "run", "user" or "tenant", or read registry.config when it is called'
         )
 
 

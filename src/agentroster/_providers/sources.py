@@ -58,9 +58,17 @@ class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
         stores = Components(crm=Component(providers.Factory(open_crm), lifetime="tenant", tags=["sales"]))
         desk = Component(providers.Factory(Desk, stores["crm"]), lifetime="app")
 
-    `lifetime` is the widest scope that may share an instance: `"call"`, `"run"`, `"tenant"` or `"app"`. Without one, it
-    keeps that of the component which it replaces, or else is `"call"`. `dependencies` names what its factory looks up
-    besides its arguments, and `hidden` leaves it out of `list()`. Most other options go to its `ComponentMetadata`.
+    `lifetime` is the widest scope that may share an instance: `"call"`, `"run"`, `"thread"`, `"user"`, `"tenant"` or
+    `"app"`. Without one, it keeps that of the component which it replaces, or else is `"call"`. A thread is one user's
+    conversation, or an anonymous one in a run without a user.
+
+    `ttl` is how long an instance is served: seconds, a `timedelta`, or a function that is given the instance and
+    returns either, or `None` for no end. After that the next lookup builds it and its dependents anew, and the old ones
+    close when their runs have ended. An open run keeps its `"run"` instances that were built on a shared one, so it
+    never gets a second transaction. `ttl` needs a stated lifetime, and a replacement does not inherit it.
+
+    `dependencies` names what its factory looks up besides its arguments, and `hidden` leaves it out of `list()`. Most
+    other options go to its `ComponentMetadata`.
 
     `T` is the type of the instance: what the factory returns, or what it yields or gives when awaited.
 

@@ -11,9 +11,16 @@ from agentroster._scopes.lookup import not_found
 from agentroster._scopes.scope import Scope
 from agentroster._values.ids import ComponentId
 
-SharedBy = Literal["everyone", "tenant", "run", "nobody"]
-_NARROWING: tuple[SharedBy, ...] = ("everyone", "tenant", "run", "nobody")
-_SHARED_BY: dict[str, SharedBy] = {"app": "everyone", "tenant": "tenant", "run": "run", "call": "nobody"}
+SharedBy = Literal["everyone", "tenant", "user", "thread", "run", "nobody"]
+_NARROWING: tuple[SharedBy, ...] = ("everyone", "tenant", "user", "thread", "run", "nobody")
+_SHARED_BY: dict[str, SharedBy] = {
+    "app": "everyone",
+    "tenant": "tenant",
+    "user": "user",
+    "thread": "thread",
+    "run": "run",
+    "call": "nobody",
+}
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ class Registry:
         max_stale: float = 0,
         max_idle: float = 1800,
         max_tenants: int = 1000,
+        max_users: int = 10_000,
+        max_conversations: int = 10_000,
         max_threads: int = 40,
         load_timeout: float = 30,
         teardown_timeout: float = 30,
@@ -96,6 +98,9 @@ class Registry:
         after `max_idle` without a run, or when more than `max_tenants` are loaded. A run waits `load_timeout` for its
         tenant, whose sync calls get `max_threads` worker threads. Each teardown may take `teardown_timeout`.
 
+        The instances of a user or a thread are evicted after `max_idle` too, and when more than `max_users` users or
+        `max_conversations` threads have any. Then the tenant with the most gives up its least recently used.
+
         `model_policy` and `catalog` are the app's rules and facts about models. `redact` is a hook that every event
         passes. An async listener that finishes no event for `drain_timeout` counts as stalled.
 
@@ -104,8 +109,10 @@ class Registry:
         for name, seconds in (("load_timeout", load_timeout), ("teardown_timeout", teardown_timeout)):
             if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
                 raise InvalidDefinition(f"{name} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
-        if type(max_threads) is not int or max_threads < 1:
-            raise InvalidDefinition(f"max_threads is a whole number of at least 1, not {max_threads!r}")
+        counts = {"max_threads": max_threads, "max_users": max_users, "max_conversations": max_conversations}
+        for name, count in counts.items():
+            if type(count) is not int or count < 1:
+                raise InvalidDefinition(f"{name} is a whole number of at least 1, not {count!r}")
         self._app = app = App(
             self,
             _bound_to,
@@ -118,6 +125,8 @@ class Registry:
             max_stale=max_stale,
             max_idle=max_idle,
             max_tenants=max_tenants,
+            max_users=max_users,
+            max_conversations=max_conversations,
             load_timeout=load_timeout,
         )
         self._bound = None
@@ -189,8 +198,14 @@ class Registry:
         """`View.aget` for a component of any kind, by its `Key` or as `"kind:name"`."""
         return await getattr(self, VIEWS[ComponentId(ref).kind]).aget(ref, expected)
 
-    def run(
-        self, *, tenant: str = NOTHING, parent: RunConfig | None = NOTHING, **options: Unpack[RunOptions]
+    def run(  # type: ignore[misc]
+        self,
+        *,
+        tenant: str = NOTHING,
+        user: str | None = None,
+        thread_id: str | None = None,
+        parent: RunConfig | None = NOTHING,
+        **options: Unpack[RunOptions],
     ) -> RunBlock[Registry]:
         """A run, for `with` or `async with`. The block yields a registry that is bound to it, and its end closes its
         instances.
@@ -206,10 +221,12 @@ class Registry:
         `UnknownTenant` or `TenantUnavailable` if the tenant cannot be loaded, and `ScopeClosed` if the registry is
         closed.
         """
+        if (user is not None and type(user) is not str) or (thread_id is not None and type(thread_id) is not str):
+            split_options("run()", {"user": user, "thread_id": thread_id}, RunOptions)
         if tenant is NOTHING:
-            run: RunBlock[Registry] = RunBlock(self._app, self._bound, None)
+            run: RunBlock[Registry] = RunBlock(self._app, self._bound, None, user, thread_id)
         elif isinstance(tenant, str):
-            run = RunBlock(self._app, self._bound, tenant)
+            run = RunBlock(self._app, self._bound, tenant, user, thread_id)
         else:
             raise UnknownTenant(
                 f"a tenant's id is a string, not {'None' if tenant is None else type(tenant).__name__}. "
@@ -218,7 +235,7 @@ class Registry:
         if parent is not NOTHING:
             run.given_parent, run.has_options = parent, True
         if options:
-            run.take(options)  # type: ignore[arg-type]
+            run.take(options)
         return run
 
     def override(

@@ -27,19 +27,26 @@ class Tenants:
         """The ids of the tenants that this process has loaded."""
         return self._cache.loaded()
 
-    def invalidate(self, id: str | None = None) -> None:
-        """Make the next run load this tenant afresh, or every tenant. Runs in flight keep what they have."""
-        _check_id(id)
+    def invalidate(self, id: str | None = None, *, user: str | None = None, thread_id: str | None = None) -> None:
+        """Make the next run load this tenant afresh, or every tenant. Runs in flight keep what they have.
+
+        A tenant takes its users with it, and a user their threads. With `user` or `thread_id`, only those instances
+        go: in that tenant or, without one, wherever they are.
+
+            registry.tenants.invalidate("acme", user="ada")
+        """
+        _check_ids(id, user, thread_id)
         for tell in tuple(self._cache.on_invalidate):
-            tell(id)
-        self._cache.invalidate(id)
+            tell(id, user, thread_id)
+        self._cache.invalidate(id, user, thread_id)
 
-    def invalidate_here(self, id: str | None = None) -> None:
+    def invalidate_here(self, id: str | None = None, *, user: str | None = None, thread_id: str | None = None) -> None:
         """Like `invalidate`, but no other worker is told."""
-        _check_id(id)
-        self._cache.invalidate(id)
+        _check_ids(id, user, thread_id)
+        self._cache.invalidate(id, user, thread_id)
 
 
-def _check_id(id: object) -> None:
-    if not isinstance(id, str | None):
-        raise TypeMismatch(f"a tenant's id is a string, not {type(id).__name__}. Pass str(id)")
+def _check_ids(*ids: object) -> None:
+    for whose, id in zip(("tenant", "user", "thread"), ids, strict=True):
+        if not isinstance(id, str | None):
+            raise TypeMismatch(f"a {whose}'s id is a string, not {type(id).__name__}. Pass str(id)")

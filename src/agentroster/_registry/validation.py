@@ -13,7 +13,7 @@ from agentroster._names.model_rules import names_in, provided_as, tags_of
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
 from agentroster._scopes.lookup import not_found, unfilled
-from agentroster._scopes.scope import Scope
+from agentroster._scopes.scope import Scope, TenantScope
 from agentroster._values.frozen import thaw
 from agentroster._values.ids import KINDS, ComponentId
 from agentroster._values.json_schema import SchemaCheck, schema_faults
@@ -82,7 +82,7 @@ def declared_by_tenants(app: App) -> set[str]:
     """The keys in the layers of the tenants that are loaded, or listed in a mapping."""
     listed = app.tenants._source()
     with app.lock:
-        tenants = [scope.declared for scope in app.tenant_scopes]
+        tenants = [scope.declared for scope in app.shared_scopes if isinstance(scope, TenantScope)]
     tenants += listed.values() if isinstance(listed, Mapping) else ()
     return {id.key for tenant in tenants if isinstance(tenant, Tenant) for id in tenant.sources}
 

@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from agentroster._names.layers import Definition, Layer
+from agentroster._names.layers import TENANT, Definition, Layer
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
+from agentroster._scopes.reaper import all_runs
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._system.forks import repair_after_fork
 from agentroster._values.frozen import EMPTY
@@ -64,10 +65,10 @@ class TenantSecrets:
     def _changes(self) -> list[tuple[Scope, list[Any]]]:
         app = self._app
         with app.lock:
-            changed = [*app.tenants_with_new_secrets, *(app.tenant_scopes if self._is_new else ())]
-            app.tenants_with_new_secrets.clear()
+            changed = [*app.scopes_with_new_secrets, *(app.shared_scopes if self._is_new else ())]
+            app.scopes_with_new_secrets.clear()
             self._is_new = False
-            return [(tenant, _held_by([tenant]) if tenant in app.tenant_scopes else []) for tenant in changed]
+            return [(tenant, _held_by([tenant]) if tenant in app.shared_scopes else []) for tenant in changed]
 
     def _put(self, tenant: weakref.ref[Scope], values: list[Any]) -> None:
         changeable = [value for value in values if can_change(value)]
@@ -91,11 +92,9 @@ def redaction_for(scope: Scope, table: Table, wide: TenantSecrets | None = None)
         with scope.owner.lock:
             declared = table.memo["credentials"] = _credentials([*table.layers, *table.overrides])
     values = [d.recipe().constant() if d.compile else scope.value_of(d) for d in declared]
-    around: Scope | None = scope
-    while around is not None:
+    for around in scope.homes():
         if around.secrets:
             values += around.secrets.copy().values()
-        around = around.parent
     if wide:
         values += _in_open_runs(scope.keeper)
     secrets = _strings(values)  # read each time, since a token may be refreshed in place
@@ -125,8 +124,8 @@ def _credentials(layers: Iterable[Layer | None]) -> list[Definition]:
 def _in_open_runs(keeper: Scope) -> list[Any]:
     app = keeper.owner
     with app.lock:
-        runs = [run for root in app.open_runs.copy() for run in root.family()]
-        return _held_by([run for run in runs if keeper in (app, run.tenant)])
+        inside = (run.homes() for run in all_runs(app) if keeper in (app, run.tenant) or keeper in run.homes())
+        return _held_by(list({home: None for homes in inside for home in homes if home.level > TENANT}))
 
 
 def _held_by(scopes: list[Any]) -> list[Any]:

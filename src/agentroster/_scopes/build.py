@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from contextvars import Token
 from functools import partial
 from threading import get_ident
 from types import CoroutineType, GeneratorType
 from typing import Any
 
-from agentroster._graph.nodes import Node
-from agentroster._names.layers import RUN, Definition
+from agentroster._graph.nodes import LEVELS, Node
+from agentroster._names.layers import APP, RUN, Definition
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import EVERYTHING, Lookup, at_root
-from agentroster._scopes import reaper
+from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
 from agentroster._scopes.context import Frame
 from agentroster._scopes.instances import Instance, Record
@@ -112,13 +113,14 @@ class Build(PathFrame):
     @property
     def config_scope(self) -> Scope:
         """Whose config the running factory sees."""
-        own = {"run": self.scope.root, "tenant": self.scope.tenant}.get(self.node.lifetime if self.node else "")
-        return own or getattr(self, "callers_config_scope", self.scope.keeper)
+        if self.node and LEVELS[self.node.lifetime] > APP:
+            return members.home_at(self.scope, LEVELS[self.node.lifetime])
+        return getattr(self, "callers_config_scope", self.scope.keeper)
 
     @property
     def config(self) -> RunConfig:
-        # A "run" or "tenant" instance has a config of its own, which is the same whoever asks.
-        if self.node and self.node.lifetime not in ("run", "tenant"):
+        # All other lifetimes have a config of their own, which is the same whoever asks.
+        if self.node and self.node.lifetime in ("call", "app"):
             self.note(Record(level=self.config_scope.level, config_scope=self.config_scope))
         return self.config_scope.config
 
@@ -141,10 +143,13 @@ class Build(PathFrame):
         if node is None or self.node is not node:
             other.parent = None
 
-    def spoil(self, nodes: set[Node]) -> None:
-        """Keep what is being built out of the cache, if it is built on one of `nodes`, which can no longer be used."""
+    def spoil(self, nodes: set[Node], stay_open: bool) -> None:
+        """If what is being built uses one of `nodes`, cache it nowhere or, while they `stay_open`, in its run alone."""
         if self._since(None).uses(self.top, nodes):
-            self.note(Record(is_spoiled=True))
+            self.note(Record(level=RUN) if stay_open and self.scope.run else Record(is_spoiled=True))
+
+    def start_ttl(self, node: Node, value: Any) -> None:
+        self.note(Record(expiries=(expiry.end_of_ttl(node, value),)))
 
     def _since(self, mark: Notes) -> Record:
         records, notes = [], self.noted
@@ -155,7 +160,7 @@ class Build(PathFrame):
 
     def _move(self, level: int) -> None:
         """Take the claim of a shared instance to a narrower scope. Waiters look again, and those outside it go on."""
-        old, self.home = self.home, self.scope.at(level)
+        old, self.home = self.home, members.home_at(self.scope, level)
         if old.claims.get(self.top) is self:
             del old.claims[self.top]
             self.home.claims.setdefault(self.top, self)
@@ -191,10 +196,13 @@ class Build(PathFrame):
     def _search(self, node: Node, config_scope: Scope, blocking: bool) -> tuple[Any, Build | None]:
         """From the narrowest scope that may have it: its instance, or else the build that holds it."""
         table, holder = self.scope.current_table(), None
-        home: Any = self.scope.keeper
-        while home is not None and home.level >= node.level:
+        members.catch_up(self.scope)
+        expiry.retire_expired(homes := self.scope.homes())
+        for home in homes:
+            if home.level < node.level:
+                break
             for instance in home.records.get(node, ()):
-                if instance.serves(table, config_scope):
+                if instance.serves(table, config_scope, homes[0].thread_id):
                     if instance.record.narrows(node):
                         self.noted = (instance.record, self.noted)
                     if instance.record.is_async and blocking:
@@ -206,7 +214,6 @@ class Build(PathFrame):
                 return value, None
             if holder is None and (claim := home.claims.get(node, TAKEN)) is not TAKEN and claim is not self:
                 holder = claim
-            home = home.parent
         return NOTHING, holder
 
     def _would_stop(self, holder: Build, node: Node, blocking: bool) -> bool:
@@ -329,14 +336,19 @@ class Build(PathFrame):
 
     def _hand_over(self, node: Node, value: Any, mark: Notes) -> Scope:
         scope, noted = self.scope, self._since(mark)
-        record = noted.without("closers", "secrets", "builds", "config_scope" if node.lifetime != "app" else "")
-        instance = Instance(node, value, record)
-        home = scope.at(max(node.level, record.level)) if node.is_cached else scope.keeper
+        record = noted.without(
+            "closers", "secrets", "builds", "expiries", "config_scope" if node.lifetime != "app" else ""
+        )
+        instance = Instance(node, value, record, min(noted.expiries, default=math.inf))
+        home = members.home_at(scope, max(node.level, record.level)) if node.is_cached else scope.keeper
         is_cached = node.is_cached and not record.is_spoiled
         if is_cached and not home.run and reaper.is_outdated(instance, home):
             # Its definitions changed under it, so only this run can use it.
             home, is_cached = scope.root or home, scope.root is not None
             record.level = home.level
+        if home.run and scope.run and (record.uses_thread or "thread" in node.lifetimes):
+            record.level = max(home.level, members.thread_starter(scope.run).level)
+            home, record.thread_id = scope.at(record.level), scope.run.thread_id
         if home.closed or (home.closing and noted.closers):
             raise ended_meanwhile(home, node)
 
@@ -371,7 +383,7 @@ class Build(PathFrame):
         with app.lock:
             noted = self._since(mark)
             batch.add(self.home, noted.closers, error)
-            self.noted = (noted.without("closers"), mark)  # a factory above may catch the error
+            self.noted = (noted.without("closers", "expiries"), mark)  # a factory above may catch the error
             self._release(node)
         log(app, (yield from batch.steps(blocking)))
         if self.is_traced:

@@ -28,6 +28,10 @@ class Record:
     is_async = False
     """Whether something had to be awaited that no declaration showed."""
 
+    uses_thread = False
+    thread_id: str | None = None
+    """For an instance that a run keeps and that is built on a thread's: that thread. A child run may name another."""
+
     is_spoiled = False
     """Whether something that it is built on has been closed meanwhile."""
 
@@ -35,6 +39,7 @@ class Record:
     closers: tuple[Any, ...] = ()
     secrets: tuple[Any, ...] = ()
     builds: tuple[Any, ...] = ()
+    expiries: tuple[float, ...] = ()
 
     def __init__(self, **facts: Any) -> None:
         vars(self).update(facts)
@@ -43,7 +48,12 @@ class Record:
     def of_using(cls, node: Node) -> Record:
         reach = node.reach
         return cls(
-            level=node.level, lookups=reach.lookups, recipes=reach.recipes, nodes=reach.nodes, is_async=node.is_async
+            level=node.level,
+            lookups=reach.lookups,
+            recipes=reach.recipes,
+            nodes=reach.nodes,
+            is_async=node.is_async,
+            uses_thread="thread" in node.lifetimes,
         )
 
     @classmethod
@@ -71,21 +81,23 @@ class Record:
         """Whether someone who arrives at `node` might have to be refused this instance."""
         is_unforeseen = self.is_async and not node.is_async
         depends_on_more = self.level > node.level or self.lookups or self.recipes or self.config_scope
-        return bool(depends_on_more or is_unforeseen or self.is_spoiled)
+        return bool(depends_on_more or is_unforeseen or self.thread_id or self.is_spoiled)
 
 
 class Instance:
     """An instance that was given a record, which may be empty. The others are only values in their scope's cache."""
 
-    __slots__ = ("__weakref__", "node", "record", "value")
+    __slots__ = ("__weakref__", "expires_at", "node", "record", "value")
 
-    def __init__(self, node: Node, value: Any, record: Record) -> None:
-        self.node, self.value, self.record = node, value, record
+    def __init__(self, node: Node, value: Any, record: Record, expires_at: float) -> None:
+        self.node, self.value, self.record, self.expires_at = node, value, record, expires_at
 
-    def serves(self, table: Table, config_scope: object) -> bool:
+    def serves(self, table: Table, config_scope: object, thread_id: str | None) -> bool:
         """Whether a requester who has arrived at its node would get the same by building it."""
         record = self.record
         if record.config_scope is not None and record.config_scope is not config_scope:
+            return False
+        if record.thread_id not in (None, thread_id):
             return False
         return table.agrees(record.lookups) and all(recipe.holds() for recipe in record.recipes)
 

@@ -12,7 +12,7 @@ from agentroster._graph.nodes import Node, forget_nodes, node_for, node_with
 from agentroster._names.layers import RUN, Definition
 from agentroster._names.recipes import NOTHING, Arguments
 from agentroster._names.tables import Lookup, Table
-from agentroster._scopes import reaper
+from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.build import Build
 from agentroster._scopes.context import get_current, reset_current, set_current
 from agentroster._scopes.instances import Record
@@ -75,6 +75,8 @@ def remember(position: Position, lookup: Lookup, ref: str) -> None:
     if ref not in (normalised, lookup.question, definition.id.spelling):  # of odd spellings there is no end
         return
     node = node_for(definition, table)
+    if node.expires:
+        return
     node.watch()
     if definition.slot is not None and not hasattr(node, "enter"):
         node.enter, node.enter_async = _slot_getters(definition)
@@ -117,13 +119,14 @@ def _cached(
 
     table = scope.current_table()
     node = _current_node(definition, table, scope.owner) if added is None else node_with(added, definition, table)
-    if (node.lifetime == "tenant" and not scope.tenant) or (node.level >= RUN and not scope.run):
-        raise _no_scope(node, position)
+    _check_lifetimes(node, scope, build)
     if build is not None:
         _refuse_cycle(node, scope, build)
         build.used(Record.of_using(node), scope)
     if node.is_async and blocking:
         raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition, scope)
+    if node.expires:
+        expiry.retire_expired(scope.homes())
     value = scope.caches[node.level].get(node, NOTHING)
     return value, node if value is NOTHING else None
 
@@ -168,6 +171,30 @@ def _is_async(id: ComponentId, table: Table, seen: set[Definition]) -> bool:
     return definition.recipe().is_async or any(_is_async(d, table, seen) for d in definition.dependencies())
 
 
+def _check_lifetimes(node: Node, scope: Scope, build: Build | None) -> None:
+    """Raise unless `scope` has the tenant, user, thread and run that the node and its arguments need."""
+    keeper = scope.keeper
+    if node.lifetime == "tenant" and not scope.tenant:
+        lifetime, option = "tenant", "tenant=..."
+    elif "user" in node.lifetimes and not keeper.user:
+        lifetime, option = "user", "user=..."
+    elif "thread" in node.lifetimes and not keeper.thread_id:
+        lifetime, option = "thread", "thread_id=..."
+    elif node.level >= RUN and not keeper.run:
+        lifetime, option = "run", ""
+    else:
+        return
+    if build:  # its factory may catch this and fall back, which others must not inherit
+        build.confine()
+    lacking = next(each for each in node.walk() if each.lifetime == lifetime)
+    above = node.path_to(lacking)[:-1]
+    raise ScopeError(
+        f'{lacking.definition.id.label} has the lifetime "{lifetime}", but there is no {lifetime} here. '
+        f"Look it up inside `with registry.run({option})`{needed_by(above)}",
+        **about(lacking.definition.id, scope, above),
+    )
+
+
 def _enter(node: Node, app: AppScope, is_async: bool) -> Any:
     return functions_of(node, Form(is_async, is_apart=app.bus.tracing, is_traced=app.bus.tracing), _HELPERS)["enter"]
 
@@ -183,10 +210,12 @@ _HELPERS = {
     "alook_up": alook_up,
     "await_declared": _await_declared,
     "block_on": block_on,
+    "check_lifetimes": _check_lifetimes,
     "ended_meanwhile": ended_meanwhile,
     "enter_apart": _enter_apart,
     "get_ident": get_ident,
     "get_current": get_current,
+    "home_at": members.home_at,
     "look_up": look_up,
     "reset_current": reset_current,
     "set_current": set_current,
@@ -212,18 +241,4 @@ def unfilled(id: ComponentId, scope: Scope) -> MissingDependency:
         f"{id.label} is required, but nothing supplies it {scope.label}. "
         f"Give it in Tenant({given}) or run({given}){needed_by()}",
         **about(id, scope),
-    )
-
-
-def _no_scope(node: Node, position: Position) -> ScopeError:
-    if position.build:  # its factory may catch this and fall back, which others must not inherit
-        position.build.confine()
-    lifetime = "tenant" if node.lifetime == "tenant" and not position.untied.tenant else "run"
-    lacking = next(each for each in node.walk() if each.lifetime == lifetime)
-    above = node.path_to(lacking)[:-1]
-    fix = "registry.run()" if lifetime == "run" else "registry.run(tenant=...)"
-    return ScopeError(
-        f'{lacking.definition.id.label} has the lifetime "{lifetime}", but there is no {lifetime} here. '
-        f"Look it up inside `with {fix}`{needed_by(above)}",
-        **about(lacking.definition.id, position.untied, above),
     )

@@ -1,4 +1,4 @@
-"""Retiring shared instances and tenants: nobody new gets them, and they close when the runs that may use them end.
+"""Retiring shared instances and scopes: nobody new gets them, and they close when the runs that may use them end.
 
 Runs come and go without the lock. So whoever retires something first makes it unreachable, then marks the runs that
 are open, and then looks again which of those still are. A run leaves `open_runs` before it reads its mark.
@@ -6,7 +6,7 @@ are open, and then looks again which of those still are. A run leaves `open_runs
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -14,7 +14,7 @@ from agentroster._graph.nodes import Node
 from agentroster._names.tables import Table
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.instances import Instance
-from agentroster._scopes.scope import AppScope, RunScope, Scope, TenantScope
+from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope
 from agentroster._scopes.teardown import Teardown, log, unfinished
 from agentroster.errors import ScopeClosed
 
@@ -28,7 +28,7 @@ def is_outdated(instance: Instance, home: Scope) -> bool:
         return True
     if any(recipe.lapsed() for recipe in instance.recipes):
         return True
-    table = home.table
+    table = (home.tenant or home.owner).table
     if table.stale or fakes or table.overrides:
         table = Table(home.owner.names, home.layers(), fakes)
     return not table.agrees(instance.lookups) or table.lifetime_of(node.definition) != node.lifetime
@@ -51,19 +51,33 @@ def retire_all(app: AppScope) -> None:
 
 def retire_crashed(closer: Closer, keeper: Scope) -> None:
     """An async generator has ended by itself. Its instance and its dependents are built again at the next lookup."""
-    app, nodes = keeper.owner, closer.ends or {closer.node}
+    app = keeper.owner
     with app.lock:
-        scopes = [scope for scope in _all_scopes(app) if keeper in scope.chain()]
-        dropped = {instance: scope for scope in scopes for instance in scope.forget(nodes)}
-        _retire(app, {instance: scope for instance, scope in dropped.items() if not scope.run})
+        retire_nodes(keeper, closer.ends or {closer.node}, stay_open=False)
     if not keeper.run:  # a run reports the failure itself, when it ends
         log(app, [closer])
 
 
-def retire_tenant(tenant: TenantScope) -> None:
-    """Call under the lock, once no further run can join it, and then `reap`."""
-    app = tenant.owner
-    app.retired.append((_marked([run for run in app.open_runs.copy() if run.tenant is tenant]), tenant))
+def retire_nodes(home: Scope, nodes: set[Node], *, stay_open: bool) -> None:
+    """Retire the instances of `nodes` in `home`, and all that was built on them. Call under the lock."""
+    app = home.owner
+    evicted = [scope for _, scope in app.retired if isinstance(scope, SharedScope) and home in scope.homes()]
+    runs = list(home.run.family()) if home.run else _runs_in(app, [home])[home]
+    scopes = {*runs, *(inner for scope in (home, *evicted) for inner in scope.with_members())}
+    if home is app:
+        scopes.update(app.shared_scopes)
+    dropped = {instance: scope for scope in scopes for instance in scope.forget(nodes, stay_open=stay_open)}
+    if not home.run:  # its runs are read again, now that no new one can get the instances
+        shared = {instance: scope for instance, scope in dropped.items() if not scope.run}
+        _retire(app, shared, _runs_in(app, [home])[home])
+
+
+def retire_scopes(app: AppScope, scopes: Sequence[SharedScope]) -> None:
+    """Evict them. Call under the lock, and then `reap`."""
+    for scope in scopes:
+        scope.evict()
+    runs = _runs_in(app, scopes)
+    app.retired += [(_marked(runs[scope]), scope) for scope in scopes]
 
 
 def reap(app: AppScope) -> None:
@@ -72,16 +86,20 @@ def reap(app: AppScope) -> None:
         return
     with app.lock:  # or closing the registry could overtake a batch that is taken but not yet started
         due: dict[Instance, Scope] = {}
+        by_tenant: dict[Scope | None, Teardown] = {}
         waiting = []
         for runs, retired in app.retired:
-            if still_open := runs & app.open_runs:
+            if still_open := {run for run in runs if not run.closed and run.root in app.open_runs}:
                 waiting.append((still_open, retired))
-            elif isinstance(retired, TenantScope):
-                batch = Teardown(app)
-                batch.take_scope(retired)
-                batch.start_in_background()
+            elif isinstance(retired, SharedScope):
+                batch = by_tenant.setdefault(retired.tenant, Teardown(app))
+                for scope in retired.with_members():
+                    if not scope.closing:
+                        batch.take_scope(scope)
             else:
                 due |= retired
+        for batch in by_tenant.values():
+            batch.start_in_background()
         app.retired = waiting  # only now, since a run that ends reads it without the lock
         if due:  # last, since the tenants' instances may depend on these
             batch = Teardown(app)
@@ -97,7 +115,7 @@ def everything(app: AppScope, *, for_good: bool) -> Teardown:
     with app.lock:
         batch.after = unfinished(app.in_background)
         app.closing |= for_good
-        app.retired = [] if for_good else [entry for entry in app.retired if isinstance(entry[1], TenantScope)]
+        app.retired = [] if for_good else [entry for entry in app.retired if isinstance(entry[1], SharedScope)]
         closing: set[Node] = set()
         for instance, home in _shared(app).items():
             closing.update(instance.node for closer in home.closers if closer.instance is instance)
@@ -115,7 +133,7 @@ def everything(app: AppScope, *, for_good: bool) -> Teardown:
 
 def holds_instances(app: AppScope) -> bool:
     with app.lock:
-        has_closers = any(scope.closers for scope in (app, *app.tenant_scopes))
+        has_closers = any(scope.closers for scope in (app, *app.shared_scopes))
         return bool(app.dependents or has_closers or unfinished(app.in_background))
 
 
@@ -132,7 +150,7 @@ def leave_to_the_parent(app: AppScope, own_run: RunScope | None) -> None:
     app.in_background = ()
     app.waits.clear()
     app.entered_async = 0  # so that the child's own `async with` starts the listeners on its loop
-    shared = [app, *app.tenant_scopes]
+    shared = [app, *app.shared_scopes]
     on_a_loop = {closer.node for scope in shared for closer in scope.closers if closer.loop}
     for scope in shared:
         _of_the_parent.append((scope.claims, scope.closers))
@@ -142,13 +160,30 @@ def leave_to_the_parent(app: AppScope, own_run: RunScope | None) -> None:
         scope.closers = [closer for closer in scope.closers if not closer.loop and closer.instance not in dropped]
 
 
-def _retire(app: AppScope, instances: dict[Instance, Scope]) -> None:
+def _retire(app: AppScope, instances: dict[Instance, Scope], runs: Iterable[RunScope] | None = None) -> None:
+    """`runs` are those that may be using them, if that is not every open run."""
     for instance, home in instances.items():
         home.drop(instance)
     if any(home.closers for home in instances.values()):
         closing = {closer.instance for home in set(instances.values()) for closer in home.closers}
-        app.retired.append((_marked(app.open_runs.copy()), {i: home for i, home in instances.items() if i in closing}))
+        marked = _marked(app.open_runs.copy() if runs is None else runs)
+        app.retired.append((marked, {i: home for i, home in instances.items() if i in closing}))
         reap(app)
+
+
+def all_runs(app: AppScope) -> list[RunScope]:
+    return [run for root in app.open_runs.copy() for run in root.family()]
+
+
+def _runs_in(app: AppScope, scopes: Sequence[Scope]) -> dict[Scope, list[RunScope]]:
+    """For each of these shared scopes, the open runs that have joined it."""
+    runs: dict[Scope, list[RunScope]] = {scope: [] for scope in scopes}
+    for run in all_runs(app) if scopes else ():
+        member = run.member
+        for scope in {app, run.tenant, member, member and member.parent}:
+            if scope in runs:
+                runs[scope].append(run)
+    return runs
 
 
 def _marked(runs: Iterable[RunScope]) -> set[RunScope]:
@@ -159,8 +194,8 @@ def _marked(runs: Iterable[RunScope]) -> set[RunScope]:
 
 
 def _shared(app: AppScope) -> dict[Instance, Scope]:
-    return {instance: scope for scope in (app, *app.tenant_scopes) for instance in scope.instances()}
+    return {instance: scope for scope in (app, *app.shared_scopes) for instance in scope.instances()}
 
 
 def _all_scopes(app: AppScope) -> list[Scope]:
-    return [*(run for root in app.open_runs.copy() for run in root.family()), *app.tenant_scopes, app]
+    return [*all_runs(app), *app.shared_scopes, app]

@@ -12,6 +12,7 @@ from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import NOWHERE, get_current
+from agentroster._scopes.members import join
 from agentroster._scopes.position import locate
 from agentroster._scopes.scope import NO_TABLE, AppScope, RunScope, Scope
 from agentroster._scopes.spans import SPAN, current_span
@@ -45,14 +46,23 @@ class Run(RunScope):
     """For a root run of another tenant or user: the root run whose block it was opened in."""
     opened_inside: tuple[Run, ...] = ()
 
-    def __init__(self, app: AppScope, bound: Scope | None, tenant_id: str | None) -> None:
+    def __init__(
+        self,
+        app: AppScope,
+        bound: Scope | None,
+        tenant_id: str | None,
+        user: str | None = None,
+        thread_id: str | None = None,
+    ) -> None:
         """`bound` is the scope of the registry that opens it. This stands in for `Scope.__init__`, to save a call."""
         self.owner = app
         self.bound = bound
         self.tenant_id = tenant_id
+        self.user = user
+        self.thread_id = thread_id
         self.level = RUN
         self.parent = self.tenant = self.layer = self.outer = self.earlier = self._token = None
-        self.up = self.children = None
+        self.up = self.children = self.member = None
         self.table = NO_TABLE
         self.nodes = EMPTY
         self.overrides = self.values = self.slot_names = ()
@@ -65,7 +75,8 @@ class Run(RunScope):
         app, bound = self.owner, self.bound
         here: Any = get_current()
         is_directly_inside = here.owner is app and type(here) is type(self) and not here.closed
-        if is_directly_inside and (bound is None or bound is here) and not self.has_options and self.tenant_id is None:
+        names_nobody = self.tenant_id is None and self.user is None
+        if is_directly_inside and (bound is None or bound is here) and not self.has_options and names_nobody:
             self.tenant_id, self.overrides = here.tenant_id, here.overrides
             self._become_child_of(here)
             return
@@ -87,10 +98,12 @@ class Run(RunScope):
     def _descend_from(self, here: Scope) -> None:
         if here.overrides is not self.overrides:
             self.overrides = tuple(dict.fromkeys((*here.overrides, *self.overrides)))
-        up = here.run
-        if self._is_child_of(here.tenant.id if here.tenant else None, up.user if up else None) and up:
-            self._become_child_of(up)
-            return
+        up, keeper = here.run, here.keeper
+        if self._is_child_of(here.tenant.id if here.tenant else None, keeper.user):
+            if up:
+                self._become_child_of(up)
+                return
+            self._take_identity(keeper.user, keeper.thread_id)  # as in a task that a user's instance has started
         root: Any = here.root
         self.opened_in, self.has_options = root, True
         if up and up.user is None and up.tenant_id == self.tenant_id:
@@ -99,16 +112,25 @@ class Run(RunScope):
 
     def _become_child_of(self, up: RunScope) -> None:
         self.up, self.level = up, up.level + 1
+        if up.user is not None or up.thread_id is not None:
+            self._take_identity(up.user, up.thread_id)
         if up.__dict__ or _get_span() is not None:
-            self.user, self.agent, self.enclosing = up.user, up.agent, current_span(up)
+            self.agent, self.enclosing = up.agent, current_span(up)
             self.calls = (self.enclosing or up).calls
 
     def _continue(self, parent: object) -> None:
         if not isinstance(parent, RunConfig):
             raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
-        if not self._is_child_of(parent.tenant, parent.user):
+        fields = vars(parent)  # a tenant's config would refuse to give the user
+        if not self._is_child_of(parent.tenant, fields["user"]):
             raise ScopeError("a run that continues another has its tenant and user. For a new root, pass parent=None")
-        self.continues, self.user, self.calls = parent, parent.user, parent._depth
+        self.continues, self.calls = parent, parent._depth
+        self._take_identity(fields["user"], fields["thread_id"])
+
+    def _take_identity(self, user: str | None, thread_id: str | None) -> None:
+        self.user = user
+        if self.thread_id is None:
+            self.thread_id = thread_id
 
     def _is_child_of(self, tenant: str | None, user: str | None) -> bool:
         if self.tenant_id is None:
@@ -133,7 +155,17 @@ class Run(RunScope):
         """Take its names and caches from `parent`: the parent run, else the tenant, else the app."""
         self.parent = parent
         self.tenant = parent.tenant
-        self.caches = parent.caches + (self.cache,)  # noqa: RUF005 (unpacking would go through a list)
+        caches = parent.caches
+        if self.user is None and self.thread_id is None:
+            pass
+        elif (up := self.up) is not None:
+            self.member = up.member
+            if up.member and up.member.thread_id not in (None, self.thread_id):
+                self.member = up.member.of_user
+                caches = self.member.caches + caches[RUN:]
+        elif user := join(self, parent, self.user):
+            caches = ((self.thread_id and join(self, user, self.thread_id)) or user).caches
+        self.caches = caches + (self.cache,)  # noqa: RUF005 (unpacking would go through a list)
         if self.has_options and self._attach_unusual(parent):
             return
         if self.overrides is parent.overrides or self.overrides == parent.overrides:

@@ -1,23 +1,26 @@
-"""The scopes: the nest of app, tenant, runs and overrides, and what each of them holds.
+"""The scopes: the nest of app, tenant, user, thread, runs and overrides, and what each of them holds.
 
-This file has their state. Opening and ending them is in `runs`, `tenants`, `overrides` and `reaper`.
+This file has their state. Opening and ending them is in `runs`, `tenants`, `members`, `overrides` and `reaper`.
 """
 
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import Token
-from typing import Any, ClassVar, Self
+from typing import Any, Literal, Self, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 from agentroster._graph.nodes import Node
-from agentroster._names.layers import APP, RUN, TENANT, Definition, Layer, Role
+from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER, Definition, Layer, Role
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Names, Table
 from agentroster._scopes.closers import Closer, Closing
 from agentroster._scopes.context import Frame, get_current, reset_current, set_current
+from agentroster._scopes.crowds import Crowd
 from agentroster._scopes.instances import Instance
+from agentroster._scopes.shared_config import shared_config
 from agentroster._system.forks import lock_held_across_forks
 from agentroster._system.loops import Latch
 from agentroster._system.threads import Slots
@@ -45,7 +48,7 @@ _UNSET = Token.MISSING
 class Scope(Frame):
     """A place where lookups are made. By itself, one that adds nothing to its parent but `overrides`.
 
-    The app, a tenant and a run also keep instances. `cache` has those that serve everyone who arrives at their node.
+    All other kinds of scope keep instances. `cache` has those that serve everyone who arrives at their node.
     It is read without the lock, and a run's is also written without it, by the build that holds the node in `claims`.
     `records` has the instances that the registry must know more of, and changes only under the lock. `closers` has
     the teardowns in the order of building, so dependencies come before their dependents.
@@ -59,7 +62,7 @@ class Scope(Frame):
         "layer", "level", "nodes", "outer", "overrides", "owner", "parent", "table", "tenant", "values",
     )  # fmt: skip
 
-    role: ClassVar[Role] = "override"
+    role: Role | Literal["user", "thread"] = "override"
     _token: Token[Frame] | None
     owner: AppScope
     parent: Scope | None
@@ -70,6 +73,10 @@ class Scope(Frame):
     overrides: tuple[OverrideScope, ...]
     """Those that were opened around it, in its task."""
     settings: Mapping[str, Any] = EMPTY
+    user: str | None = None
+    thread_id: str | None = None
+    members: OrderedDict[str | None, MemberScope] = _NOTHING_YET
+    """The users of the app or a tenant, or the threads of a user, the least recently used first."""
 
     caches: tuple[dict[Node, Any], ...]
     """By level, the `cache` of each scope from the app to this one."""
@@ -79,6 +86,8 @@ class Scope(Frame):
     closers: list[Closer]
     values: tuple[Any, ...]
     """What is in its layer's slots."""
+    expires_at = math.inf
+    """No instance's ttl ends before this."""
     secrets: dict[object, Any] | None = None
     thread_slots: Slots | None = None
 
@@ -118,7 +127,7 @@ class Scope(Frame):
     @property
     def keeper(self) -> Scope:
         """The innermost scope that keeps instances: this one, unless it only adds overrides."""
-        return self.run or self.tenant or self.owner
+        return self.parent.keeper if self.role == "override" and self.parent else self
 
     def at(self, level: int) -> Scope:
         """The scope around this one that keeps the instances of `level`. There must be one."""
@@ -128,9 +137,20 @@ class Scope(Frame):
         return scope  # type: ignore[no-any-return]
 
     def chain(self) -> list[Scope]:
-        """The app, the tenant and the runs that lead to this scope, outermost first."""
+        """The app, the tenant and the runs that lead to this scope, outermost first. These have layers."""
         outer = self.parent.chain() if self.parent else []
-        return outer if self.role == "override" else [*outer, self]
+        return [*outer, self] if self.role in ("app", "tenant", "run") else outer
+
+    def homes(self) -> list[Scope]:
+        """The scopes whose instances are served here, innermost first."""
+        homes: list[Scope] = [self.keeper]
+        member = homes[0].member if isinstance(homes[0], RunScope) else None
+        while outer := homes[-1].parent:
+            homes.append(member if member and homes[-1].level == RUN else outer)
+        return homes
+
+    def with_members(self) -> list[Scope]:
+        return [self, *(inner for member in list(self.members.values()) for inner in member.with_members())]
 
     def with_overrides(self, overrides: Sequence[OverrideScope]) -> Scope:
         """This scope as a task sees it that has `overrides` open too."""
@@ -171,6 +191,8 @@ class Scope(Frame):
             )
         if self.tenant and self.tenant.closed:
             raise ScopeClosed(f'tenant "{self.tenant.id}" has been evicted, and its instances closed')
+        if self.keeper.closed:
+            raise ScopeClosed(f"the {self.keeper.role} has been evicted, and its instances closed")
 
     # Its names.
 
@@ -179,7 +201,7 @@ class Scope(Frame):
         if self.layer is None:
             with self.owner.lock:
                 if self.layer is None:
-                    self.layer = Layer(self.role, self.level, self.owner.lock)
+                    self.layer = Layer(cast(Role, self.role), self.level, self.owner.lock)
         return self.layer
 
     def editable_layer(self) -> Layer:
@@ -209,7 +231,7 @@ class Scope(Frame):
             return table
         with self.owner.lock:
             self.check_open()
-            parent = self.parent if self.role == "run" and self.parent else None
+            parent = self.parent if self.level > TENANT else None
             if parent and parent.overrides != self.overrides:
                 parent = None
             if parent and not self.layer:
@@ -252,14 +274,19 @@ class Scope(Frame):
 
     # Its instances.
 
-    def forget(self, nodes: set[Node]) -> list[Instance]:
-        """Stop serving what was built on `nodes`, and return those of it that have a record. Call under the lock."""
-        for node in [node for node in self.cache.copy() if not node.reach.nodes.isdisjoint(nodes)]:
-            self._uncache(node)
+    def forget(self, nodes: set[Node], *, stay_open: bool = False) -> list[Instance]:
+        """Stop serving what was built on `nodes`, and return those of it that have a record. Call under the lock.
+
+        If their instances `stay_open` for the runs under way, each of those keeps what has the lifetime "run".
+        """
+        spared = "run" if stay_open else None
+        for node in self.cache.copy():
+            if node.lifetime != spared and not node.reach.nodes.isdisjoint(nodes):
+                self._uncache(node)
         for claim in self.claims.copy().values():
             if claim is not TAKEN:
-                claim.spoil(nodes)
-        dropped = [each for found in self.records.values() for each in found if each.uses(nodes)]
+                claim.spoil(nodes, stay_open)
+        dropped = [each for each in self.instances() if each.node.lifetime != spared and each.uses(nodes)]
         for instance in dropped:
             self.drop(instance)
         return dropped
@@ -284,6 +311,8 @@ class Scope(Frame):
         if self.records is _NOTHING_YET:
             self.records = {}
         self.records[node] = (*self.records.get(node, ()), instance)
+        if instance.expires_at < self.expires_at:
+            self.expires_at = instance.expires_at
         node.is_particular |= instance.record.narrows(node)
         if not node.is_particular:  # or it would come before an instance that a narrower scope has been given
             self.cache.setdefault(node, instance.value)
@@ -323,15 +352,18 @@ class Scope(Frame):
         self.note_new_secrets()
 
     def note_new_secrets(self) -> None:
-        """Call under the lock when its credentials may have changed. Only a tenant's are indexed, and need this."""
+        """Call under the lock when its credentials may have changed. Only a shared scope's are indexed."""
 
     def seal(self) -> None:
         """Refuse all further use. Call under the lock."""
         self.closing = self.closed = True
         for instance in self.instances():
             self.drop(instance)
-        self.own().closed = True
-        self.outdate()
+        if self.level in (USER, THREAD):
+            self.table = NO_TABLE  # it was the tenant's, which others go on using
+        else:
+            self.own().closed = True
+            self.outdate()
 
     # The context.
 
@@ -376,28 +408,44 @@ class AppScope(Scope):
     registry: Any
     """The `Registry` that follows the context, for providers that have found this scope."""
 
-    def __init__(self, bus: Bus, *, teardown_timeout: float, max_threads: int) -> None:
+    def __init__(
+        self,
+        bus: Bus,
+        *,
+        teardown_timeout: float,
+        max_threads: int,
+        max_idle: float,
+        max_users: int,
+        max_conversations: int,
+    ) -> None:
         super().__init__(self, APP)
         self.lock = lock_held_across_forks()
         """Guards bookkeeping only. No factory, teardown, loader or receiver runs while it is held."""
         self.names = Names(self.lock)
         self.bus = bus
-        self.caches = (self.cache, _NOTHING_YET)  # a run without a tenant adds its own to these
+        self.caches = (
+            self.cache,
+            _NOTHING_YET,
+            _NOTHING_YET,
+            _NOTHING_YET,
+        )  # a run without a tenant adds its own to these
         self.teardown_timeout, self.max_threads = teardown_timeout, max_threads
         self.new_id: Callable[[], str] = new_id
         self.locked = self.has_tenants = False
         self.entered = self.entered_async = 0
 
-        self.tenant_scopes: set[TenantScope] = set()
-        """Loaded, or evicted and waiting for their last run."""
-        self.tenants_with_new_secrets: WeakSet[Scope] = WeakSet()
+        self.shared_scopes: set[SharedScope] = set()
+        """In use, or evicted and waiting for their last run."""
+        self.crowds = {USER: Crowd(max_users), THREAD: Crowd(max_conversations)}
+        self.max_idle, self.next_idle_check = max_idle, 0.0
+        self.scopes_with_new_secrets: WeakSet[Scope] = WeakSet()
         """Those that came, went or got a credential since redaction last looked. It empties this under the lock."""
         self.open_runs: set[RunScope] = set()
         """The roots. They add and remove themselves without the lock."""
         self.everywhere: list[OverrideScope] = []
         self.dependents: dict[Hashable, dict[Instance, Scope]] = {}
         """The shared instances, with their scopes, by each of their `keys`."""
-        self.retired: list[tuple[set[RunScope], TenantScope | dict[Instance, Scope]]] = []
+        self.retired: list[tuple[set[RunScope], SharedScope | dict[Instance, Scope]]] = []
         """What will close when those runs have ended."""
         self.in_background: tuple[Closing, ...] = ()
         self.waits: dict[object, tuple[list[Any], Any, Latch]] = {}
@@ -418,41 +466,94 @@ class AppScope(Scope):
         self.nodes = EMPTY if self.has_tenants else table.nodes  # with tenants, a lost context must not pass for it
 
 
-class TenantScope(Scope):
-    __slots__ = (
-        "_config", "declared", "evicted", "fresh_until", "id", "listed_in", "loaded_async", "loaded_at", "settings",
-        "used_at",
-    )  # fmt: skip
+class SharedScope(Scope):
+    """A tenant, a user or a thread. Many runs use its instances, until it is evicted and the last of them has ended."""
 
-    role = "tenant"
+    __slots__ = ("_config", "evicted", "used_at")
 
-    def __init__(self, app: AppScope, id: str, declared: Tenant) -> None:
-        super().__init__(app, TENANT)
-        self.parent = app
-        self.tenant, self.id, self.declared, self.settings = self, id, declared, declared.settings
-        self.caches = (app.cache, self.cache)
-        self.fresh_until = -math.inf
-        """Runs may join without the lock until then. An eviction ends it."""
-        self.loaded_at = self.used_at = 0.0
-        self.evicted = self.loaded_async = False
-        self.listed_in: Mapping[str, Tenant] | None = None
-        """The dict that it came from. A dict is quick enough to check at each run."""
+    parent: Scope
+
+    def __init__(self, parent: Scope, level: int) -> None:
+        super().__init__(parent.owner, level)
+        self.parent, self.tenant = parent, parent.tenant
+        self.caches = (*parent.caches[:level], self.cache, *parent.caches[level + 1 :])
+        self.used_at, self.evicted = 0.0, False
         self._config: RunConfig | None = None
 
     @property
     def config(self) -> RunConfig:
         with self.owner.lock:
             if self._config is None:
-                self._config = derive(None, EMPTY, self.settings, run_id=self.owner.new_id(), tenant=self.id)
+                tenant, own = self.tenant, {"user": self.user, "thread_id": self.thread_id}
+                of_tenant = tenant.settings if tenant else EMPTY
+                config = derive(None, of_tenant, own, run_id=self.owner.new_id(), tenant=tenant and tenant.id)
+                self._config = shared_config(config, self.role)
             return self._config
+
+    def evict(self) -> None:
+        """Let no further run join it. Call under the lock."""
+        self.evicted = True
 
     def seal(self) -> None:
         super().seal()
-        self.owner.tenant_scopes.discard(self)
-        self.note_new_secrets()
+        self.owner.shared_scopes.discard(self)
+        if self.secrets or self.level == TENANT:
+            self.note_new_secrets()
 
     def note_new_secrets(self) -> None:
-        self.owner.tenants_with_new_secrets.add(self)
+        self.owner.scopes_with_new_secrets.add(self)
+
+
+class TenantScope(SharedScope):
+    __slots__ = ("declared", "fresh_until", "id", "listed_in", "loaded_async", "loaded_at", "settings")
+
+    role = "tenant"
+
+    def __init__(self, app: AppScope, id: str, declared: Tenant) -> None:
+        super().__init__(app, TENANT)
+        self.tenant, self.id, self.declared, self.settings = self, id, declared, declared.settings
+        self.fresh_until = -math.inf
+        """Runs may join without the lock until then."""
+        self.loaded_at, self.loaded_async = 0.0, False
+        self.listed_in: Mapping[str, Tenant] | None = None
+        """The dict that it came from. A dict is quick enough to check at each run."""
+
+    def evict(self) -> None:
+        self.evicted, self.fresh_until = True, -math.inf
+
+
+class MemberScope(SharedScope):
+    """A user of a tenant or the app, or a thread of a user. It has no layer, so its names are those of the tenant.
+
+    Anonymous threads are under a user whose id is `None`, which keeps no instances itself.
+    """
+
+    __slots__ = ("id", "role", "thread_id", "user")
+
+    def __init__(self, parent: Scope, id: str | None) -> None:
+        """Call under the lock."""
+        if isinstance(parent, MemberScope):
+            super().__init__(parent, THREAD)
+            self.role, self.user, self.thread_id = "thread", parent.user, id
+        else:
+            super().__init__(parent, USER)
+            self.role, self.user, self.thread_id = "user", id, None
+        self.id = id
+        if parent.members is _NOTHING_YET:
+            parent.members = OrderedDict()
+        parent.members[id] = self
+        self.owner.shared_scopes.add(self)
+        self.owner.crowds[self.level].count(self.tenant, parent, +1)
+
+    @property
+    def of_user(self) -> MemberScope:
+        return self.parent if isinstance(self.parent, MemberScope) else self
+
+    def evict(self) -> None:
+        if not self.evicted:
+            self.evicted = True
+            self.parent.members.pop(self.id, None)
+            self.owner.crowds[self.level].count(self.tenant, self.parent, -1)
 
 
 class OverrideScope(Scope):
@@ -466,11 +567,12 @@ class OverrideScope(Scope):
 
 
 class RunScope(Scope):
-    __slots__ = ("children", "is_async", "is_awaited", "tenant_id", "up")
+    __slots__ = ("children", "is_async", "is_awaited", "member", "tenant_id", "thread_id", "up", "user")
 
     role = "run"
     tenant_id: str | None
-    user: str | None = None
+    member: MemberScope | None
+    """The scope of its thread or else of its user, once it has joined one."""
     is_async: bool
     up: RunScope | None
     """The parent run."""
@@ -519,7 +621,7 @@ class RunScope(Scope):
                     self._config = derive(
                         parent,
                         self.tenant.settings if self.tenant else EMPTY,
-                        self.settings,
+                        {**self.settings, "user": self.user, "thread_id": self.thread_id},
                         run_id=self.owner.new_id(),
                         tenant=self.tenant_id,
                         _brought=(*(parent._brought if parent else ()), self.brought),
@@ -558,7 +660,7 @@ class RunScope(Scope):
         if (up := self.up) is None:
             self.owner.open_runs.discard(self)
         else:
-            if self.layer is not None or self.__dict__:
+            if self.layer is not None or self.__dict__ or self.member is not up.member:
                 self._leave_secrets_to(self.root)
             up.children.discard(self)  # type: ignore[union-attr]
 
@@ -574,5 +676,7 @@ class RunScope(Scope):
             for definition in self.layer.supplied() if self.layer else ():
                 if definition.id.kind == "credential" and (value := self.value_of(definition)) is not NOTHING:
                     root.keep_secret(value)
+            for value in list((self.member.secrets or {}).values()) if self.member else ():
+                root.keep_secret(value)
             if "configurable" in self.settings:
                 root.keep_secret(Configurable(self.settings["configurable"]))

@@ -7,7 +7,7 @@ from functools import partial
 
 from agentroster._names.layers import RUN
 from agentroster._scopes.closers import Closer, Closing
-from agentroster._scopes.scope import AppScope, Scope
+from agentroster._scopes.scope import AppScope, Scope, SharedScope
 from agentroster._system.loops import Steps, Wait, block_on
 from agentroster._system.threads import in_own_thread
 
@@ -26,12 +26,12 @@ class Teardown:
 
     after: tuple[Closing, ...] = ()
     """Batches that may hold dependents of this one's instances."""
-    _to_seal: tuple[Scope, ...] = ()
     _followed: Scope | None = None
     _room = 1000  # for what teardowns get; two that get each other would never end
 
     def __init__(self, app: AppScope) -> None:
         self._app = app
+        self._to_seal: list[Scope] = []
         self.parts: list[tuple[Scope, Sequence[Closer]]] = []
 
     def add(self, home: Scope, closers: Sequence[Closer], error: BaseException | None = None) -> None:
@@ -70,7 +70,9 @@ class Teardown:
     def take_scope(self, scope: Scope, error: BaseException | None = None) -> None:
         """The scope stays readable until the batch is done, for the code after each `yield`."""
         scope.closing = True
-        self._to_seal += (scope,)
+        if isinstance(scope, SharedScope):
+            scope.evict()
+        self._to_seal.append(scope)
         self.after += scope.closing_elsewhere
         self.take(scope, error)
 
@@ -100,7 +102,7 @@ class Teardown:
         done, app = Closing(self.needs_loop), self._app
         with app.lock:
             app.in_background = (*unfinished(app.in_background), done)
-            for scope in {scope for home, _ in self.parts for scope in home.chain()[1:]}:
+            for scope in {scope for home, _ in self.parts for scope in home.homes()[:-1]}:
                 scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
         in_own_thread("teardown", partial(self._close_and_log, done), daemon=False)  # an exit must not cut it short
 

@@ -17,10 +17,10 @@ import anyio
 
 from agentroster._names.layers import TENANT, Layer
 from agentroster._names.model_rules import refuse_label_clash
-from agentroster._scopes import reaper
+from agentroster._scopes import members, reaper
 from agentroster._scopes.context import within
 from agentroster._scopes.runs import Run
-from agentroster._scopes.scope import AppScope, TenantScope
+from agentroster._scopes.scope import AppScope, Scope, TenantScope
 from agentroster._system.forks import repair_after_fork
 from agentroster._system.loops import Latch, Loop, Steps, Wait
 from agentroster._system.threads import in_own_thread
@@ -90,7 +90,7 @@ class TenantCache:
         self.max_idle = max_idle
         self.max_tenants = max_tenants
         self.load_timeout = load_timeout
-        self.on_invalidate: list[Callable[[str | None], None]] = []
+        self.on_invalidate: list[Callable[[str | None, str | None, str | None], None]] = []
         """Told of each `registry.tenants.invalidate`, for other workers. They must neither wait nor raise."""
         self._app = app
         self._unchanged = unchanged
@@ -101,14 +101,19 @@ class TenantCache:
         self._next_idle_check = 0.0
         repair_after_fork(self, lambda cache: cache._loading.clear())
 
-    def invalidate(self, id: str | None = None) -> None:
-        with self._app.lock:
-            for name in [*self._loaded, *self._loading, *self._failed] if id is None else [id]:
-                self._evict(name)
-                self._failed.pop(name, None)
-                if load := self._loading.pop(name, None):
-                    load.done.set()
-        reaper.reap(self._app)
+    def invalidate(self, id: str | None = None, user: str | None = None, thread_id: str | None = None) -> None:
+        app = self._app
+        with app.lock:
+            ids = [*self._loaded, *self._loading, *self._failed] if id is None else [id]
+            if user is None and thread_id is None:
+                for name in ids:
+                    self._evict(name)
+                    self._failed.pop(name, None)
+                    if load := self._loading.pop(name, None):
+                        load.done.set()
+            tenants: list[Scope] = [self._loaded[name] for name in ids if name in self._loaded]
+            members.invalidate(app, [app, *tenants] if id is None else tenants, user, thread_id)
+        reaper.reap(app)
 
     def loaded(self) -> list[str]:
         with self._app.lock:
@@ -336,10 +341,10 @@ class TenantCache:
                 run.tenant = scope
                 self._app.open_runs.add(run)
             load.scope = self._loaded[load.id] = scope
-            self._app.tenant_scopes.add(scope)
+            self._app.shared_scopes.add(scope)
             scope.note_new_secrets()
             while len(self._loaded) > self.max_tenants:
-                self._evict(next(iter(self._loaded)))
+                reaper.retire_scopes(self._app, [self._loaded.popitem(last=False)[1]])
         reaper.reap(self._app)
 
     def _attach(self, run: Run, scope: TenantScope, now: float) -> None:
@@ -357,6 +362,7 @@ class TenantCache:
             scope.fresh_until = min(scope.loaded_at + self.max_age, self._next_idle_check)
 
     def _evict_idle(self, now: float) -> None:
+        members.evict_idle(self._app)
         for run in self._app.open_runs.copy():
             if run.tenant:
                 run.tenant.used_at = now
@@ -366,8 +372,7 @@ class TenantCache:
 
     def _evict(self, id: str) -> None:
         if scope := self._loaded.pop(id, None):
-            scope.evicted, scope.fresh_until = True, -math.inf
-            reaper.retire_tenant(scope)
+            reaper.retire_scopes(self._app, [scope])
 
 
 def _needs_async(id: str) -> ScopeError:

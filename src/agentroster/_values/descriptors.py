@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypedDict, cast, get_args
 
@@ -11,9 +13,10 @@ from agentroster._values.frozen import FrozenDict, freeze_mapping, freeze_string
 from agentroster._values.ids import VIEWS, ComponentId, HasId, spelt_out
 from agentroster._values.policies import AgentModelPolicy
 from agentroster._values.settings import did_you_mean
+from agentroster._values.signatures import is_async
 from agentroster.errors import InvalidDefinition
 
-Lifetime = Literal["call", "run", "tenant", "app"]
+Lifetime = Literal["call", "run", "thread", "user", "tenant", "app"]
 
 
 class _CopiedWhenRead:
@@ -100,6 +103,7 @@ class CommonOptions(TypedDict, total=False):
     """The options that a component of any kind takes."""
 
     lifetime: Lifetime
+    ttl: float | timedelta | Callable[[Any], float | timedelta | None]
     dependencies: Iterable[str | HasId]
     event_kinds: Iterable[str]
     hidden: bool
@@ -166,6 +170,15 @@ def check_kind_takes(id: ComponentId, names: Iterable[str]) -> None:
             raise InvalidDefinition(f"only {' and '.join(views)} take {name}=..., and not {id.label}")
 
 
+def in_seconds(duration: object) -> float | None:
+    """A number or a `timedelta` as seconds, and `None` for anything else."""
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    if isinstance(duration, int | float) and not isinstance(duration, bool) and not math.isnan(duration):
+        return duration
+    return None
+
+
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """A frozen copy of a component's options."""
     checked = {}
@@ -175,7 +188,11 @@ def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             continue
         if name == "lifetime" and value not in get_args(Lifetime):
-            raise InvalidDefinition(f'lifetime is "call", "run", "tenant" or "app", not {value!r}')
+            raise InvalidDefinition(f'lifetime is "call", "run", "thread", "user", "tenant" or "app", not {value!r}')
+        if name == "ttl" and (is_async(value) or not (callable(value) or (in_seconds(value) or 0) > 0)):
+            raise InvalidDefinition(
+                f"ttl is a positive number of seconds, or a sync function that gives one: {value!r}"
+            )
         if name == "model_policy" and not isinstance(value, AgentModelPolicy):
             raise InvalidDefinition(f"an agent's model_policy is an AgentModelPolicy, not a {type(value).__name__}")
         if name in ("hidden", "content", "required") and not isinstance(value, bool):

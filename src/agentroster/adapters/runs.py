@@ -85,8 +85,11 @@ def _in_order(lists: Any) -> list[tuple[str, list[str]]]:
 
 
 @contextmanager
-def on_invalidate(registry: Registry, tell: Callable[[str | None], None]) -> Iterator[None]:
-    """Within the block, `tell` hears of each `registry.tenants.invalidate`. It must neither wait nor raise."""
+def on_invalidate(registry: Registry, tell: Callable[[str | None, str | None, str | None], None]) -> Iterator[None]:
+    """Within the block, `tell` gets the tenant, user and thread of each `registry.tenants.invalidate`.
+
+    It must neither wait nor raise.
+    """
     hearers = registry._app.tenants.on_invalidate
     hearers.append(tell)
     try:

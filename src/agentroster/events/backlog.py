@@ -76,7 +76,7 @@ class _Lane(Generic[T]):
     def time_without_progress(self, now: float) -> float:
         if self.taken_at is None:
             return self.wasted
-        return self.wasted + now - self.taken_at
+        return self.wasted + (now - self.taken_at)  # in this order, rounding never makes it less than it was
 
 
 class _Turn(Generic[T]):

@@ -19,11 +19,17 @@ from agentroster.integrations.redis.subscriber import Subscriber
 
 _MAX_UNSENT = 1000
 
+_Target = tuple[str | None, str | None, str | None]
+"""The tenant, the user and the thread that were given to `invalidate`."""
+_EVERYONE: _Target = (None, None, None)
+
 
 class _Message(BaseModel):
     sender: str
     tenants: list[str | None]
     """`None` stands for every tenant."""
+    members: list[_Target] = []
+    """Those that name a user or a thread."""
 
 
 @contextmanager
@@ -66,8 +72,8 @@ class _Worker:
     def wait_for_subscription(self) -> None:
         self._subscriber.tried.wait(TIMEOUT)
 
-    def send(self, id: str | None) -> None:
-        self._outbox.add(id)
+    def send(self, id: str | None, user: str | None, thread_id: str | None) -> None:
+        self._outbox.add((id, user, thread_id))
 
     def close(self, timeout: float) -> None:
         self._closed = True
@@ -82,19 +88,21 @@ class _Worker:
             self._subscriber = Subscriber(self._client, self._channel, self._heard)
 
     def _heard(self, data: bytes | None) -> None:
-        for id in _stale(data, self._sender):
-            self._tenants.invalidate_here(id)
+        for id, user, thread_id in _stale(data, self._sender):
+            self._tenants.invalidate_here(id, user=user, thread_id=thread_id)
 
 
-def _stale(data: bytes | None, own: str) -> list[str | None]:
-    """The tenants to load afresh. After a cut, or a message that cannot be read, any may have changed."""
+def _stale(data: bytes | None, own: str) -> list[_Target]:
+    """What to load afresh. After a cut, or a message that cannot be read, any may have changed."""
     if data is None:
-        return [None]
+        return [_EVERYONE]
     try:
         message = _Message.model_validate_json(data)
     except ValueError:
-        return [None]
-    return [] if message.sender == own else message.tenants
+        return [_EVERYONE]
+    if message.sender == own:
+        return []
+    return [*((id, None, None) for id in message.tenants), *message.members]
 
 
 class _Outbox:
@@ -103,16 +111,16 @@ class _Outbox:
     def __init__(self, client: Client, channel: str, sender: str) -> None:
         self._client, self._channel, self._sender = client, channel, sender
         self._changed = Condition()
-        self._unsent: set[str | None] = set()
+        self._unsent: set[_Target] = set()
         self._closing = self._abandoned = False
         self._thread = Thread(target=self._run, name="agentroster-redis-invalidations", daemon=True)
         self._thread.start()
 
-    def add(self, *ids: str | None) -> None:
+    def add(self, *ids: _Target) -> None:
         with self._changed:
             self._unsent.update(ids)
-            if None in self._unsent or len(self._unsent) > _MAX_UNSENT:
-                self._unsent = {None}
+            if _EVERYONE in self._unsent or len(self._unsent) > _MAX_UNSENT:
+                self._unsent = {_EVERYONE}
             self._changed.notify()
 
     def close(self, timeout: float) -> None:
@@ -128,14 +136,19 @@ class _Outbox:
         outage = Outage(f"publishing to {self._channel}")
         while ids := self._take():
             try:
-                self._client.publish(self._channel, json.dumps({"sender": self._sender, "tenants": ids}, default=str))
+                self._client.publish(self._channel, self._message(ids))
                 outage.end()
             except Exception as error:
                 outage.note(error)
                 self.add(*ids)
                 time.sleep(RETRY_AFTER)
 
-    def _take(self) -> list[str | None]:
+    def _message(self, targets: list[_Target]) -> str:
+        tenants = [id for id, *member in targets if member == [None, None]]
+        members = [target for target in targets if target[1:] != (None, None)]
+        return json.dumps({"sender": self._sender, "tenants": tenants, "members": members})
+
+    def _take(self) -> list[_Target]:
         with self._changed:
             self._changed.wait_for(lambda: self._unsent or self._closing)
             ids, self._unsent = self._unsent, set()
