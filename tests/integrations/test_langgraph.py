@@ -583,9 +583,16 @@ def test_metadata_describes_the_graph(registry):
         "routes": [{"name": "choose", "source": "first", "targets": [END, "ask"]}],
         "start": ["first"],
         "requires_checkpoints": True,
-        "can_interrupt": True,
+        "can_interrupt": None,
     }
     assert 'store "db" is not registered' in str(registry.validate()[0])
+
+
+def test_a_graph_is_known_to_interrupt_only_by_a_static_interrupt(registry):
+    registry.graphs.register("static", adapt(routed().compile(interrupt_before=["ask"])))
+    registry.graphs.register("dynamic", adapt(routed().compile()))
+    found = [registry.graphs.describe(name).metadata.graph["can_interrupt"] for name in ("static", "dynamic")]
+    assert found == [True, None]
 
 
 async def test_context_is_built_for_the_caller(shared):

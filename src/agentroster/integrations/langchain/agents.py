@@ -31,6 +31,7 @@ _UNADAPTED = "the graph of a scoped_agent runs only through the registry"
 def scoped_agent(
     *,
     tools: Iterable[Any] = (),
+    prompt: str | None = None,
     model_policy: AgentModelPolicy | None = None,
     model: BaseChatModel | str | None = None,
     middleware: Sequence[AgentMiddleware[Any, Any, Any]] = (),
@@ -43,7 +44,8 @@ def scoped_agent(
     A string in `tools` is the ref of a registered tool or a `namespace/*`, and anything else is the agent's own tool.
     The model is chosen by `model_policy`. Without one it is `model`, or else the scope's default. `checkpointer`,
     `store` and `cache` may be names in `stores`, and `store_scope` and `context` are as for LangGraph's `adapt`.
-    The other `options` are those of `create_agent`.
+    `prompt` is a name in `prompts`, whose text is looked up for each run and follows any `system_prompt`. The other
+    `options` are those of `create_agent`.
 
     The input is a string, a message, a list of messages, a state, a `Command(resume=...)` or `None`, and the result is
     LangChain's state. A model's `request_defaults` are sent with each request, and `request_timeout` as the client's
@@ -55,16 +57,17 @@ def scoped_agent(
     names = [tool for tool in tools if isinstance(tool, str)]
     roles = [role for role in ("checkpointer", "store", "cache") if isinstance(options.get(role), str)]
     storage = {role: options.pop(role) for role in roles}
+    follow = _OfTheAgent(names, prompt, has_model=model is not None)
     graph = create_agent(
         model or FakeChatModel(fake=FakeModel(ScopeError(_UNADAPTED))),  # the middleware puts the chosen in its place
         [*(tool for tool in tools if not isinstance(tool, str)), WAY_OUT],
-        middleware=[_OfTheAgent(names, has_model=model is not None), *middleware],
+        middleware=[follow, *middleware],
         **options,
     )
     node = graph.nodes["tools"].bound
     assert isinstance(node, ToolNode)
     own = [native_id(tool.name).ref for tool in own_tools(node) if tool is not WAY_OUT]
-    described: dict[str, Any] = {"tools": (*names, *own)}
+    described: dict[str, Any] = {"tools": (*names, *own), "dependencies": [follow.prompt] if follow.prompt else []}
     if model_policy is not None:
         policy = check_options({"model_policy": model_policy})["model_policy"]
         described |= {"model_policy": policy, "models": policy.words()}
@@ -89,8 +92,8 @@ class ScopedAgent(ScopedGraph):
 class _OfTheAgent(FollowsScope):
     """The graph is compiled before there is a registry, so this finds it and the agent's policy in the invocation."""
 
-    def __init__(self, tools: Iterable[str], *, has_model: bool) -> None:
-        super().__init__(tools)
+    def __init__(self, tools: Iterable[str], prompt: str | None, *, has_model: bool) -> None:
+        super().__init__(tools, prompt)
         self._default = None if has_model else AgentModelPolicy()
 
     def _invocation(self) -> AbstractContextManager[Invocation]:

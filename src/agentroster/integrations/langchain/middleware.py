@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 from langchain.agents import factory
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import SystemMessage
 from langchain_core.tools import BaseTool
 
-from agentroster import Registry
+from agentroster import ComponentId, Registry
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import check_type, parse_names
 from agentroster.errors import TypeMismatch
@@ -27,9 +28,10 @@ _AskModel = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
 class FollowsScope(AgentMiddleware[Any, Any, Any]):
     """A subclass says where the registry and the model policy come from."""
 
-    def __init__(self, tools: Iterable[str]) -> None:
+    def __init__(self, tools: Iterable[str], prompt: str | None) -> None:
         self._names = freeze_strings("tools", tools)
         parse_names(self._names)
+        self.prompt = None if prompt is None else ComponentId(prompt, "prompt")
 
     def _invocation(self) -> AbstractContextManager[Invocation]:
         raise NotImplementedError
@@ -39,6 +41,9 @@ class FollowsScope(AgentMiddleware[Any, Any, Any]):
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: _AskModel) -> ModelResponse[Any]:
         with self._invocation() as invocation:
+            if self.prompt:
+                instructions = _followed_by(request.system_message, await invocation.prompt(self.prompt))
+                request = request.override(system_message=instructions)
             own = [tool for tool in request.tools if isinstance(tool, BaseTool)]
             at_provider = [tool for tool in request.tools if not isinstance(tool, BaseTool)]
             offer = await scoped_tools(invocation.registry, self._names, native=own)
@@ -79,21 +84,32 @@ class FollowsScope(AgentMiddleware[Any, Any, Any]):
     wrap_tool_call = wrap_model_call
 
 
+def _followed_by(own: SystemMessage | None, text: str) -> SystemMessage:
+    if own is None:
+        return SystemMessage(text)
+    if isinstance(own.content, str):
+        return own.model_copy(update={"content": f"{own.content}\n\n{text}"})
+    return own.model_copy(update={"content": [*own.content, {"type": "text", "text": text}]})
+
+
 class ScopedMiddleware(FollowsScope):
     """For `create_agent(middleware=[...])`, where it goes first. One instance serves every tenant.
 
     It adds those of the registry's `tools` that the current scope has, hides the agent's own tools that the scope
     denies, and passes every request and tool call through the gate. With a `model_policy`, which may be an agent's
-    name, it also chooses the model and its fallbacks. It does not isolate checkpoints: `adapt` does that.
+    name, it also chooses the model and its fallbacks. `prompt` is as for `scoped_agent`. It does not isolate
+    checkpoints: `adapt` does that.
 
     It needs `ainvoke` or `astream`. A model that another middleware asks in a step of its own, as
     `SummarizationMiddleware` does, is gated only under `adapt`.
     """
 
-    def __init__(self, registry: Registry, tools: Iterable[str] = (), model_policy: Policy = None) -> None:
+    def __init__(
+        self, registry: Registry, tools: Iterable[str] = (), model_policy: Policy = None, *, prompt: str | None = None
+    ) -> None:
         check_type("registry", registry, Registry)
         check_policy("model_policy", model_policy)
-        super().__init__(tools)
+        super().__init__(tools, prompt)
         self._registry, self._model_policy = registry, model_policy
 
     def _invocation(self) -> AbstractContextManager[Invocation]:

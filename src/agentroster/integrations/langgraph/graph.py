@@ -69,7 +69,8 @@ def adapt(
     awaits, such as a `RunnableLambda`, runs in the event loop's pool, which all tenants share.
 
     `describe(name).metadata.graph` has the `nodes`, `edge_count`, `routes`, `start`, `input_schema`, `output_schema`,
-    `requires_checkpoints` and `can_interrupt` of a compiled graph.
+    `requires_checkpoints` and `can_interrupt` of a compiled graph. The last is true if the graph or a subgraph has
+    `interrupt_before` or `interrupt_after`, and else `None` for unknown, since any node may call `interrupt()`.
     """
     storage = {"checkpointer": checkpointer, "store": store, "cache": cache}
     source = source_of(ScopedGraph, graph, storage, store_scope, context)

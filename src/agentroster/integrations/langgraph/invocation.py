@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
-from agentroster import AgentModelPolicy, Registry
+from agentroster import AgentModelPolicy, ComponentId, Registry
 from agentroster.adapters import ModelChoice, ModelGate, calling_registry, current_model_call, unbound
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class Invocation:
         self.has_ended = False
         self.tools: dict[str, Any] = {}
         """The LangChain tools that were made for registered ones, so that each step need not make them again."""
+        self._prompts: dict[ComponentId, str] = {}
         # Both are by run, because a node may open one that has other models.
         self._choosers: list[tuple[str, Policy, ModelGate]] = [(registry.config.run_id, policy, self.gate)]
         self._choices: dict[tuple[str, int], ModelChoice] = {}
@@ -53,6 +54,12 @@ class Invocation:
                 return chooser
         self._choosers.append((run, policy, chooser := ModelGate(self.registry, policy)))
         return chooser
+
+    async def prompt(self, id: ComponentId) -> str:
+        """It is looked up once, so that all the requests of one invocation have the same instructions."""
+        if id not in self._prompts:
+            self._prompts[id] = await self.registry.prompts.aget(id, str)
+        return self._prompts[id]
 
     def remember(self, model: object, choice: ModelChoice) -> None:
         """Note which registered model a LangChain model was made for."""

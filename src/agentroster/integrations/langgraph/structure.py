@@ -78,7 +78,7 @@ def describe(graph: Graph, *, has_checkpointer: bool) -> dict[str, Any]:
         "routes": routes,
         "start": start,
         "requires_checkpoints": has_checkpointer or pauses,
-        "can_interrupt": has_checkpointer or pauses,  # any node may call `interrupt()`
+        "can_interrupt": True if pauses else None,  # unknown, since any node or tool may call `interrupt()`
         "input_schema": _schema(graph.get_input_jsonschema, getattr(builder, "input_schema", None)),
         "output_schema": _schema(graph.get_output_jsonschema, getattr(builder, "output_schema", None)),
     }

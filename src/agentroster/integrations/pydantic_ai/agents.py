@@ -11,7 +11,7 @@ from dependency_injector import providers
 from pydantic_ai import Agent, AgentRunResult, RunContext
 from pydantic_ai.toolsets import FunctionToolset
 
-from agentroster import AgentModelPolicy, Component, ComponentDescriptor, Registry
+from agentroster import AgentModelPolicy, Component, ComponentDescriptor, ComponentId, Registry
 from agentroster._values.descriptors import AgentOptions, check_options
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import ModelGate, Send, native_id, parse_names
@@ -44,6 +44,7 @@ class AdaptedAgent:
     tools: tuple[str, ...]
     deps: Any = field(default=None, repr=False)
     mcp_servers: Mapping[str, Any] | None = field(default=None, repr=False)
+    prompt: ComponentId | None = None
 
     async def ainvoke(self, input: Any = None) -> AgentRunResult[Any]:
         return await self._run(_keywords(input))
@@ -74,6 +75,10 @@ class AdaptedAgent:
         follow = InRun(self.registry, gate, chooses=policy is not None or override is not None)
         given["capabilities"] = [*given.get("capabilities", ()), follow]
         given.setdefault("deps", self.deps)
+        if self.prompt:
+            added = given.get("instructions") or []
+            text = await self.registry.prompts.aget(self.prompt, str)
+            given["instructions"] = [text, *added] if isinstance(added, list | tuple) else [text, added]
         async with AsyncExitStack() as stack:
             tools = list(self.tools)
             if self.mcp_servers:
@@ -94,13 +99,18 @@ def _keywords(input: Any) -> dict[str, Any]:
 
 
 def adapt(
-    agent: Agent[Any, Any] | providers.Provider[Any], *, deps: Any = None, **options: Unpack[AgentOptions]
+    agent: Agent[Any, Any] | providers.Provider[Any],
+    *,
+    prompt: str | None = None,
+    deps: Any = None,
+    **options: Unpack[AgentOptions],
 ) -> Component[AdaptedAgent]:
     """A source for `agents`. `tools=` names the registry's tools to add to its own, and `deps` may be a provider.
 
         support = adapt(Agent(instructions="Be brief."), tools=["refund", "crm/*"], model_policy=policy)
 
-    The input is the prompt or a `Prompt`, and the result is Pydantic AI's own. The other options are those of
+    The input is the user's prompt or a `Prompt`, and the result is Pydantic AI's own. `prompt=` is a name in `prompts`,
+    whose text is looked up for each run and follows the agent's own instructions. The other options are those of
     `Component`. Pydantic AI needs asyncio.
 
     A registered model is a Pydantic AI `Model`, a name such as `"openai:gpt-5-mini"`, or a `FakeModel`. Its
@@ -121,7 +131,10 @@ def adapt(
         raise InvalidDefinition(f"adapt takes a Pydantic AI Agent or a provider of one, not a {type(agent).__name__}")
     asked = freeze_strings("tools", options.get("tools", ()))
     parse_names(asked)
-    policy = check_options(options).get("model_policy")
+    checked = check_options(options)
+    policy, prompt_id = checked.get("model_policy"), None if prompt is None else ComponentId(prompt, "prompt")
+    if prompt_id:
+        options["dependencies"] = [*checked.get("dependencies", ()), prompt_id]
     described: dict[str, Any] = {"models": policy.words() if policy else None, "tools": asked, "offers": asked}
     if isinstance(agent, Agent):
         own = (name for each in agent.toolsets if isinstance(each, FunctionToolset) for name in each.tools)
@@ -130,14 +143,20 @@ def adapt(
             described["models"] = [agent.model if isinstance(agent.model, str) else agent.model.model_id]
 
     def bind(agent: Agent[Any, Any], deps: Any, registry: Registry, own: ComponentDescriptor) -> AdaptedAgent:
-        return AdaptedAgent(agent, registry, own.metadata.model_policy, asked, deps)
+        return AdaptedAgent(agent, registry, own.metadata.model_policy, asked, deps, prompt=prompt_id)
 
     # `Object` holds them by reference, where DI would copy a literal into each container.
     held = (each if providers.is_provider(each) else providers.Object(each) for each in (agent, deps))
     return Component(providers.Factory(bind, *held), **{**described, **options, "tools": described["tools"]})
 
 
-def build_agent(manifest: AgentManifest, registry: Registry) -> AdaptedAgent:
-    """The `builder=` of an `AgentFolder`: a manifest's instructions, tools, models and MCP servers."""
-    agent = Agent(name=manifest.id, instructions=manifest.instructions or None)
-    return AdaptedAgent(agent, registry, manifest.id, tuple(manifest.tools), mcp_servers=manifest.mcp_servers)
+def build_agent(manifest: AgentManifest, registry: Registry, *, deps: Any = None, **options: Any) -> AdaptedAgent:
+    """The `builder=` of an `AgentFolder`: a manifest's instructions, tools, models and MCP servers.
+
+    The keywords of `agents.create(name, ...)` are `deps` and the options of `Agent`, which beat the manifest. A `model`
+    among them must be one that the scope may use.
+    """
+    from_manifest: dict[str, Any] = {"name": manifest.id, "instructions": manifest.instructions or None}
+    agent = Agent(**from_manifest | options)
+    policy = None if agent.model else manifest.id
+    return AdaptedAgent(agent, registry, policy, tuple(manifest.tools), deps, manifest.mcp_servers)
