@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Self, TypeVar
 
@@ -17,6 +18,7 @@ from agentroster.errors import InvalidDefinition, LogUnavailable
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import Entry, Page, Trimmed
 from agentroster.integrations.redis.client import TIMEOUT, Client, logger
+from agentroster.integrations.redis.leases import Leases
 from agentroster.integrations.redis.stream import Stream
 from agentroster.integrations.redis.subscriber import Subscriber
 from agentroster.integrations.redis.writer import Writer
@@ -53,6 +55,8 @@ class RedisLog:
     Its keys are `{name}:events` and those that start with `{name}:events:`, and its channels start with `{name}:`. A
     log of version 1 is indexed at the next write, and its cursors stay valid. A worker neither reads nor writes a later
     version than its own.
+
+    A run whose process has given no sign of life for `lease` is shown as lost, and no longer as running.
     """
 
     def __init__(
@@ -64,16 +68,18 @@ class RedisLog:
         max_age: float = 86_400,
         buffer: int = 10_000,
         close_timeout: float = 5.0,
+        lease: float = 15.0,
     ) -> None:
         for option, size in (("max_events", max_events), ("buffer", buffer)):
             if type(size) is not int or not 0 < size < 2**63:
                 raise InvalidDefinition(f"{option} is a positive whole number, not {size!r}")
-        for option, seconds in (("max_age", max_age), ("close_timeout", close_timeout)):
+        for option, seconds in (("max_age", max_age), ("close_timeout", close_timeout), ("lease", lease)):
             if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
                 raise InvalidDefinition(f"{option} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
         self._client = Client(url)
         self._stream = Stream(self._client, name, max_events, max_age)
         self._new_writer = partial(Writer, self._stream, buffer, close_timeout)
+        self._new_leases = partial(Leases, self._client, self._stream.key, lease, max_events)
         self._subscriber: Subscriber | None
         self._closed = self._told_of_unreadable = False
         self._begin_process()
@@ -95,6 +101,7 @@ class RedisLog:
 
     def append(self, event: RegistryEvent) -> None:
         """From any thread. It neither waits nor raises. A full buffer drops from the tenant that has the most."""
+        self._leases.note(event)
         self._writer.add(event)
 
     async def read(self, after: str | None = None, *, limit: int = 1000, wait: float = 0) -> Page:
@@ -118,9 +125,14 @@ class RedisLog:
         """How far each tenant's events have left the log."""
         return await self._ask(self._stream.trimmed)
 
+    async def abandoned(self, last_heard: Mapping[str, datetime]) -> set[str]:
+        """Which of these root runs no living process has open. Each is given with the time of its latest event."""
+        return await self._ask(partial(self._leases.lapsed, last_heard))
+
     def close(self) -> None:
         """Write what is buffered, for up to `close_timeout`, and count the rest as dropped. It is final."""
         self._writer.close()
+        self._leases.close()
         with self._lock:
             self._closed = True
         if self._subscriber:
@@ -131,11 +143,13 @@ class RedisLog:
     def _begin_process(self) -> None:
         """Threads do not survive a fork, and what the parent had buffered is the parent's to write."""
         self._writer = self._new_writer()
+        self._leases = self._new_leases()
         self._subscriber = None
         self._lock = threading.Lock()
         self._news = Latch()
         if self._closed:
             self._writer.close()
+            self._leases.close()
 
     def _subscribe(self) -> None:
         """One subscription wakes all of a process's readers, so a waiting one holds no thread or connection."""
