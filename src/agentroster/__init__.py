@@ -1,5 +1,6 @@
 """Named AI components in a dependency-injector container, isolated per tenant, request and test."""
 
+from agentroster._approval import Approval
 from agentroster._container.components import Components
 from agentroster._container.container import RegistryContainer
 from agentroster._gate.middleware import Call
@@ -27,6 +28,7 @@ from agentroster.models.usage import ModelRequest, ModelUsage
 
 __all__ = [
     "AgentModelPolicy",
+    "Approval",
     "Call",
     "CatalogEntry",
     "CatalogSnapshot",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from agentroster._app.describe import describe
@@ -20,6 +20,8 @@ from agentroster._values.descriptors import ComponentDescriptor
 from agentroster._values.ids import ComponentId
 from agentroster._values.policies import ModelResolverPolicy
 from agentroster.events.bus import Bus
+from agentroster.limits._places import Places
+from agentroster.limits._storage import storage_at
 
 
 class Host(Protocol):
@@ -39,6 +41,8 @@ class App(AppScope):
         host: Host | None,
         policy: ModelResolverPolicy | None,
         *,
+        settings: Mapping[str, Any],
+        limit_storage: str | None,
         teardown_timeout: float,
         max_threads: int,
         drain_timeout: float,
@@ -56,6 +60,8 @@ class App(AppScope):
             max_conversations=max_conversations,
         )
         self.layer = Layer("app", APP, self.lock, policies=[policy])
+        self.settings = settings
+        self.places, self.limit_storage = Places(), storage_at(limit_storage)
         self.registry, self.host = registry, host
         self.bind = bind
         """Makes the registry that is bound to a scope."""

@@ -59,6 +59,7 @@ async def _finish(app: App, error: BaseException | None, *, for_good: bool) -> N
 
 
 def _everything(app: App, *, for_good: bool) -> Teardown:
+    app.limit_storage.close()
     with app.lock:
         if for_good:
             app.tenants.forget()

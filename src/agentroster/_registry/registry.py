@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from agentroster._app import lifecycle
@@ -26,8 +26,9 @@ from agentroster._scopes.tenants import TenantSource
 from agentroster._values.config import RunConfig
 from agentroster._values.descriptors import ComponentDescriptor
 from agentroster._values.ids import KINDS, VIEWS, ComponentId
+from agentroster._values.limits import Limit
 from agentroster._values.policies import ModelResolverPolicy
-from agentroster._values.settings import OverrideOptions, RunOptions, check_policy, split_options
+from agentroster._values.settings import OverrideOptions, RunOptions, check_policy, settings_of_app, split_options
 from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, ScopeError, UnknownTenant
 from agentroster.events.bus import Blocked, Hook, wait_for_room
 from agentroster.events.kinds import Level
@@ -89,6 +90,9 @@ class Registry:
         teardown_timeout: float = 30,
         model_policy: ModelResolverPolicy | None = None,
         catalog: Iterable[CatalogEntry] = (),
+        limits: Iterable[Limit] = (),
+        approve: Mapping[str, Iterable[Name]] | None = None,
+        limit_storage: str | None = None,
         redact: Hook | None = None,
         drain_timeout: float = 5,
     ) -> None:
@@ -104,6 +108,10 @@ class Registry:
         `model_policy` and `catalog` are the app's rules and facts about models. `redact` is a hook that every event
         passes. An async listener that finishes no event for `drain_timeout` counts as stalled.
 
+        `limits` and `approve`, the lists of what a person must approve, apply to every tenant and run, beside their
+        own. With `limit_storage`, a URL of Redis, all workers count rates together and know which approvals have been
+        used. While it is down, calls that need it raise `LimitUnavailable`.
+
         Raises `InvalidDefinition` for a value that cannot work.
         """
         for name, seconds in (("load_timeout", load_timeout), ("teardown_timeout", teardown_timeout)):
@@ -118,6 +126,8 @@ class Registry:
             _bound_to,
             self._host,
             check_policy("model_policy", model_policy),
+            settings=settings_of_app(limits, approve),
+            limit_storage=limit_storage,
             teardown_timeout=teardown_timeout,
             max_threads=max_threads,
             drain_timeout=drain_timeout,
