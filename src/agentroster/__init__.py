@@ -10,6 +10,7 @@ from agentroster._providers.sources import Component, Required
 from agentroster._registry.registry import Registry
 from agentroster._registry.snapshot import Snapshot
 from agentroster._registry.stores import ObservedStore
+from agentroster._registry.usage import BudgetState, UsageView
 from agentroster._registry.view import View
 from agentroster._scopes.own_context import own_context
 from agentroster._values.config import RunConfig
@@ -24,11 +25,13 @@ from agentroster.events.payloads import Content
 from agentroster.models.entries import CatalogEntry, Prices, PriceTier
 from agentroster.models.resolver import ResolvedModel
 from agentroster.models.snapshots import CatalogSnapshot
+from agentroster.models.spending import Spend
 from agentroster.models.usage import ModelRequest, ModelUsage
 
 __all__ = [
     "AgentModelPolicy",
     "Approval",
+    "BudgetState",
     "Call",
     "CatalogEntry",
     "CatalogSnapshot",
@@ -57,9 +60,11 @@ __all__ = [
     "ResolvedModel",
     "RunConfig",
     "Snapshot",
+    "Spend",
     "Stream",
     "Tenant",
     "ToolResult",
+    "UsageView",
     "View",
     "own_context",
 ]

@@ -22,6 +22,7 @@ from agentroster._values.policies import ModelResolverPolicy
 from agentroster.events.bus import Bus
 from agentroster.limits._places import Places
 from agentroster.limits._storage import storage_at
+from agentroster.models.spending import LedgerStore
 
 
 class Host(Protocol):
@@ -63,6 +64,7 @@ class App(AppScope):
         self.settings = settings
         self.places, self.limit_storage = Places(), storage_at(limit_storage)
         self.registry, self.host = registry, host
+        self.ledger: LedgerStore | None = None
         self.bind = bind
         """Makes the registry that is bound to a scope."""
         self.reporter = Reporter(self, drain_timeout)

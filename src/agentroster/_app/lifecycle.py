@@ -34,6 +34,8 @@ def close(app: App, error: BaseException | None = None) -> None:
         raise ScopeError("some instances have an async teardown, so close with `await registry.aclose()`")
     failed = block_on(_everything(app, for_good=True).steps(blocking=True))
     app.reporter.stop()
+    if app.ledger:
+        block_on(app.ledger.closing())
     report(app, failed, error)
 
 
@@ -55,6 +57,8 @@ async def _finish(app: App, error: BaseException | None, *, for_good: bool) -> N
             await app.reporter.drain()  # what the teardowns have emitted
         finally:
             app.reporter.stop()
+            if app.ledger:
+                await wait_on(app.ledger.closing())
     report(app, failed, error)
 
 

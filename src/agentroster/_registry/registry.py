@@ -16,6 +16,7 @@ from agentroster._registry.events import Events
 from agentroster._registry.explain import Explanation, explain
 from agentroster._registry.snapshot import Snapshot, take_snapshot
 from agentroster._registry.tenants import Tenants
+from agentroster._registry.usage import UsageView
 from agentroster._registry.validation import validate
 from agentroster._registry.view import Name, View, resolve
 from agentroster._reporting.span_blocks import SpanBlock
@@ -33,6 +34,7 @@ from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, Sc
 from agentroster.events.bus import Blocked, Hook, wait_for_room
 from agentroster.events.kinds import Level
 from agentroster.models.entries import CatalogEntry, index
+from agentroster.models.spending import LedgerStore
 
 T = TypeVar("T")
 
@@ -93,6 +95,7 @@ class Registry:
         limits: Iterable[Limit] = (),
         approve: Mapping[str, Iterable[Name]] | None = None,
         limit_storage: str | None = None,
+        ledger: LedgerStore | None = None,
         redact: Hook | None = None,
         drain_timeout: float = 5,
     ) -> None:
@@ -111,9 +114,14 @@ class Registry:
         `limits` and `approve`, the lists of what a person must approve, apply to every tenant and run, beside their
         own. With `limit_storage`, a URL of Redis, all workers count rates together and know which approvals have been
         used. While it is down, calls that need it raise `LimitUnavailable`.
+        `ledger` is an `agentroster.integrations.sql.Ledger`, which records each request to a model. Budgets need one.
 
         Raises `InvalidDefinition` for a value that cannot work.
         """
+        if not isinstance(ledger, LedgerStore | None):
+            raise InvalidDefinition(
+                f"ledger is a Ledger of agentroster.integrations.sql, not a {type(ledger).__name__}"
+            )
         for name, seconds in (("load_timeout", load_timeout), ("teardown_timeout", teardown_timeout)):
             if not isinstance(seconds, int | float) or not 0 < seconds <= 1e9:
                 raise InvalidDefinition(f"{name} is a number of seconds, above 0 and up to 1e9, not {seconds!r}")
@@ -144,6 +152,7 @@ class Registry:
         for name, kind in KINDS.items():
             setattr(self, name, _view_class(kind)(app, None, kind))
         app.own().catalog = index(catalog)
+        app.ledger = ledger
         if tenants is not None:
             app.tenants.use(lambda: tenants)
         if redact:
@@ -186,6 +195,11 @@ class Registry:
     def catalog(self) -> Catalog:
         """The facts and prices of models, as the current scope sees them."""
         return Catalog(self._app, self._app.reporter, self._bound)
+
+    @property
+    def usage(self) -> UsageView:
+        """Reports from the ledger, the state of the budgets, and a way for a tool to report a cost."""
+        return UsageView(self._app, self._bound)
 
     @overload
     def get(self, ref: Key[T]) -> T: ...
