@@ -29,7 +29,14 @@ from agentroster._values.descriptors import ComponentDescriptor
 from agentroster._values.ids import KINDS, VIEWS, ComponentId
 from agentroster._values.limits import Limit
 from agentroster._values.policies import ModelResolverPolicy
-from agentroster._values.settings import OverrideOptions, RunOptions, check_policy, settings_of_app, split_options
+from agentroster._values.settings import (
+    FurtherRunOptions,
+    OverrideOptions,
+    RunOptions,
+    check_policy,
+    settings_of_app,
+    split_options,
+)
 from agentroster.errors import InvalidDefinition, RegistryError, ScopeClosed, ScopeError, UnknownTenant
 from agentroster.events.bus import Blocked, Hook, wait_for_room
 from agentroster.events.kinds import Level
@@ -222,14 +229,14 @@ class Registry:
         """`View.aget` for a component of any kind, by its `Key` or as `"kind:name"`."""
         return await getattr(self, VIEWS[ComponentId(ref).kind]).aget(ref, expected)
 
-    def run(  # type: ignore[misc]
+    def run(
         self,
         *,
         tenant: str = NOTHING,
         user: str | None = None,
         thread_id: str | None = None,
         parent: RunConfig | None = NOTHING,
-        **options: Unpack[RunOptions],
+        **options: Unpack[FurtherRunOptions],
     ) -> RunBlock[Registry]:
         """A run, for `with` or `async with`. The block yields a registry that is bound to it, and its end closes its
         instances.
@@ -259,7 +266,7 @@ class Registry:
         if parent is not NOTHING:
             run.given_parent, run.has_options = parent, True
         if options:
-            run.take(options)
+            run.take(options)  # type: ignore[arg-type]
         return run
 
     def override(

@@ -61,13 +61,18 @@ class TenantOptions(_ScopeOptions, total=False):
     catalog: Iterable[Any] | None
 
 
-class RunOptions(_ScopeOptions, total=False):
+class FurtherRunOptions(_ScopeOptions, total=False):
+    """The keywords that `Registry.run` does not name in its signature."""
+
+    local_tags: Iterable[str] | None
+    local_metadata: Mapping[str, Any] | None
+
+
+class RunOptions(FurtherRunOptions, total=False):
     """The keywords of `Registry.run`, beside `tenant` and `parent`."""
 
     user: str | None
     thread_id: str | None
-    local_tags: Iterable[str] | None
-    local_metadata: Mapping[str, Any] | None
 
 
 def _text(name: str, value: object) -> object:
