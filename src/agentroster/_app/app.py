@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
+
+import anyio.from_thread
 
 from agentroster._app.describe import describe
 from agentroster._names.layers import APP, Definition, Layer
@@ -15,10 +18,13 @@ from agentroster._scopes.position import locate
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._scopes.tenants import TenantCache
 from agentroster._system.forks import repair_after_fork
+from agentroster._system.loops import Loop
+from agentroster._system.portal import PORTAL
 from agentroster._values.config import RunConfig
 from agentroster._values.descriptors import ComponentDescriptor
 from agentroster._values.ids import ComponentId
 from agentroster._values.policies import ModelResolverPolicy
+from agentroster.errors import ScopeError
 from agentroster.events.bus import Bus
 from agentroster.limits._places import Places
 from agentroster.limits._storage import storage_at
@@ -69,6 +75,8 @@ class App(AppScope):
         """Makes the registry that is bound to a scope."""
         self.reporter = Reporter(self, drain_timeout)
         self.tenants = TenantCache(self, unchanged, max_idle=max_idle, **tenant_limits)
+        self.has_used_portal = False
+        """Whether calls have run there. Any shared instance may then hold connections that belong to that loop."""
         self._fillers: Fillers = {
             RunConfig: lambda build: build.config,
             type(registry): lambda build: registry,
@@ -89,5 +97,21 @@ class App(AppScope):
         if self.host:
             self.host.notice_changes()
 
+    def listen_without_a_loop(self) -> Loop:
+        """Let async listeners run on the portal, unless they have a loop. Returns the one that they run on."""
+        if (loop := self.reporter.loop) is None:
+            self.reporter.start(loop := PORTAL)
+        return loop
+
+    def loop_for_sync_code(self) -> Loop:
+        if not self.entered_async:
+            with suppress(anyio.NoEventLoopError):  # an anyio worker's loop may have built the run's instances
+                return anyio.from_thread.run_sync(Loop)
+        if not (loop := self.listen_without_a_loop()).is_running:
+            raise ScopeError("the event loop of `async with registry` is not running, so sync code cannot wait for it")
+        self.has_used_portal |= loop is PORTAL
+        return loop
+
     def _after_fork(self) -> None:
-        reaper.leave_to_the_parent(self, locate(self, None).untied.root)
+        reaper.leave_to_the_parent(self, locate(self, None).untied.root, all_on_a_loop=self.has_used_portal)
+        self.has_used_portal = False

@@ -134,7 +134,17 @@ class RunBlock(Run, Generic[R]):
     async def settle(self, error: BaseException | None) -> None:
         """Conclude, and close those instances now. Unless the work had failed already, their failures are raised."""
         self.conclude(error)
-        failed = await wait_on(close_earlier(self, False)) if self.earlier else []
+        if self.earlier or self.failure:
+            await wait_on(self._settle(blocking=False))
+
+    def settle_sync(self, error: BaseException | None) -> None:
+        """`settle`, for a run that a plain `with` has opened."""
+        self.conclude(error)
+        if self.earlier or self.failure:
+            block_on(self._settle(blocking=True))
+
+    def _settle(self, *, blocking: bool) -> Steps[None]:
+        failed = yield from close_earlier(self, blocking)
         if failed or self.failure:
             error = self._outcome
             self._outcome = error or self.failure or failed[0].failure

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from agentroster._app.app import App
 from agentroster._scopes import reaper
 from agentroster._scopes.teardown import Teardown, report
 from agentroster._system.loops import block_on, wait_on
+from agentroster._system.portal import PORTAL
+from agentroster._system.sync_callers import SyncCaller
 from agentroster.errors import ScopeError
 
 
@@ -18,6 +22,9 @@ def enter(app: App, *, is_async: bool) -> None:
         app.entered_async += is_async
         starts = is_async and app.entered_async == 1
     if starts:
+        if app.has_used_portal:
+            app.has_used_portal = False
+            reaper.retire_all(app)
         app.reporter.start()
 
 
@@ -30,6 +37,9 @@ def leave(app: App, *, is_async: bool) -> bool:
 
 
 def close(app: App, error: BaseException | None = None) -> None:
+    if app.reporter.loop is PORTAL and PORTAL.has_started and PORTAL.runs_elsewhere:
+        SyncCaller(PORTAL).call(partial(aclose, app, error))
+        return
     if reaper.needs_loop(app):
         raise ScopeError("some instances have an async teardown, so close with `await registry.aclose()`")
     failed = block_on(_everything(app, for_good=True).steps(blocking=True))

@@ -173,7 +173,7 @@ class _Writer:
         if keywords:
             passed.append(f"**{{{', '.join(keywords)}}}")
         yield from self._activate()
-        yield f"value = {self._name('target', call.target)}({', '.join(passed)})"
+        yield from self._call(self._name("target", call.target), passed)
         if call.finish:
             yield f"value = {self._computed('finish', call.finish)}(build, value)"
         if not is_plain_class(call.target):
@@ -181,6 +181,15 @@ class _Writer:
             yield f"    value = {'await build.aopen' if self._form.is_async else 'build.open'}(value, mark)"
         if self._node.is_cached and "ttl" in self._node.definition.options:
             yield "build.start_ttl(node, value)"
+
+    def _call(self, target: str, passed: list[str]) -> Iterator[str]:
+        here = f"value = {target}({', '.join(passed)})"
+        recipe = self._node.recipe
+        if self._form.is_async and not (recipe and recipe.is_async):
+            elsewhere = f"value = await build.call_for_sync_caller({', '.join([target, *passed])})"
+            yield from ("if get_sync_caller() is None:", f"    {here}", "else:", f"    {elsewhere}")
+        else:
+            yield here
 
     def _activate(self) -> Iterator[str]:
         """From here on, what is looked up belongs to this node."""

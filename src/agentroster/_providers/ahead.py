@@ -11,6 +11,7 @@ call, because all builds share the selector.
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -26,6 +27,8 @@ from agentroster._providers.sources import Component
 from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import await_early, find
 from agentroster._scopes.position import Position
+from agentroster._system.sync_callers import get_sync_caller
+from agentroster._values.signatures import is_async
 
 _Choices = defaultdict[AnyProvider, deque[Any]]
 _CHOICES: ContextVar[_Choices | None] = ContextVar("agentroster.choices", default=None)
@@ -37,10 +40,26 @@ async def call_prepared(provider: AnyProvider, call: Arguments, build: Build) ->
     await _prepare(provider, call, build, choices)
     token = _CHOICES.set(choices)
     try:
-        return provider(*call[0], **call[1])
+        return await call_provider(provider, call, build)
     finally:
         choices.clear()  # for the tasks that have copied this context
         _CHOICES.reset(token)
+
+
+async def call_provider(provider: AnyProvider, call: Arguments, build: Build) -> Any:
+    """What it returns is not awaited. One with async parts stays on the loop, where DI makes futures of them."""
+    if get_sync_caller() is None or any(map(_is_async, walk([provider], called))):
+        return provider(*call[0], **call[1])
+    return await build.call_for_sync_caller(provider, *call[0], **call[1])
+
+
+def _is_async(provider: AnyProvider) -> bool:
+    target = provider.provides if hasattr(provider, "set_provides") else None  # type: ignore[attr-defined]
+    if provider.is_async_mode_enabled() or isinstance(provider, providers.Coroutine):
+        return True
+    if isinstance(provider, providers.Object) or not callable(target) or isinstance(target, providers.Provider):
+        return False
+    return is_async(target) or hasattr(target, "__aenter__") or inspect.isasyncgenfunction(inspect.unwrap(target))
 
 
 def takes_components(provider: AnyProvider) -> bool:

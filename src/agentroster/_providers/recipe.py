@@ -15,7 +15,7 @@ from typing import Any
 from dependency_injector import errors, providers
 
 from agentroster._names.recipes import NOTHING, Argument, Arguments, Call, Computed, Given, Need
-from agentroster._providers.ahead import call_prepared, takes_components
+from agentroster._providers.ahead import call_prepared, call_provider, takes_components
 from agentroster._providers.caching import is_kept_by_di
 from agentroster._providers.graph import CACHING, CONTEXT_LOCAL, AnyProvider, called, fixed_option, reached, walk
 from agentroster._providers.keywords import split_keywords
@@ -27,6 +27,7 @@ from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import alook_up, look_up
 from agentroster._scopes.paths import needs_aget
 from agentroster._scopes.scope import AppScope
+from agentroster._system.sync_callers import get_sync_caller
 from agentroster._values.config import RunConfig
 from agentroster._values.signatures import annotated_as, function_of, is_async, positional_names, signature_of
 
@@ -50,7 +51,7 @@ def _provided(provider: AnyProvider, call: Arguments = _NO_ARGUMENTS) -> Compute
         return value
 
     async def aget(build: Build) -> Any:
-        value = await call_prepared(provider, call, build) if needs_preparing else provider(*args, **kwargs)
+        value = await (call_prepared if needs_preparing else call_provider)(provider, call, build)
         if not _is_pending(value):
             return value
         build.awaited()
@@ -208,7 +209,9 @@ class ProviderRecipe:
         args, kwargs, attributes = packed
         if isinstance(self.target, providers.Provider) and (aget := self._inner(args, kwargs).aget):
             return self._finished(await aget(build), attributes)
-        return self._finish(build, packed)
+        if get_sync_caller() is None:
+            return self._finish(build, packed)
+        return await build.call_for_sync_caller(self._finish, build, packed)
 
     def _finished(self, value: Any, attributes: dict[str, Any]) -> Any:
         if inspect.iscoroutine(value) and (attributes or self._types):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Awaitable
 from contextvars import Token
 from functools import partial
 from threading import get_ident
@@ -22,6 +23,9 @@ from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanw
 from agentroster._scopes.scope import TAKEN, Scope
 from agentroster._scopes.teardown import Teardown, close_earlier, log
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
+from agentroster._system.portal import PORTAL
+from agentroster._system.sync_callers import get_sync_caller
+from agentroster._system.threads import in_worker
 from agentroster._values.config import RunConfig
 from agentroster.errors import RegistryError, ScopeError
 
@@ -262,18 +266,20 @@ class Build(PathFrame):
     async def aopen(self, result: Any, mark: Notes) -> Any:
         node: Any = self.node
         if type(result) is GeneratorType:
-            return self.open(result, mark)
+            if get_sync_caller() is None:
+                return self.open(result, mark)
+            return await self.call_for_sync_caller(self.open, result, mark)
         if not node.is_async:
             self.awaited()
         if type(result) is CoroutineType:
             return await result
         keeper, id = self._keeper(), node.definition.id
-        if (run := keeper.run) and not run.is_async:
+        if (run := keeper.run) and not run.is_async and get_sync_caller() is None:
             raise ScopeError(
                 f"{id.label} is an async generator, which a plain `with` cannot close. "
                 f"Open the run with `async with registry.run(...)`{needed_by()}"
             )
-        if not run and not keeper.owner.entered_async:
+        if not run and not keeper.owner.entered_async and PORTAL.thread != get_ident():
             raise ScopeError(
                 f"{id.label} is an async generator that outlives the run, so something must close it. "
                 f"Run the app inside `async with registry`{needed_by()}"
@@ -285,6 +291,10 @@ class Build(PathFrame):
         value = await closer.open(node, result, shared=not run, crashed=crashed)
         self._hold(closer, mark)
         return value
+
+    def call_for_sync_caller(self, fn: Any, /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+        """Under `invoke_sync` a sync factory may block, so it is kept off the loop that all callers share."""
+        return in_worker(partial(fn, *args, **kwargs), self.scope.threads)
 
     def _keeper(self) -> Scope:
         """The scope that will close what this build opens, as far as is known yet."""

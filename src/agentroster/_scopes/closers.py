@@ -13,6 +13,7 @@ from agentroster._names.recipes import NOTHING
 from agentroster._scopes.context import Frame, get_current, reset_current, set_current
 from agentroster._scopes.instances import Instance
 from agentroster._system.loops import Latch, Loop
+from agentroster._system.sync_callers import get_sync_caller
 from agentroster._system.threads import in_own_thread
 from agentroster.errors import InvalidDefinition, TeardownTimeout
 
@@ -116,6 +117,8 @@ class SyncCloser(Closer):
     def close(self) -> Latch | None:
         if self.close_here():
             return None
+        if (caller := get_sync_caller()) and (errand := caller.offer(self._close_in_this_thread)):
+            return errand.done  # the thread that waits for this work is the one that opened its sync instances
         return in_own_thread("closer", partial(copy_context().run, self._close_in_this_thread))
 
     def close_here(self) -> bool:

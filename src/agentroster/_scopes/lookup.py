@@ -20,6 +20,7 @@ from agentroster._scopes.paths import about, cycle, ended_meanwhile, needed_by, 
 from agentroster._scopes.position import Position
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._system.loops import block_on, wait_on
+from agentroster._system.sync_callers import get_sync_caller
 from agentroster._values.ids import VIEWS, ComponentId
 from agentroster._values.settings import did_you_mean
 from agentroster.errors import ComponentNotFound, MissingDependency, ScopeError
@@ -216,6 +217,7 @@ _HELPERS = {
     "get_ident": get_ident,
     "get_current": get_current,
     "home_at": members.home_at,
+    "get_sync_caller": get_sync_caller,
     "look_up": look_up,
     "reset_current": reset_current,
     "set_current": set_current,

@@ -143,7 +143,7 @@ def needs_loop(app: AppScope) -> bool:
         return in_background or any(closer.loop for scope in _all_scopes(app) for closer in scope.closers)
 
 
-def leave_to_the_parent(app: AppScope, own_run: RunScope | None) -> None:
+def leave_to_the_parent(app: AppScope, own_run: RunScope | None, *, all_on_a_loop: bool) -> None:
     """In a forked child, disown the work of threads and event loops that did not come along."""
     _of_the_parent.append((app.open_runs.copy(), app.in_background))
     app.open_runs &= {own_run}
@@ -152,6 +152,8 @@ def leave_to_the_parent(app: AppScope, own_run: RunScope | None) -> None:
     app.entered_async = 0  # so that the child's own `async with` starts the listeners on its loop
     shared = [app, *app.shared_scopes]
     on_a_loop = {closer.node for scope in shared for closer in scope.closers if closer.loop}
+    if all_on_a_loop:
+        on_a_loop |= {instance.node for instance in _shared(app)}
     for scope in shared:
         _of_the_parent.append((scope.claims, scope.closers))
         scope.closing_elsewhere, scope.thread_slots = (), None

@@ -22,7 +22,7 @@ from agentroster._scopes.crowds import Crowd
 from agentroster._scopes.instances import Instance
 from agentroster._scopes.shared_config import shared_config
 from agentroster._system.forks import lock_held_across_forks
-from agentroster._system.loops import Latch
+from agentroster._system.loops import Latch, Loop
 from agentroster._system.threads import Slots
 from agentroster._values.config import RunConfig, derive, new_id
 from agentroster._values.frozen import EMPTY
@@ -456,6 +456,10 @@ class AppScope(Scope):
         raise NotImplementedError
 
     def report(self, scope: Scope, kind: str, component: ComponentId, payload: Any) -> None:
+        raise NotImplementedError
+
+    def loop_for_sync_code(self) -> Loop:
+        """Where async work is done for this thread, which must have no loop of its own."""
         raise NotImplementedError
 
     def notice_changes(self) -> None:

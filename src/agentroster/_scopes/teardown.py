@@ -84,12 +84,19 @@ class Teardown:
                     return True
         return bool(self.after) and any(batch.needs_loop for batch in unfinished(self.after))
 
+    def _can_be_waited_for(self) -> bool:
+        """Whether each loop that it needs goes on while this thread blocks."""
+        loops = [closer.loop for _, closers in self.parts for closer in closers]
+        if not all(loop.runs_elsewhere for loop in loops if loop):
+            return False
+        return not any(batch.needs_loop for batch in unfinished(self.after))
+
     def steps(self, blocking: bool) -> Steps[list[Closer]]:
         """Close everything, and return the closers that failed. A cancellation takes effect only at the end.
 
         A `blocking` caller may be on the very loop that an async teardown needs. That batch goes to the background.
         """
-        if blocking and self.needs_loop:
+        if blocking and self.needs_loop and not self._can_be_waited_for():
             self.start_in_background()
             return []
         return (yield from self._close())

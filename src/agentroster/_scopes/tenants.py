@@ -22,7 +22,7 @@ from agentroster._scopes.context import within
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import AppScope, Scope, TenantScope
 from agentroster._system.forks import repair_after_fork
-from agentroster._system.loops import Latch, Loop, Steps, Wait
+from agentroster._system.loops import Latch, Loop, Steps, Wait, is_on_a_loop
 from agentroster._system.threads import in_own_thread
 from agentroster._values.frozen import EMPTY
 from agentroster._values.signatures import is_async
@@ -145,7 +145,7 @@ class TenantCache:
             return False
         run.tenant = scope
         self._app.open_runs.add(run)
-        if now >= scope.fresh_until or (scope.loaded_async and not run.is_async):  # read second, see `reaper`
+        if now >= scope.fresh_until or (scope.loaded_async and _would_block_a_loop(run)):  # read second, see `reaper`
             run.tenant = None
             return False
         scope.used_at = now
@@ -168,7 +168,7 @@ class TenantCache:
                 if is_new:
                     (self._load_elsewhere if run.is_async else self._load_here)(load)
                 if run.parent is None:
-                    if load.is_async and not run.is_async:  # its task may be on this thread's loop
+                    if load.is_async and _would_block_a_loop(run):  # its task may be on this thread's loop
                         raise _needs_async(id)
                     yield Wait(load.done, max(load.deadline - monotonic(), 0))
                     self._take_outcome(run, load)
@@ -255,6 +255,9 @@ class TenantCache:
         with self._failing(load):
             if not inspect.isawaitable(found := _ask(self._source(), load)):
                 self._store(load, found)
+            elif not is_on_a_loop():
+                self._await_on(self._app.loop_for_sync_code(), load, found)
+                return
         with self._app.lock:
             self._end(load)  # if it is async, that is this caller's mistake, and other waiters start their own load
         _not_awaitable(load.id, found)
@@ -263,17 +266,10 @@ class TenantCache:
         """Keep the app's code off the loop, and out of the caller's task, whose cancellation is its own affair."""
         loop = Loop()
 
-        async def finish(pending: Awaitable[Any]) -> None:
-            with suppress(anyio.get_cancelled_exc_class()), self._failing(load), within(None):
-                with anyio.move_on_after(self.load_timeout):
-                    self._store(load, await pending)
-                self._time_out(load)
-
         def ask() -> None:
             with self._failing(load):
                 if inspect.isawaitable(found := _ask(source, load)):
-                    load.is_async = True
-                    loop.spawn(partial(finish, found), copy_context())
+                    self._await_on(loop, load, found)
                 else:
                     self._store(load, found)
 
@@ -283,6 +279,16 @@ class TenantCache:
                 ask()
             else:
                 in_own_thread("tenants", partial(copy_context().run, ask))
+
+    def _await_on(self, loop: Loop, load: _Load, pending: Awaitable[Any]) -> None:
+        async def finish() -> None:
+            with suppress(anyio.get_cancelled_exc_class()), self._failing(load), within(None):
+                with anyio.move_on_after(self.load_timeout):
+                    self._store(load, await pending)
+                self._time_out(load)
+
+        load.is_async = True
+        loop.spawn(finish, copy_context())
 
     @contextmanager
     def _failing(self, load: _Load) -> Iterator[None]:
@@ -348,7 +354,7 @@ class TenantCache:
         reaper.reap(self._app)
 
     def _attach(self, run: Run, scope: TenantScope, now: float) -> None:
-        if scope.loaded_async and not run.is_async:  # refused always, and not just every `max_age`
+        if scope.loaded_async and _would_block_a_loop(run):  # refused always, and not just every `max_age`
             raise _needs_async(scope.id)
         run.tenant = scope
         run.register()
@@ -373,6 +379,10 @@ class TenantCache:
     def _evict(self, id: str) -> None:
         if scope := self._loaded.pop(id, None):
             reaper.retire_scopes(self._app, [scope])
+
+
+def _would_block_a_loop(run: Run) -> bool:
+    return not run.is_async and is_on_a_loop()
 
 
 def _needs_async(id: str) -> ScopeError:
