@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 from agentroster.adapters import RunBlock
 from agentroster.integrations.asgi.handled import HANDLERS, WatchedScope
 from agentroster.integrations.asgi.outbox import Outbox
-from agentroster.integrations.outcomes import Cancelled, failure_of
+from agentroster.integrations.outcomes import OUTCOME, Cancelled, length_of_body
 
 # With these the server reads the body from a file, after a teardown may have deleted it.
 _SENT_BY_THE_SERVER = frozenset({"http.response.pathsend", "http.response.zerocopysend"})
@@ -30,11 +30,11 @@ class Exchange:
         if (extensions := scope.get("extensions")) and not _SENT_BY_THE_SERVER.isdisjoint(extensions):
             self.scope["extensions"] = {k: v for k, v in extensions.items() if k not in _SENT_BY_THE_SERVER}
         self._run, self._outer_scope, self._receive = run, scope, receive
-        self._outbox = Outbox(send)
+        self.outbox = Outbox(send)
         self._status = 0  # until there is a response
         self._bytes_left: int | None = None
         self._is_streaming = self._client_has_left = self._is_settled = False
-        self._may_be_one_chunk = self._is_end_in_doubt = False
+        self._may_be_one_chunk = self.is_end_in_doubt = False
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -43,8 +43,8 @@ class Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        if self._outbox.was_timed:
-            await self._outbox.take_over()
+        if self.outbox.was_timed:
+            await self.outbox.take_over()
         may_go = True
         if message["type"] == "http.response.start":
             may_go = self._note_head(message)
@@ -52,25 +52,17 @@ class Exchange:
             may_go = await self._note_chunk(message)
         if self._client_has_left:
             self._cancel_if_cut_short()
-        self._outbox.held.append(message)
+        self.outbox.held.append(message)
         if may_go:
             try:
-                await self._outbox.flush()
+                await self.outbox.flush()
             except OSError:  # how a server says that the client has left
                 self._note_that_client_left()
                 raise
 
-    async def send_rest(self) -> None:
-        """The app has returned, so an end that was in doubt is the true one."""
-        if self._is_end_in_doubt:
-            await self._outbox.flush()
-
-    async def break_off(self, error: Exception) -> None:
-        await self._outbox.break_off(error)
-
     def end(self, error: BaseException | None) -> None:
         """The app has returned or raised. Unless its response was complete, the request has failed."""
-        self._outbox.stop_timer()
+        self.outbox.stop_timer()
         if not self._status:
             self._share_scope()
         if error is not None or self._is_settled:
@@ -82,14 +74,16 @@ class Exchange:
 
     def _note_head(self, head: Message) -> bool:
         """Returns whether it may be sent now."""
-        self._status, self._bytes_left = head["status"], _length_of_body(self.scope["method"], head)
+        self._status = head["status"]
+        self._bytes_left = length_of_body(self.scope["method"], self._status, _stated_length(head))
         self._share_scope()
+        self.scope.outcome.raise_hidden_limit(self._status)
         if self._bytes_left is not None:
             return False
         self._is_streaming = True
         self._may_be_one_chunk = any(name.lower() == b"content-encoding" for name, _ in head.get("headers", ()))
         if self._may_be_one_chunk:
-            self._outbox.flush_soon()
+            self.outbox.flush_soon()
         return not self._may_be_one_chunk
 
     async def _note_chunk(self, chunk: Message) -> bool:
@@ -102,11 +96,11 @@ class Exchange:
             self._is_settled = True
             await self._run.settle(self._failure())
             # A `BaseHTTPMiddleware` inside ends a stream that raised as if it were whole, and raises afterwards.
-            self._is_end_in_doubt = bool(self.scope.raised) and self._bytes_left is None and self._status < 400
-            return not self._is_end_in_doubt
-        if self._may_be_one_chunk and self._outbox.held:
+            self.is_end_in_doubt = bool(self.scope.outcome.raised) and self._bytes_left is None and self._status < 400
+            return not self.is_end_in_doubt
+        if self._may_be_one_chunk and self.outbox.held:
             self._may_be_one_chunk = False
-            self._outbox.flush_soon()
+            self.outbox.flush_soon()
             return False
         return True
 
@@ -115,8 +109,10 @@ class Exchange:
         self._cancel_if_cut_short()
 
     def _failure(self) -> BaseException | None:
-        raised = self.scope.raised[0] if self.scope.raised else None
-        return failure_of(self._status, raised=raised, sees_exceptions=self.scope.sees_exceptions)
+        outcome = self.scope.outcome
+        if self._status >= 400 and self.scope.has_reached_an_endpoint:
+            outcome.sees_exceptions = True
+        return outcome.failure(self._status)
 
     def _cancel_if_cut_short(self) -> None:
         if self._client_has_left and self._is_streaming:
@@ -126,14 +122,13 @@ class Exchange:
         """Middleware outside, such as for metrics, expects to find the route in its own scope."""
         shared = self.scope.copy()
         shared.pop(HANDLERS, None)
+        shared.pop(OUTCOME, None)
         shared.pop("extensions", None)
         self._outer_scope.update(shared)
 
 
-def _length_of_body(method: str, head: Message) -> int | None:
-    if method == "HEAD" or head["status"] in (204, 304):
-        return 0
+def _stated_length(head: Message) -> bytes | None:
     for name, value in head.get("headers", ()):
-        if name.lower() == b"content-length" and value.isdigit():
-            return int(value)
+        if name.lower() == b"content-length":
+            return bytes(value)
     return None

@@ -8,6 +8,8 @@ from typing import Any
 
 from starlette.routing import Route
 
+from agentroster.integrations.outcomes import OUTCOME, Outcome
+
 HANDLERS = "starlette.exception_handlers"
 
 
@@ -16,33 +18,33 @@ class WatchedScope(dict[str, Any]):
 
     Starlette puts its handlers in the scope, and looks there for one while it is handling the exception. So this
     works across the tasks of a `BaseHTTPMiddleware`, and for mounted apps. A middleware that hands on a plain copy
-    of the scope ends it, which `sees_exceptions` tells.
+    of the scope ends it, which `has_reached_an_endpoint` tells.
     """
 
-    __slots__ = ("raised",)
+    __slots__ = ("outcome",)
 
     def __init__(self, scope: Mapping[str, Any]) -> None:
         super().__init__(scope)
-        self.raised: list[BaseException] = []
+        self[OUTCOME] = self.outcome = Outcome()
         if HANDLERS in scope:
             self[HANDLERS] = scope[HANDLERS]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == HANDLERS:
-            value = tuple(_Handlers(handlers, self.raised) for handlers in value)
+            value = tuple(_Handlers(handlers, self.outcome) for handlers in value)
         super().__setitem__(key, value)
 
     @property
-    def sees_exceptions(self) -> bool:
+    def has_reached_an_endpoint(self) -> bool:
         """Whether the request reached one of Starlette's endpoints, and not an app of another kind."""
         return HANDLERS in self and isinstance(self.get("route"), Route)
 
 
 class _Handlers:
-    __slots__ = ("_handlers", "_raised")
+    __slots__ = ("_handlers", "_outcome")
 
-    def __init__(self, handlers: Mapping[Any, Any], raised: list[BaseException]) -> None:
-        self._handlers, self._raised = handlers, raised
+    def __init__(self, handlers: Mapping[Any, Any], outcome: Outcome) -> None:
+        self._handlers, self._outcome = handlers, outcome
 
     def __contains__(self, key: Any) -> bool:
         return self.get(key) is not None
@@ -51,6 +53,6 @@ class _Handlers:
         return self._handlers[key]
 
     def get(self, key: Any, default: Any = None) -> Any:
-        if not self._raised and (error := sys.exception()) is not None:
-            self._raised.append(error)
+        if (error := sys.exception()) is not None:
+            self._outcome.note(error)
         return self._handlers.get(key, default)

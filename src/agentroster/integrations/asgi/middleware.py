@@ -13,11 +13,11 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster import Registry
-from agentroster._values.frozen import freeze_strings
-from agentroster.adapters import RunBlock, has_tenants, outside_any_run, request_run
-from agentroster.errors import InvalidDefinition, TenantUnavailable, TypeMismatch, UnknownTenant
+from agentroster.adapters import RunBlock, outside_any_run
 from agentroster.integrations.asgi.exchange import Exchange
+from agentroster.integrations.outcomes import Refusal, refusal_by_limit, refusal_of_tenant
 from agentroster.integrations.request_functions import RequestFunction
+from agentroster.integrations.request_runs import RequestRuns
 
 Identify = Callable[[Any], str | Awaitable[str | None] | None]
 """Takes a Starlette `Request` or, for a WebSocket, an `HTTPConnection`."""
@@ -29,8 +29,8 @@ class RegistryMiddleware:
     The request's instances close, knowing its outcome, before the client has the whole response. Background tasks
     stay in the run, and get instances of their own.
 
-    `tenant` and `user` are functions of the request. No header is trusted: they say whose it is. A sync one runs in
-    a worker thread, so declare one that never blocks with `async def`, which is cheaper.
+    `tenant`, `user` and `thread_id` are functions of the request. No header is trusted: they say whose it is. A sync
+    one runs in a worker thread, so declare one that never blocks with `async def`, which is cheaper.
     With `anonymous`, a request for which `tenant` returns `None` gets the app's components and not a 403.
     `exclude` has the paths that get no run, each with all that is below it.
 
@@ -38,6 +38,9 @@ class RegistryMiddleware:
     and may raise `HTTPException` or `WebSocketException`. Each sync one has up to 1,000 threads of its own, and context
     variables that it sets do not reach the endpoint. An unknown tenant gets a 403, and one that does not load in time a
     503. An anonymous request gets the app's keys with its components.
+
+    Unless the app handles them or has begun its response, `BudgetExceeded` and `RateLimited` get a 429 with
+    `Retry-After`, and `LimitUnavailable` a 503.
 
     In `exclude`, `"/"` is only the root, and patterns such as `/x*` are refused. A CORS preflight gets no run either.
 
@@ -54,48 +57,23 @@ class RegistryMiddleware:
         registry: Registry,
         tenant: Identify | None = None,
         user: Identify | None = None,
+        thread_id: Identify | None = None,
         anonymous: bool = False,
         exclude: Iterable[str] = (),
     ) -> None:
-        if not all(each is None or callable(each) for each in (tenant, user)):
-            raise InvalidDefinition("tenant and user are functions of the request")
-        paths = freeze_strings("exclude", exclude)
-        if not all(path.startswith("/") for path in paths):
-            raise InvalidDefinition('exclude is a list of paths that start with "/"')
-        if patterns := [path for path in paths if any(sign in path for sign in "*?{}")]:
-            raise InvalidDefinition(
-                f"exclude takes plain paths, not the pattern {patterns[0]!r}. Each path covers all that is below it"
-            )
-        self._excluded = {path.rstrip("/") or "/" for path in paths}
-        self._excluded_below = tuple(f"{path}/" for path in self._excluded - {"/"})
+        functions = {"tenant": tenant, "user": user, "thread_id": thread_id}
+        self._runs = RequestRuns(registry, functions, anonymous=anonymous, exclude=exclude)
+        self._functions = [(option, RequestFunction(function)) for option, function in self._runs.functions.items()]
         self._app, self._registry = app, registry
-        self._tenant = None if tenant is None else _Identifier("tenant", tenant)
-        self._user = None if user is None else _Identifier("user", user)
-        self._anonymous = anonymous
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._lifespan(scope, receive, send)
-        elif self._needs_run(scope):
-            await self._serve(scope, receive, send)
-        else:
+            return
+        if not self._needs_run(scope):
             with outside_any_run():  # a server may start a request in the context of the one before it
                 await self._app(scope, receive, send)
-
-    def _needs_run(self, scope: Scope) -> bool:
-        if scope.get("method") == "OPTIONS":
-            names = {name for name, _ in scope["headers"]}
-            if {b"origin", b"access-control-request-method"} <= names:  # a CORS preflight, which has no credentials
-                return False
-        if not self._excluded:
-            return True
-        path, root = scope["path"], scope.get("root_path", "")
-        if root and (path == root or path.startswith(f"{root}/")):
-            path = path.removeprefix(root) or "/"
-        is_excluded = path in self._excluded or path.startswith(self._excluded_below)
-        return not is_excluded or ".." in path.split("/")  # which an app further in might resolve
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+            return
         exchange = None
         try:
             async with (run := await self._run_for(scope)):
@@ -106,22 +84,36 @@ class RegistryMiddleware:
                     exchange.end(error)
                     raise
                 exchange.end(None)
-                await exchange.send_rest()
+                if exchange.is_end_in_doubt:  # the app has returned, so it was the true end
+                    await exchange.outbox.flush()
         except Exception as error:
-            if exchange is not None:
-                await exchange.break_off(error)
+            if exchange is None:
+                if not await _refuse_request(error, scope, receive, send):
+                    raise
+                return
+            await exchange.outbox.break_off(error)
+            if scope["type"] != "http" or exchange.outbox.has_begun or not (refusal := refusal_by_limit(error)):
                 raise
-            if not isinstance(error, UnknownTenant | TenantUnavailable | HTTPException | WebSocketException):
-                raise
-            await _refuse(error, scope, receive, send)
+            await _answer(refusal, scope, receive, send)
+
+    def _needs_run(self, scope: Scope) -> bool:
+        if scope.get("method") == "OPTIONS":
+            names = {name for name, _ in scope["headers"]}
+            if {b"origin", b"access-control-request-method"} <= names:  # a CORS preflight, which has no credentials
+                return False
+        if not self._runs.excluded:
+            return True
+        path, root = scope["path"], scope.get("root_path", "")
+        if root and (path == root or path.startswith(f"{root}/")):
+            path = path.removeprefix(root) or "/"
+        return not self._runs.excludes(path)
 
     async def _run_for(self, scope: Scope) -> RunBlock[Registry]:
         request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
-        tenant = await self._tenant.ask(request) if self._tenant else None
-        if tenant is None and has_tenants(self._registry) and not self._anonymous:
-            raise UnknownTenant("the request names no tenant")  # before `user` is asked
-        user = await self._user.ask(request) if self._user else None
-        return request_run(self._registry, tenant, user, anonymous=True)
+        answers = {}
+        for option, function in self._functions:
+            answers[option] = self._runs.checked(option, await function.ask(request))
+        return self._runs.run_for(answers)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The server hears of every failure, since one that only gets an exception goes on without a lifespan."""
@@ -165,28 +157,22 @@ class RegistryMiddleware:
                 raise
 
 
-class _Identifier:
-    """The `tenant` or `user` function."""
-
-    def __init__(self, option: str, identify: Identify) -> None:
-        self._option, self._identify = option, RequestFunction(identify)
-
-    async def ask(self, request: HTTPConnection) -> str | None:
-        answer = await self._identify.ask(request)
-        if answer is None or isinstance(answer, str):
-            return answer
-        raise TypeMismatch(f"the `{self._option}` function must return a string or None, not {type(answer).__name__}")
-
-
-async def _refuse(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+async def _refuse_request(error: Exception, scope: Scope, receive: Receive, send: Send) -> bool:
+    """Answer a request whose run could not be opened. Returns whether there is an answer to that error."""
+    refusal = refusal_of_tenant(error)
+    if isinstance(error, HTTPException):
+        refusal = Refusal(error.status_code, error.detail, error.headers)
+    elif isinstance(error, WebSocketException):
+        refusal = Refusal(403, "unknown tenant")
+    if refusal is None:
+        return False
     if scope["type"] == "websocket":  # servers answer a close before the handshake with 403
         close = error if isinstance(error, WebSocketException) else WebSocketException(1008)
         await send({"type": "websocket.close", "code": close.code, "reason": close.reason})
-        return
-    if isinstance(error, HTTPException):
-        refusal = error
-    elif isinstance(error, TenantUnavailable):
-        refusal = HTTPException(503, "the tenant cannot be loaded")
     else:
-        refusal = HTTPException(403, "unknown tenant")
-    await JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)(scope, receive, send)
+        await _answer(refusal, scope, receive, send)
+    return True
+
+
+async def _answer(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+    await JSONResponse({"detail": refusal.detail}, refusal.status, refusal.headers)(scope, receive, send)

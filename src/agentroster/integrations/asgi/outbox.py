@@ -21,6 +21,8 @@ class Outbox:
         self.held: list[Message] = []
         self.was_timed = False
         """Whether `flush_soon` has been called."""
+        self.has_begun = False
+        """Whether the server has been given the head."""
         self._is_partly_sent = False
         self._timer: object = None
         self._timed_flush: Latch | None = None
@@ -31,7 +33,7 @@ class Outbox:
             message = self.held.pop(0)
             await self._send(message)
             if message["type"] == "http.response.start":
-                self._is_partly_sent = True
+                self.has_begun = self._is_partly_sent = True
             elif message["type"] == "http.response.body":
                 self._is_partly_sent = message.get("more_body", False)
 
