@@ -30,6 +30,7 @@ from agentroster.adapters.runs import (
     quiet_run,
     request_run,
     require_run,
+    serve_sync,
 )
 from agentroster.adapters.text import AnswerScrubber, scrub
 from agentroster.adapters.tools import (
@@ -91,6 +92,7 @@ __all__ = [
     "request_run",
     "require_run",
     "scrub",
+    "serve_sync",
     "tap_events",
     "unbound",
     "unlock",

@@ -46,6 +46,15 @@ def quiet_run(registry: Registry, tenant: str | None = None, user: str | None = 
     return run
 
 
+def serve_sync(registry: Registry) -> None:
+    """Say that this process serves the registry from sync code, so that async listeners need no `async with`.
+
+    They run on the loop of `invoke_sync`, which starts when it is first needed. Call it again after a fork, or simply
+    before each request.
+    """
+    registry._app.listen_without_a_loop()
+
+
 def outside_any_run() -> AbstractContextManager[None]:
     """A block that is in no run of any registry, whatever context it was started in."""
     return within(None)
