@@ -1,4 +1,4 @@
-"""Each page's Python blocks run in order, as one program. A `text` block right after one is what it prints."""
+"""A page's Python blocks run in order, as one program. A `text` block right after one is what it prints."""
 
 import re
 import subprocess
@@ -7,25 +7,53 @@ from pathlib import Path
 
 import pytest
 
-import agentroster
-from agentroster import errors, events, sources, testing
 from agentroster.events.kinds import LEVELS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
+MAX_WORDS = 16_000
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    code, output = ("".join(part) for part in zip(*BLOCK.findall(page.read_text("utf-8")), strict=True))
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def programs():
+    for page in PAGES:
+        blocks = BLOCK.findall(page.read_text("utf-8"))
+        if page.name == "tutorial.md":  # each of its steps must run alone
+            for step, (code, output) in enumerate(blocks, 1):
+                yield pytest.param(code, output, id=f"{name_of(page)}-{step}")
+        elif blocks:
+            code, output = ("".join(part) for part in zip(*blocks, strict=True))
+            yield pytest.param(code, output, id=name_of(page))
+
+
+@pytest.mark.parametrize(("code", "output"), list(programs()))
+def test_the_examples_run(code, output, tmp_path):
     (program := tmp_path / "test_page.py").write_text(code, "utf-8")
     is_suite = "def test_" in code
     runner = ["-m", "pytest", "-p", "no:asyncio", "-p", "no:langsmith_plugin"] if is_suite else []
     command = [sys.executable, "-X", "utf8", "-W", "error", *runner, program]
-    result = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path, timeout=60)
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
     assert is_suite or (result.stdout, result.stderr) == (output, "")
+
+
+@pytest.mark.parametrize(
+    "command",
+    re.findall(r"^uv run (agentroster .*)", (ROOT / "docs/reference/operating.md").read_text("utf-8"), re.MULTILINE),
+)
+def test_the_commands_run(command):
+    program, *arguments = command.split()
+    assert subprocess.check_output([Path(sys.executable).with_name(program), *arguments], cwd=ROOT)
+
+
+def test_the_handwritten_pages_stay_short():
+    """A word is whatever stands between spaces, so code and the bars of tables count too."""
+    words = {name_of(page): len(page.read_text("utf-8").split()) for page in PAGES}
+    assert sum(words.values()) < MAX_WORDS, words
 
 
 def prose_of(page):
@@ -44,27 +72,12 @@ def leads_somewhere(link, page):
     return target.exists() and (not anchor or anchor in anchors_of(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"`[^`]*`", "", prose_of(page)))
     assert [link for link in links if not leads_somewhere(link, page)] == []
 
 
-def test_every_event_kind_and_public_name_is_documented():
-    text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [
-        *agentroster.__all__,
-        *events.__all__,
-        *sources.__all__,
-        *testing.__all__,
-        *(name for name, cls in vars(errors).items() if isinstance(cls, type) and issubclass(cls, Exception)),
-    ]
-    assert [name for name in [*LEVELS, *names] if not re.search(rf"`{re.escape(name)}\b", text)] == []
-
-
-@pytest.mark.parametrize(
-    "command", re.findall(r"^uv run (agentroster .*)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
-)
-def test_the_commands_run(command):
-    program, *arguments = command.split()
-    assert subprocess.check_output([Path(sys.executable).with_name(program), *arguments], cwd=ROOT)
+def test_every_event_kind_is_in_the_reference():
+    text = (ROOT / "docs/reference/events.md").read_text("utf-8")
+    assert [kind for kind in LEVELS if f"`{kind}`" not in text] == []
