@@ -17,6 +17,7 @@ from agentroster._scopes.position import Position
 from agentroster._values.frozen import freeze_strings
 from agentroster._values.ids import ComponentId
 from agentroster._values.policies import AgentModelPolicy, ModelResolverPolicy
+from agentroster._values.profiles import profile_of
 from agentroster.errors import InvalidDefinition, InvalidName, NoModelAvailable
 from agentroster.events.payloads import failure
 from agentroster.models.entries import ModelInfo, Prices, Record
@@ -53,6 +54,8 @@ class ModelChoice:
         self._policies: list[ModelResolverPolicy] = self.scope.current_table().policies()
         self._labels = {label: refs for policy in self._policies for label, refs in policy.labels.items()}
         self._passed: dict[str, Definition] = {}
+        self._reads_profiles = True
+        """Not where nothing is required of the model, since the first profile may take long to import."""
 
     def policy_of(self, policy: AgentModelPolicy | str | None) -> AgentModelPolicy:
         if isinstance(policy, str):
@@ -81,6 +84,7 @@ class ModelChoice:
         if not isinstance(override, str | None) or not isinstance(context_tokens, int | None):
             raise InvalidDefinition("override is a name, and context_tokens is a whole number")
         needs = {"required_capabilities": policy.required_capabilities, "context_tokens": context_tokens}
+        self._reads_profiles = bool(policy.required_capabilities) or context_tokens is not None
         try:
             self._report("model.resolution_started", agent, needs)
             wanted = preferences(policy, self._policies, override, previous, parent)
@@ -180,8 +184,14 @@ class ModelChoice:
         self._passed[name] = lookup.definition
         provider, model_id = options.get("provider"), options.get("model_id")
         info = self._info(provider, model_id)
-        capabilities = {*options.get("capabilities", ()), *(info.capabilities or () if info else ())}
+        declared, in_catalog = options.get("capabilities"), info.capabilities if info else None
+        capabilities = {*(declared or ()), *(in_catalog or ())}
         window = options.get("context_window") or (info.context_window if info else None)
+        is_described = declared is not None or in_catalog is not None
+        if self._reads_profiles and not (is_described and window):
+            profile = profile_of(lookup.declared.value, provider, model_id)
+            capabilities = capabilities if is_described else {*profile.capabilities}
+            window = window or profile.context_window
         return Candidate(name, None, provider, model_id, capabilities, window)
 
     def _info(self, provider: str | None, model_id: str | None, *, quietly: bool = True) -> ModelInfo | None:
