@@ -54,8 +54,8 @@ class Components(Anchor, HoldsSources):
     kind's `View`.
 
     `tools["x"]` is an ordinary provider, with `.provided` and `.provider`. A source may use any of the container's
-    providers, including `Configuration` options and a `Selector`. A subclass of `Factory` that overrides `_provide` or
-    `__call__` is called as it is, so its `RunConfig` parameters are not filled. An `Aggregate` is injected whole.
+    providers, including `Configuration` options and a `Selector`. A subclass of `Factory` that overrides how it is
+    called is used as it is, so its `RunConfig` parameters are not filled. An `Aggregate` is injected whole.
 
     `Closing[...]` shuts down the DI resources behind a component. It stops at a component that outlives the request, at
     the registry and at a view. Under `aget`, a `ContextLocalResource` that only a `Selector` on a function leads to is

@@ -13,6 +13,8 @@ Lines = dict[tuple[str | int, ...], int]
 
 
 class Problem(NamedTuple):
+    """What is wrong in a file, and where. As text it reads `file:line: message`."""
+
     file: Path | None
     line: int | None
     message: str
