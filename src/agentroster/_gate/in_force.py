@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from agentroster._scopes.scope import Scope
+from agentroster._values.access import RENAMED_FROM, Patterns, admits, denies
+from agentroster._values.frozen import EMPTY
+from agentroster._values.ids import VIEWS, ComponentId
 from agentroster._values.limits import Limit, LimitInForce, SetBy
 
 
@@ -19,3 +22,24 @@ def limits_in_force(scope: Scope) -> tuple[LimitInForce, ...]:
         for limit in limits:
             found.setdefault(limit, LimitInForce(limit, set_by))
     return tuple(found.values())
+
+
+def is_listed_for_approval(scope: Scope, id: ComponentId) -> bool:
+    of_app = scope.owner.settings.get("approve")
+    of_tenant = scope.tenant.settings.get("approve") if scope.tenant else None
+    of_runs = run.config.approve if (run := scope.run) else None
+    if not (of_app or of_tenant or of_runs):
+        return False
+    return any(lists_cover(lists, scope, id) for lists in (of_app, of_tenant, of_runs) if lists)
+
+
+def lists_cover(lists: Patterns, scope: Scope, id: ComponentId) -> bool:
+    """Whether they name the component by any name that it has or had, so that no renaming gets past them."""
+    if VIEWS[id.kind] not in lists:
+        return False
+    table = scope.current_table()
+    meant = table.follow(id)[-1].key
+    keys = [meant, *(old.key for old in table.aliases() if table.follow(old)[-1].key == meant)]
+    declared = table.answer(id).declared
+    renamed_from = (declared.options.get("extra") or {}).get(RENAMED_FROM, ()) if declared else ()
+    return not admits(EMPTY, lists, id, keys) or denies(lists, id.kind, renamed_from)

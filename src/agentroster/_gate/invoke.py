@@ -9,10 +9,13 @@ from typing import Any
 
 from agentroster._app.app import App
 from agentroster._app.blocks import RunBlock
+from agentroster._gate.approvals import Approvals, Consent, presenting
 from agentroster._gate.generators import GENERATORS, Handover, collect, drain
-from agentroster._gate.middleware import Call, Next, middleware_of, through
+from agentroster._gate.in_force import limits_in_force
+from agentroster._gate.limiting import Passage, count_call
+from agentroster._gate.middleware import Call, Next, middleware_of
 from agentroster._gate.model_calls import ModelCall, ModelChoice
-from agentroster._gate.streams import Send, is_reading_a_stream
+from agentroster._gate.streams import Send, is_reading_a_stream, passages_being_read
 from agentroster._gate.tool_calls import Native, ToolCall, in_thread
 from agentroster._names.layers import Definition
 from agentroster._reporting.span_blocks import SpanBlock, bracket
@@ -31,8 +34,8 @@ from agentroster.errors import LimitExceeded, TypeMismatch
 class Invocation:
     """One call of a component.
 
-    With `send` it is streamed, and `options` go to the component's `stream_to`. With `collect`, a generator gives the
-    list of its items.
+    With `send` it is streamed: `options` go to the component's `stream_to`, and the `passage` is the stream's. With
+    `collect`, a generator gives the list of its items.
     """
 
     def __init__(
@@ -46,7 +49,10 @@ class Invocation:
         call_id: str | None = None,
         send: Send | None = None,
         options: Mapping[str, Any] = EMPTY,
+        passage: Passage | None = None,
+        approval: Approvals = None,
     ) -> None:
+        self._passage, self._approval = passage, approval
         self._ref, self._input, self._native, self._injected = ref, input, native, injected
         self._collect, self._send, self._options = collect, send, options
         self._started = {"input": input} if call_id is None else {"input": input, "call_id": call_id}
@@ -59,6 +65,7 @@ class Invocation:
             async with self._handover.around(block):
                 return await self.run(app, block)
         self._look_up(scope)
+        self._limits = limits_in_force(scope)
         config, calls = run.config, (current_span(run) or run).calls
         if calls >= config.recursion_limit:
             raise LimitExceeded(
@@ -71,12 +78,15 @@ class Invocation:
         is_elsewhere = (
             position.build is None and CURRENT.get() is not scope
         )  # a run's own registry may be used from anywhere
+        start = self._reported
+        if self._limits or self._approval is not None:
+            start = self._under_limits
         with within(scope) if is_elsewhere else nullcontext():
             # A nested call takes no slot: its caller holds one, and would wait for it for ever. So would a stream.
             if run.slots and calls == run.calls and not is_reading_a_stream():
                 async with run.slots:
-                    return await self._reported(app, scope)
-            return await self._reported(app, scope)
+                    return await start(app, scope)
+            return await start(app, scope)
 
     def _look_up(self, scope: Scope) -> None:
         lookup = Position(scope).ask(self._ref)
@@ -88,6 +98,12 @@ class Invocation:
         if definition is None or declared is None:
             raise not_found(ComponentId(self._ref), scope)
         self._definition, self._declared = definition, declared
+
+    async def _under_limits(self, app: App, scope: Scope) -> Any:
+        passage = self._passage or Passage(app)
+        with presenting(self._approval):
+            async with passage.entered(scope, self._declared.id, self._limits, passages_being_read()):
+                return await self._reported(app, scope)
 
     def _reported(self, app: App, scope: Scope) -> Awaitable[Any]:
         kind = self._declared.id.kind
@@ -101,7 +117,7 @@ class Invocation:
         id = self._declared.id
         span = SpanBlock(app.reporter, scope, id, self._started, f"{id.kind}.", 1)
         async with self._handover.around(span):
-            span.payload["output"] = output = await self._through_middleware(scope)
+            span.payload["output"] = output = await self._through_middleware(app, scope)
         return output
 
     async def _in_child_run(self, app: App, scope: Scope) -> Any:
@@ -111,7 +127,7 @@ class Invocation:
         caller = scope.run.agent if scope.run and id.kind == "agent" else None
         with bracket(scope, "agent.child", caller, {"child": id}) if caller else nullcontext():
             async with self._handover.around(block):
-                output = await self._through_middleware(block)
+                output = await self._through_middleware(app, block)
                 block.result = {"output": output}
         return output
 
@@ -126,10 +142,11 @@ class Invocation:
             call.report(response=output, output=output)
         return output
 
-    async def _through_middleware(self, scope: Scope) -> Any:
+    async def _through_middleware(self, app: App, scope: Scope) -> Any:
         id, input = self._declared.id, self._input
         target = await aprovide(Position(scope), self._definition)
         start: Callable[[Any], Awaitable[Any]]
+        tool = None
         if id.kind == "tool":
             tool = ToolCall(target, self._definition, self._declared, scope, input, self._injected)
             input, start = tool.input, tool.start
@@ -137,15 +154,23 @@ class Invocation:
             start = self._starter(target, scope)
         if self._options and not hasattr(target, "stream_to"):
             raise TypeMismatch(f"the stream of {id.label} takes no option {min(self._options)!r}")
+        consent = Consent(app, scope, id)
 
         async def innermost(call: Call) -> Any:
             if call.id != id:
                 raise TypeMismatch(f"middleware may change the input of {id.label}, but not the id of the call")
-            return await self._output(start, call.input, scope)
+            final = tool.arguments(call.input) if tool else call.input
+            # In this order, waiting for an approval uses up no rate, and being refused by a rate no approval.
+            approved = consent.check(call, final)
+            if self._limits:
+                await count_call(app, scope, id, self._limits)
+            if approved:
+                await consent.use(final, *approved)
+            return await self._output(start, final, scope)
 
         step: Next = innermost
         for middleware in middleware_of(scope):
-            step = partial(through, await aprovide(Position(scope), middleware), step)
+            step = partial(consent.through, await aprovide(Position(scope), middleware), step)
         output = await step(Call(id, input, scope.keeper.config, self._send is not None))
         return await self._handover.keep(output) if type(output) in GENERATORS else output
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from agentroster._approval import Approval
 from agentroster._names.layers import Definition
 from agentroster._scopes.scope import Scope
 from agentroster._values.config import RunConfig
@@ -31,6 +32,8 @@ class Call:
     config: RunConfig
     streamed: bool = False
     """Whether the caller gets the output piece by piece, before `next` returns."""
+    approval: Approval | None = None
+    """An approval that the caller gave for this very input. To ask for one, raise `ApprovalNeeded("why")`."""
 
 
 Next = Callable[[Call], Awaitable[Any]]

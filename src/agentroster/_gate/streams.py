@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, Self
 
 import anyio.lowlevel
 
+from agentroster._gate.limiting import Passage
 from agentroster._gate.tasks import Task
 from agentroster._scopes.scope import Scope
 from agentroster._system.loops import Latch
@@ -45,8 +46,10 @@ class Stream:
     ends. Under `max_concurrency` it holds a slot until it ends, and calls inside its block need none.
     """
 
-    def __init__(self, invoke: Callable[[Send], Awaitable[Any]], find_scope: Callable[[], Scope]) -> None:
-        self._invoke, self._find_scope = invoke, find_scope
+    def __init__(
+        self, invoke: Callable[[Send], Awaitable[Any]], find_scope: Callable[[], Scope], passage: Passage
+    ) -> None:
+        self._invoke, self._find_scope, self._passage = invoke, find_scope, passage
         self._task: Task | None = None
         self._items: deque[tuple[Any, str | None]] = deque()
         self._changed: Latch | None = None
@@ -151,6 +154,15 @@ def is_reading_a_stream() -> bool:
     """Whether this code is inside a stream's block, where the stream's call may be waiting for it."""
     stream = _READING.get()
     return stream is not None and stream._is_open
+
+
+def passages_being_read() -> Iterator[Passage]:
+    """Those of all the streams whose blocks this code is inside."""
+    stream = _READING.get()
+    while stream is not None:
+        if stream._is_open:
+            yield stream._passage
+        stream = stream._outer
 
 
 class _Left(Exception):

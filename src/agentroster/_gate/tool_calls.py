@@ -42,9 +42,11 @@ class ToolCall:
         self._given = self._as_mapping(given)
         self.input = FrozenDict(self._validate(self._given))
 
-    def start(self, input: Any) -> Awaitable[Any]:
-        """Call the tool with `self.input`, or with what middleware has made of it."""
-        arguments = dict(input) if input is self.input else self._after_edit(self._as_mapping(input))
+    def arguments(self, input: Any) -> dict[str, Any]:
+        """What the tool is to run with, given `self.input` or what middleware has made of it."""
+        return dict(input) if input is self.input else self._after_edit(self._as_mapping(input))
+
+    def start(self, arguments: dict[str, Any]) -> Awaitable[Any]:
         tool, own = self._tool, self._own
         if type(tool) is Native:
             return tool.call(arguments)

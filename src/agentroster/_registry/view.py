@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import UnionType
 from typing import Any, Self, TypeVar, Union, Unpack, get_args, get_origin, overload
 
@@ -13,7 +14,9 @@ from typing_extensions import get_protocol_members, is_protocol
 
 from agentroster._app.app import App
 from agentroster._app.describe import describe
+from agentroster._gate.approvals import Approvals
 from agentroster._gate.invoke import Invocation
+from agentroster._gate.limiting import Passage
 from agentroster._gate.streams import Stream
 from agentroster._names.layers import Definition
 from agentroster._names.recipes import NOTHING
@@ -157,7 +160,7 @@ class View:
         position = self._position(question := self._question(ref))
         return await aprovide(position, _buildable(find(position, question)), ((), kwargs))
 
-    async def invoke(self, ref: Name, input: Any = None) -> Any:
+    async def invoke(self, ref: Name, input: Any = None, *, approval: Approvals = None) -> Any:
         """Call the component inside a span, through the middleware, and return its result.
 
         A tool is called as `fn(**input)`, and bad arguments raise pydantic's `ValidationError`. Anything else is called
@@ -168,10 +171,14 @@ class View:
 
         A generator that it returns runs in the run and the span that invoked it, whoever reads it, and the span ends
         when it does. In a registry without tenants, `invoke` opens a run if there is none.
-        """
-        return await Invocation(self._question(ref), input).run(self._app, self._bound)
 
-    def stream(self, ref: Name, input: Any = None, **options: Any) -> Stream:
+        A limit refuses the call with a `LimitExceeded`. A call that a person must approve raises `ApprovalNeeded`,
+        until it is repeated with an `approval`, or a list of them. These also serve the calls that it makes in turn.
+        Limits and approvals guard only calls that are made here, and not a component that is got and called directly.
+        """
+        return await Invocation(self._question(ref), input, approval=approval).run(self._app, self._bound)
+
+    def stream(self, ref: Name, input: Any = None, *, approval: Approvals = None, **options: Any) -> Stream:
         """Like `invoke`, but `async with` gives the output as it arrives. Leaving the block early cancels the call.
 
         `options` go to the adapter, as LangGraph's `stream_mode` does. What cannot stream gives its result as one item.
@@ -181,10 +188,9 @@ class View:
                     print(piece)
         """
         question, app, bound = self._question(ref), self._app, self._bound
-        return Stream(
-            lambda send: Invocation(question, input, send=send, options=options).run(app, bound),
-            lambda: locate(app, bound).untied,
-        )
+        passage = Passage(app)
+        invocation = partial(Invocation, question, input, options=options, passage=passage, approval=approval)
+        return Stream(lambda send: invocation(send=send).run(app, bound), lambda: locate(app, bound).untied, passage)
 
     def __contains__(self, ref: Name) -> bool:
         """Whether the current scope sees the component, even as an unfilled `Required()`. It builds nothing.

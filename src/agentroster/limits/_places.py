@@ -84,8 +84,13 @@ class Places:
                     if not taken:
                         del self._taken[pool]
             for pool in held:
-                while self._has_room(pool) and (following := self._first_ready(self._queues.get(pool, ()))):
-                    self._grant(following)
+                self._serve(pool)
+
+    def _serve(self, pool: Pool) -> None:
+        while self._has_room(pool) or self._is_at_a_standstill(pool):
+            if (following := self._first_ready(self._queues.get(pool, ()))) is None:
+                return
+            self._grant(following)
 
     def _first_ready(self, waiting: Iterable[Turn]) -> Turn | None:
         return next((turn for turn in waiting if not self._in_the_way(turn)), None)
