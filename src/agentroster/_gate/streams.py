@@ -23,6 +23,8 @@ _READING: ContextVar[Stream | None] = ContextVar("agentroster.stream", default=N
 
 
 class Send(Protocol):
+    """The function that `stream_to` is given, to hand each item to the stream's reader."""
+
     async def __call__(self, item: Any, text: str | None = None) -> None:
         """Hand on the framework's own item, and the text that it adds to the answer. Waits while the reader lags."""
 
