@@ -87,8 +87,8 @@ def _counts_for(rate: Rate, app: App, scope: Scope, id: ComponentId) -> bool:
 def _whose(limit: Limit, scope: Scope) -> Whose:
     if limit.by == "app":
         return ()
-    config = scope.keeper.config
-    return (config.tenant, config.user) if limit.by == "user" else (config.tenant,)
+    tenant = scope.tenant.id if scope.tenant else None
+    return (tenant, scope.keeper.user) if limit.by == "user" else (tenant,)
 
 
 def _refusal(scope: Scope, id: ComponentId, by: LimitInForce, advice: str, retry_after: float) -> RateLimited:
