@@ -380,3 +380,13 @@ async def test_an_approval_needs_a_call_an_approver_and_a_life():
             needed.approve(**options)
     with pytest.raises(ValueError, match="fingerprint"):
         ApprovalNeeded("of no call").approve(by="a manager")
+
+
+def test_sync_code_is_asked_and_limited_too():
+    desk = Desk(limits=[Rate("1/day")])
+    with desk.registry, desk.registry.run(tenant="acme") as run:
+        with pytest.raises(ApprovalNeeded) as raised:
+            run.tools.invoke_sync("refund", {"order": 7})
+        assert run.tools.invoke_sync("refund", {"order": 7}, approval=raised.value.approve(by="a manager")) == "paid"
+        with pytest.raises(RateLimited):
+            run.tools.invoke_sync("credit", {"order": 7})

@@ -18,6 +18,7 @@ from agentroster._gate.approvals import Approvals
 from agentroster._gate.invoke import Invocation
 from agentroster._gate.limiting import Passage
 from agentroster._gate.streams import Stream
+from agentroster._gate.sync_calls import run_and_wait
 from agentroster._names.layers import Definition
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import LIST, Lookup, listed
@@ -177,6 +178,22 @@ class View:
         Limits and approvals guard only calls that are made here, and not a component that is got and called directly.
         """
         return await Invocation(self._question(ref), input, approval=approval).run(self._app, self._bound)
+
+    def invoke_sync(self, ref: Name, input: Any = None, *, approval: Approvals = None) -> Any:
+        """`invoke` for sync code, such as a Flask view or a Celery task. It blocks until the call has ended.
+
+        Sync components and factories run in the calling thread, so they share its connections, and a timeout in
+        middleware takes effect only when they return. Those that an agent calls side by side get further threads.
+        What is async runs on the loop of `async with registry` or, without one, on an asyncio loop that the process
+        shares. So a factory that needs a running loop must be async, and async code must not block.
+
+        An async generator is returned as a sync one. Raises what `invoke` does, and `ScopeError` in a thread that is
+        running an event loop.
+
+            with registry.run(tenant="acme"):
+                answer = registry.agents.invoke_sync("support", "Hello")
+        """
+        return run_and_wait(Invocation(self._question(ref), input, approval=approval), self._app, self._bound)
 
     def stream(self, ref: Name, input: Any = None, *, approval: Approvals = None, **options: Any) -> Stream:
         """Like `invoke`, but `async with` gives the output as it arrives. Leaving the block early cancels the call.
