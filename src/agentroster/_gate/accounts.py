@@ -26,10 +26,11 @@ class BudgetInForce(NamedTuple):
 class Account:
     """A scope's tenant and user at one moment, which decides the day and the month."""
 
-    def __init__(self, app: App, scope: Scope, user: str | None) -> None:
+    def __init__(self, app: App, scope: Scope, user: str | None = None) -> None:
+        """`user` takes the place of the scope's."""
         self._app, self._scope = app, scope
         self.tenant = scope.tenant.id if scope.tenant else None
-        self.user = user
+        self.user = scope.keeper.user if user is None else user
         self.time = now(app)
         self.budgets = {self._allowance(each.budget): each for each in budgets_in_force(scope)}
 
@@ -62,7 +63,7 @@ class Account:
             budget, set_by = self.budgets[allowance]
             about = {"budget": str(budget), "set_by": set_by, "by": budget.by, "period": allowance.period}
             amounts = {"unit": allowance.unit, "limit": allowance.limit, "spent": spent}
-            self._app.reporter.emit(self._scope, "budget.nearly_spent", None, about | amounts)
+            self._app.reporter.emit(self._scope, "budget.nearly_spent", None, about | amounts, level="warn")
 
     def _allowance(self, budget: Budget) -> Allowance:
         day, is_by_user = self.time.date().isoformat(), budget.by == "user"

@@ -12,7 +12,14 @@ from agentroster._values.frozen import EMPTY, FrozenDict
 from agentroster.errors import RegistryError
 from agentroster.models import prices
 from agentroster.models.catalog import Found
-from agentroster.models.usage import BYTES_PER_TOKEN, ModelRequest, ModelUsage, estimate_tokens, was_turned_away
+from agentroster.models.usage import (
+    BYTES_PER_TOKEN,
+    MAX_COUNT,
+    ModelRequest,
+    ModelUsage,
+    estimate_tokens,
+    was_turned_away,
+)
 
 Find = Callable[..., Found | None]
 """Looks a provider and a model's id up in the scope's catalog."""
@@ -33,7 +40,7 @@ class Meter:
     is_cached: bool = False
 
     def usage(self, request: ModelRequest, error: BaseException | None, find: Find) -> ModelUsage:
-        counts = dict(self.counts)
+        counts = {unit: min(count, MAX_COUNT) for unit, count in self.counts.items() if _is_a_count(count)}
         is_counted = any(counts.values())
         if self.is_cached or (error and not is_counted and not self.streamed_bytes and was_turned_away(error)):
             return unused(request)
@@ -66,6 +73,11 @@ class Meter:
         if self.billed is not None and not _is_own_price(found):
             return self.billed
         return prices.calculate(found.price, prices.known_units(counts), text_only=found.text_only) if found else None
+
+
+def _is_a_count(count: object) -> bool:
+    """A tenant may bring its own provider, whose negative count must not pay a budget back."""
+    return isinstance(count, int | float) and count >= 0
 
 
 def _is_own_price(found: Found | None) -> bool:

@@ -1,9 +1,9 @@
-"""One request to a model on its way through the gate: middleware, then a span with its deltas, usage and cost."""
+"""One request to a model on its way through the gate: middleware and budgets, then a span with its deltas and cost."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
@@ -14,6 +14,9 @@ import anyio
 from agentroster._app.app import App
 from agentroster._app.catalog_view import Catalog
 from agentroster._gate.admission import Admission
+from agentroster._gate.bills import Bill
+from agentroster._gate.in_force import limits_in_force
+from agentroster._gate.limiting import count_call
 from agentroster._gate.metering import Meter, unused
 from agentroster._gate.middleware import Call, middleware_of
 from agentroster._gate.pieces import Pieces
@@ -24,6 +27,7 @@ from agentroster._scopes.scope import Scope
 from agentroster._values.config import RunConfig
 from agentroster._values.frozen import EMPTY, thaw
 from agentroster._values.ids import ComponentId
+from agentroster.errors import LimitExceeded
 from agentroster.events.bus import Blocked, wait_for_room
 from agentroster.models.resolver import ResolvedModel
 from agentroster.models.usage import ModelRequest, ModelUsage, size_of
@@ -44,13 +48,14 @@ class ModelChoice(NamedTuple):
     """Its `request_defaults`."""
     record: ResolvedModel | None = None
     """Why it was chosen, if the resolver chose it."""
+    context_window: int | None = None
+    """As it was registered."""
 
     @classmethod
     def of(cls, declared: Definition, model: Any, record: ResolvedModel | None = None) -> Self:
         option = declared.options.get
-        return cls(
-            model, declared.id, option("provider"), option("model_id"), thaw(option("request_defaults", {})), record
-        )
+        defaults, window = thaw(option("request_defaults", {})), option("context_window")
+        return cls(model, declared.id, option("provider"), option("model_id"), defaults, record, window)
 
     def or_else(self, provider: str | None, model_id: str | None) -> Self:
         """With what the model says of itself, where its registration is silent."""
@@ -63,13 +68,13 @@ class Requests:
     def __init__(self) -> None:
         self.open: dict[ModelCall, None] = {}
         self.refusal: Exception | None = None
-        """Middleware's refusal of one of them. It stands for all later ones, so no fallback or retry gets past it."""
+        """The refusal of one of them. It stands for all later ones, so no fallback or retry gets past it."""
 
 
 class ModelCall:
     """Send the request inside `async with call`, or between `start` and `end`, which any task may call.
 
-    Starting raises middleware's refusal. Meanwhile, tell it of each `delta`, and `report` the provider's counts.
+    Starting raises any refusal. Meanwhile, tell it of each `delta`, and `report` the provider's counts.
     """
 
     def __init__(
@@ -86,6 +91,7 @@ class ModelCall:
         requests: Requests | None = None,
         calls: int = 0,
     ) -> None:
+        self._app = app
         self._reporter, self._scope, self.choice, self._streamed = app.reporter, scope, choice, streamed
         self._find: Callable[..., Any] = partial(Catalog(app, app.reporter, None).read, scope)
         self._requests = requests or Requests()
@@ -105,6 +111,7 @@ class ModelCall:
         about |= {"streamed": streamed, "max_output_tokens": max_output_tokens}
         self._span = SpanBlock(self._reporter, scope, choice.id, {"input": prompt, **about}, "model.", calls)
         self._meter = Meter()
+        self._bill = Bill(app, scope, choice.id, self._request, choice.context_window, self._find)
         self._admission: Admission | None = None
         self._cancel_scope: anyio.CancelScope | None = None
         self._pieces: Pieces | None = None
@@ -197,13 +204,16 @@ class ModelCall:
         self._span._step_out()
 
     async def end(self, error: BaseException | None = None) -> None:
-        """Close the span and wait for the middleware, even if cancelled. Raises an error of the middleware's own."""
+        """Close the span and wait for the ledger and the middleware, even if cancelled. Raises middleware's error."""
         blocked: Blocked = []
         try:
             self._finish(error, blocked)
         finally:
-            if self._admission:
-                await self._admission.task.join()
+            try:
+                await self._bill.settle()
+            finally:
+                if self._admission:
+                    await self._admission.task.join()
         if blocked:
             await wait_for_room(blocked)
         self._raise_from_middleware(error)
@@ -248,11 +258,24 @@ class ModelCall:
                 raise
         blocked: Blocked = []
         try:
+            await self._pass_limits()
             self._begin(blocked)
             if blocked:
                 await wait_for_room(blocked)
         except BaseException as error:
             await self.end(error)
+            raise
+        self._bill.is_sent = True
+
+    async def _pass_limits(self) -> None:
+        """Budgets come last, so that a request holds no money while it waits for something else."""
+        try:
+            with self._watch_scope() if self._admission else nullcontext():
+                if limits := limits_in_force(self._scope):
+                    await count_call(self._app, self._scope, self.choice.id, limits)
+                await self._bill.open()
+        except LimitExceeded as refusal:
+            self._requests.refusal = refusal
             raise
 
     def _begin(self, blocked: Blocked | None) -> None:

@@ -127,7 +127,7 @@ class UsageView:
         _check_name("user", user)
         scope = locate(self._app, self._bound, "the state of the budgets").tie()
         scope.check_open()
-        account = Account(self._app, scope, scope.keeper.config.user if user is None else user)
+        account = Account(self._app, scope, user)
         states = []
         for allowance, spent, held in (yield from self._ledger().standings(account.tenant, list(account.budgets))):
             budget, set_by = account.budgets[allowance]
@@ -147,7 +147,7 @@ class UsageView:
 
     def _charge(self, usd: object, estimated: bool, *, can_wait: bool = True) -> Steps[None]:
         cost, scope = dollars(usd), locate(self._app, self._bound, "an account to charge").tie()
-        account, span = Account(self._app, scope, scope.keeper.config.user), current_span(scope.keeper)
+        account, span = Account(self._app, scope), current_span(scope.keeper)
         charge = account.charge(span.component if span else None, cost=cost, charged=cost, estimated=bool(estimated))
         if can_wait:
             account.warn_of((yield from self._ledger().record(charge, list(account.budgets))))

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from agentroster.events.secrets import fields_of
 
 BYTES_PER_TOKEN = 4
+MAX_COUNT = 10**10
+"""More of any unit than a request can use, and little enough for a database to add up."""
 _TOKENS_PER_FILE = 1000
 _PUNCTUATION = 6
 """The quotes, colon, comma and spaces around a value in JSON."""

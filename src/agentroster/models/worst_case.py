@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING
 
 from agentroster.models.spending import EXACT
-from agentroster.models.usage import ModelRequest, measure
+from agentroster.models.usage import MAX_COUNT, ModelRequest, measure
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelPrice
@@ -31,17 +31,18 @@ def most_tokens(request: ModelRequest, context_window: int | None, max_output_to
 
     No tokenizer makes more than a token of each byte. Nothing but the model's window bounds a file.
     """
-    window = context_window or UNKNOWN_WINDOW
+    window = min(context_window or UNKNOWN_WINDOW, MAX_COUNT)
     size = measure(request._prompt, as_sent=True)
     most_input = window if size.files or size.links else size.bytes + ADDED_BY_THE_PROVIDER
-    cap = cap_of(request)
-    return most_input, (max_output_tokens or window) if cap is None else cap
+    if (most_output := cap_of(request)) is None:
+        most_output = min(max_output_tokens or window, MAX_COUNT)
+    return most_input, most_output
 
 
 def cap_of(request: ModelRequest) -> int | None:
     """Some providers take -1 to mean that there is no cap."""
     cap = request.max_output_tokens
-    return cap if isinstance(cap, int) and cap >= 0 else None
+    return min(cap, MAX_COUNT) if isinstance(cap, int) and cap >= 0 else None
 
 
 def has_rates_for(request: ModelRequest, price: ModelPrice) -> bool:

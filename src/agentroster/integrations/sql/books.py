@@ -20,7 +20,6 @@ from agentroster.integrations.sql.tables import (
     holds,
     row_of,
     storable,
-    storable_count,
     totals,
     usage,
     warnings,
@@ -45,10 +44,10 @@ class Books:
         ).where(of_tenant)
         self._find_expired = sa.select(*holds.c[_IN_TOTALS]).where(of_tenant, holds.c.expires < now)
         self._find_live = self._find_holds.where(holds.c.expires >= now)
-        self._add_hold = holds.insert().values(expires=now + lease)
+        self._add_hold = holds.insert().values(lease=lease, expires=now + lease)
         this_hold = holds.c.id == given("which")
         self._renew = holds.update().where(this_hold).values(expires=now + lease, grace_ends=None)
-        self._give_grace = holds.update().where(this_hold).values(grace_ends=now + lease / 2)
+        self._give_grace = holds.update().where(this_hold).values(grace_ends=now + holds.c.lease * 0.5)
         self._drop_hold = holds.delete().where(this_hold)
         self._take_estimate = self._drop_hold.returning(*holds.c[tuple(usage.c.keys())])
 
@@ -76,7 +75,7 @@ class Books:
         if full := [standing for standing in standings if not standing.has_room]:
             # Of several that are spent, the month is the one to wait for.
             return min(full, key=lambda standing: (not standing.is_spent, len(standing.allowance.period)))
-        row |= {"account": account_of(tenant), "held_tokens": storable_count(hold.tokens), "held_usd": hold.usd}
+        row |= {"account": account_of(tenant), "held_tokens": hold.tokens, "held_usd": hold.usd}
         connection.execute(self._add_hold, row)
         return None
 

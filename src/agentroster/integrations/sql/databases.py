@@ -117,7 +117,12 @@ class PostgreSQL(Database):
 
     def new_engine(self) -> sa.Engine:
         # A pool of its own: requests that wait for the ledger may be holding every connection of the app's.
-        return sa.create_engine(self._model.url, pool=self._model.pool.recreate(), **_OPTIONS)
+        url, pool = self._model.url, self._model.pool.recreate()
+        if self._model.dialect.is_async:
+            from sqlalchemy.ext.asyncio import create_async_engine  # which needs greenlet
+
+            return create_async_engine(url, pool=pool, **_OPTIONS).sync_engine
+        return sa.create_engine(url, pool=pool, **_OPTIONS)
 
     def prepare(self, connection: sa.Connection) -> None:
         """Nothing is set for the session, which a pooler such as PgBouncer would hand to others."""

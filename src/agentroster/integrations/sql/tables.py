@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import re
 from decimal import Decimal
 from functools import reduce
@@ -22,7 +21,6 @@ from agentroster.models.spending import EXACT, Charge
 SCHEMA_VERSION = 1
 
 _MAX_NAME = 200
-_MAX_TOKENS = 10**12
 _MARK = "\N{REPLACEMENT CHARACTER}"
 _UNSTORABLE = re.compile(f"[\0\ud800-\udfff]|^{_MARK}")
 
@@ -82,6 +80,7 @@ holds = sa.Table(
     sa.Column("account", sa.Text, nullable=False, index=True),
     sa.Column("held_tokens", sa.BigInteger, nullable=False),
     sa.Column("held_usd", Money, nullable=False),
+    sa.Column("lease", sa.Double, nullable=False),  # the seconds for which its worker renews it
     sa.Column("expires", sa.Double, nullable=False),  # in seconds since 1970, by the database's clock
     sa.Column("grace_ends", sa.Double),  # set by whoever first finds it expired
 )
@@ -125,8 +124,8 @@ def make(connection: sa.Connection) -> None:
 
 
 def row_of(charge: Charge) -> dict[str, Any]:
-    """Names come from callers and counts from providers. None may make a row that the database refuses."""
-    counts = {unit: storable_count(count) for unit, count in charge.counts.items()}
+    """Names come from callers and providers. None may make a row that the database refuses."""
+    counts = dict(charge.counts)
     names = "tenant", "run_id", "root_run_id", "agent", "version", "component", "provider", "model_id"
     return {
         **{name: storable(getattr(charge, name)) for name in names},
@@ -142,12 +141,6 @@ def row_of(charge: Charge) -> dict[str, Any]:
         "charged": charge.charged,
         "estimated": charge.estimated,
     }
-
-
-def storable_count(count: float) -> float:
-    if isinstance(count, float) and math.isnan(count):
-        return 0
-    return min(max(count, 0), _MAX_TOKENS)
 
 
 def storable(name: str | None, longest: int = _MAX_NAME) -> str | None:
