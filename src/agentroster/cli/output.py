@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Annotated, Any
 
 import typer
@@ -43,6 +46,29 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, he
     for row in rows:
         table.add_row(*(_plain("" if cell is None else cell) for cell in row))
     Console(width=None if sys.stdout.isatty() else 400).print(table)
+
+
+def print_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In UTF-8, with all text in quotes, and an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace", newline="")
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([_cell(value) for value in row] for row in (headings, *rows))
+
+
+def _cell(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r", "'")):
+        value = f"'{value}"
+    return printable(value) if sys.stdout.isatty() else value
+
+
+class Amount(Decimal):
+    """A number that prints as 0.0000002, and not as 2E-7."""
+
+    def __str__(self) -> str:
+        return format(Decimal(self), "f")
 
 
 def print_diff(diff: Diff, as_json: bool) -> None:
