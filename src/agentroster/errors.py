@@ -1,6 +1,6 @@
 """Every error that the registry raises."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentroster._approval import DEFAULT_LIFE, Approval
@@ -44,6 +44,21 @@ class InvalidSchema(RegistryError):
 
 class InvalidDefinition(RegistryError, ValueError):
     """A component, tenant or run was declared with something that cannot work."""
+
+
+class InvalidTenant(InvalidDefinition):
+    """`Tenant.from_data` was given data that is not a tenant's.
+
+    `fields` says what is wrong with each field, by a path such as `"limits.0.rate"`. It quotes no secret.
+    """
+
+    def __init__(self, fields: Mapping[str, str]) -> None:
+        self.fields = dict(fields)
+        super().__init__(self.fields)
+
+    def __str__(self) -> str:
+        faults = (f"{path}: {fault}" if path else fault for path, fault in self.fields.items())
+        return "\n  ".join(["the tenant's data is not valid", *faults])
 
 
 class MissingDependency(ComponentError):

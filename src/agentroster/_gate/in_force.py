@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from agentroster._names.renames import lists_admit
 from agentroster._scopes.scope import Scope
-from agentroster._values.access import RENAMED_FROM, Patterns, admits, denies
+from agentroster._values.access import Patterns
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import VIEWS, ComponentId
 from agentroster._values.limits import Limit, LimitInForce, SetBy
@@ -35,11 +36,4 @@ def is_listed_for_approval(scope: Scope, id: ComponentId) -> bool:
 
 def lists_cover(lists: Patterns, scope: Scope, id: ComponentId) -> bool:
     """Whether they name the component by any name that it has or had, so that no renaming gets past them."""
-    if VIEWS[id.kind] not in lists:
-        return False
-    table = scope.current_table()
-    meant = table.follow(id)[-1].key
-    keys = [meant, *(old.key for old in table.aliases() if table.follow(old)[-1].key == meant)]
-    declared = table.answer(id).declared
-    renamed_from = (declared.options.get("extra") or {}).get(RENAMED_FROM, ()) if declared else ()
-    return not admits(EMPTY, lists, id, keys) or denies(lists, id.kind, renamed_from)
+    return VIEWS[id.kind] in lists and not lists_admit(scope.current_table(), EMPTY, lists, id)
