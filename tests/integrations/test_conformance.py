@@ -9,8 +9,9 @@ import pytest
 from dependency_injector import providers
 
 from agentroster import AgentModelPolicy, ModelResolverPolicy, Ref, Registry
-from agentroster.errors import NoModelAvailable, ToolFailed
+from agentroster.errors import ApprovalNeeded, NoModelAvailable, RateLimited, ToolFailed
 from agentroster.events import Usage
+from agentroster.limits import Rate
 from tests.integrations.frameworks import FRAMEWORKS
 from tests.integrations.lang import Refused, listen
 from tests.integrations.providers import PATIENCE, WORDS, Reply, Tokens, serving
@@ -154,6 +155,22 @@ async def test_middleware_refuses_before_anything_is_sent_and_no_fallback_gets_p
         await desk.ask()
     assert refusal.value.args == (desk.provider, MODEL_IDS[desk.provider], True)
     assert (desk.asked(), Usage(desk.events).total.cost) == ([], 0)
+
+
+@pytest.mark.parametrize("tool", ["refund", "escalate"])
+async def test_a_tools_rate_ends_the_invocation_as_itself(desk, tool):
+    desk.server.script = lambda request: Reply(calls=[(tool, {"order": 7})])
+    with pytest.raises(RateLimited):
+        await desk.ask(limits=[Rate("1/day", on=f"tool:{tool}")])
+    assert (len(desk.ran), len(desk.asked())) == (1, 2)
+
+
+@pytest.mark.parametrize("tool", ["refund", "escalate"])
+async def test_a_tool_does_not_run_without_its_approval(desk, tool):
+    desk.calls(tool, order=7)
+    with pytest.raises(ApprovalNeeded) as needed:  # these agents have no way to pause
+        await desk.ask(approve={"tools": [tool]})
+    assert (needed.value.id, needed.value.input, desk.ran) == (f"tool:{tool}", {"order": 7}, [])
 
 
 async def test_a_failing_provider_gives_way_to_the_next_allowed_model(desk):

@@ -9,14 +9,27 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool
 from langchain_core.utils import function_calling
 from langchain_openai import ChatOpenAI
-from langgraph._internal._constants import CONFIG_KEY_CACHE
+from langgraph._internal import _constants as constants
 from langgraph.prebuilt import ToolNode
 
 from agentroster.integrations.langgraph import private
 
 
 def test_a_graph_hands_its_cache_down_under_this_key():
-    assert private.CACHE_KEY == CONFIG_KEY_CACHE
+    assert private.CACHE_KEY == constants.CONFIG_KEY_CACHE
+
+
+def test_a_task_finds_and_saves_its_answers_under_these_names():
+    keys = constants.CONFIG_KEY_CHECKPOINTER, constants.CONFIG_KEY_SCRATCHPAD, constants.CONFIG_KEY_SEND
+    assert keys == (private.CHECKPOINTER_KEY, private.SCRATCHPAD_KEY, private.SEND_KEY)
+    channels = constants.INTERRUPT, constants.RESUME, constants.NULL_TASK_ID
+    assert channels == (private.INTERRUPTS, private.ANSWERS, private.NO_TASK)
+
+
+def test_a_tool_node_finds_and_runs_its_calls_with_these_methods():
+    call = {"type": "tool_call", "name": "a", "args": {}, "id": "1"}
+    assert private.calls_in(ToolNode([]), [call]) == [call]
+    assert private.RUN_ONE_CALL in inspect.getsource(ToolNode._afunc)
 
 
 @pytest.mark.parametrize("name", [private.EVENT_STREAM, private.ASYNC_EVENT_STREAM])

@@ -1,6 +1,7 @@
 """The operations that an adapter needs, for an agent framework, a server or a tool of your own."""
 
 from agentroster._app.blocks import RunBlock
+from agentroster._gate.approvals import presenting
 from agentroster._gate.model_calls import ModelCall, ModelChoice
 from agentroster._gate.streams import Send, Streams
 from agentroster._providers.arguments import check_type
@@ -21,6 +22,7 @@ from agentroster.adapters.inspection import (
     use_ids_and_clock,
 )
 from agentroster.adapters.models import ModelGate, calling_registry, current_model_call
+from agentroster.adapters.pauses import Decision, Pause, Question, Resume, pause_in, read_pauses_with
 from agentroster.adapters.runs import (
     access_digest,
     current_config,
@@ -51,6 +53,7 @@ __all__ = [
     "Batches",
     "Companion",
     "ComponentRecord",
+    "Decision",
     "ForeignTool",
     "LayerHandle",
     "ModelCall",
@@ -58,6 +61,9 @@ __all__ = [
     "ModelGate",
     "OfferedTool",
     "OpenRun",
+    "Pause",
+    "Question",
+    "Resume",
     "RunBlock",
     "Send",
     "SpanBlock",
@@ -85,9 +91,12 @@ __all__ = [
     "on_invalidate",
     "outside_any_run",
     "parse_names",
+    "pause_in",
     "permits",
     "pin_tenant",
+    "presenting",
     "quiet_run",
+    "read_pauses_with",
     "registry_in",
     "request_run",
     "require_run",

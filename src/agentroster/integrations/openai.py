@@ -10,11 +10,14 @@ from functools import wraps
 from typing import Any
 
 import genai_prices
-from openai._base_client import BaseClient
 from pydantic_core import to_json
 
 from agentroster import Link, Media
+from agentroster._system.extras import needs_extra
 from agentroster.adapters import ModelCall, as_tool_result
+
+with needs_extra("openai"):
+    from openai._base_client import BaseClient
 
 __all__ = ["as_tool_output", "reporting_to"]
 

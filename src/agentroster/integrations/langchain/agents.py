@@ -49,7 +49,8 @@ def scoped_agent(
 
     The input is a string, a message, a list of messages, a state, a `Command(resume=...)` or `None`, and the result is
     LangChain's state. A model's `request_defaults` are sent with each request, and `request_timeout` as the client's
-    `timeout`. A registered `@tool` with `return_direct` ends the agent.
+    `timeout`. A registered `@tool` with `return_direct` ends the agent. Approvals and versions are as for LangGraph's
+    `adapt`.
     """
     if isinstance(tools, BaseTool | str) or not isinstance(tools, Iterable):
         raise InvalidDefinition(f"tools is a list of names and LangChain tools, not a {type(tools).__name__}")
@@ -82,7 +83,7 @@ class ScopedAgent(ScopedGraph):
             return {"messages": [HumanMessage(input)]}
         if isinstance(input, BaseMessage | list):
             return {"messages": input}
-        return input
+        return super()._input(input)
 
     @staticmethod
     def _thread_name(descriptor: ComponentDescriptor) -> str:

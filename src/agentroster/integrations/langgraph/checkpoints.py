@@ -12,6 +12,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, Checkpoin
 from langgraph.checkpoint.serde.types import ERROR
 
 from agentroster.errors import ScopeError
+from agentroster.integrations.langgraph.approvals import without_old_answer
 from agentroster.integrations.langgraph.keys import ON_READ, Whose
 
 _Writes = Sequence[tuple[str, Any]]
@@ -106,7 +107,8 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
 
     def _restored(self, saved: CheckpointTuple, asked: RunnableConfig | None) -> CheckpointTuple:
         parent = self._unkeyed(saved.parent_config, asked) if saved.parent_config else None
-        return saved._replace(config=self._unkeyed(saved.config, asked), parent_config=parent)
+        writes = without_old_answer(saved.pending_writes)
+        return saved._replace(config=self._unkeyed(saved.config, asked), parent_config=parent, pending_writes=writes)
 
     def _cleared(self, writes: _Writes) -> _Writes:
         """A node's exception is saved as its type alone, since a client's message may quote its key."""

@@ -15,8 +15,9 @@ from langgraph.types import StateSnapshot
 
 from agentroster import Component, ComponentDescriptor, ComponentId, Ref, Registry
 from agentroster._values.frozen import thaw
-from agentroster.adapters import Send, has_tenants, require_run
+from agentroster.adapters import Resume, Send, has_tenants, require_run
 from agentroster.errors import InvalidDefinition, ScopeError, TypeMismatch
+from agentroster.integrations.langgraph.approvals import as_command
 from agentroster.integrations.langgraph.cache import ScopedCache
 from agentroster.integrations.langgraph.checkpoints import ScopedSaver
 from agentroster.integrations.langgraph.config import HIDDEN, to_runnable_config, unreserved, with_configurable
@@ -52,6 +53,11 @@ def adapt(
     A graph with a checkpointer needs a run with a `thread_id`, and continues from that thread's latest checkpoint. To
     invoke one several times at once, give each call a child run with its own `thread_id`. Resume with
     `Command(resume=...)`, or with `None` after `interrupt_before` or a failure.
+
+    A model's call in a `ToolNode` that needs an approval is an interrupt, whose value has the `tool`, its `arguments`
+    and the `reason`. Resume with `True`, `False` or `{"approved": True, "by": "ann"}`, or use `adapters.pause_in`. The
+    node asks about one call at a time, and runs none of them twice. Without a checkpointer, and for a tool that a node
+    calls itself, `ApprovalNeeded` is raised.
 
     The owner of the storage is fixed when the graph is invoked. Below, a known subgraph is a node, or the first graph
     that a node's function names, which covers all that `get_subgraphs(recurse=True)` lists.
@@ -173,7 +179,7 @@ class ScopedGraph:
                 await graph.checkpointer.adelete_thread(config["configurable"]["thread_id"])
 
     def _input(self, input: Any) -> Any:
-        return input
+        return as_command(input) if isinstance(input, Resume) else input
 
     @staticmethod
     def _thread_name(descriptor: ComponentDescriptor) -> str:

@@ -2,7 +2,7 @@
 
 A node may call any model or tool, so there is no instance to wrap. Callbacks would reach them all, but are told neither
 which model object is asked nor allowed to change a tool's call, and they cannot wait for middleware in sync code.
-Outside an adapted graph, each wrapper calls the original and does nothing else.
+Outside an adapted graph, each wrapper calls the original and changes nothing.
 """
 
 from __future__ import annotations
@@ -22,8 +22,18 @@ from langchain_core.utils import function_calling
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode, tool_node
 
-from agentroster.adapters import declare_pauses
-from agentroster.integrations.langgraph import answers, config, embeddings, native, private, requests, threads, tools
+from agentroster.adapters import declare_pauses, read_pauses_with
+from agentroster.integrations.langgraph import (
+    answers,
+    approvals,
+    config,
+    embeddings,
+    native,
+    private,
+    requests,
+    threads,
+    tools,
+)
 
 _MODEL_METHODS: dict[str, Callable[..., Any]] = {
     "generate": requests.gated_generate,
@@ -43,6 +53,7 @@ HOOKS: dict[Any, dict[str, Callable[..., Any]]] = {
     ToolNode: {
         "invoke": tools.gated_node_invoke,
         "ainvoke": tools.gated_node_ainvoke,
+        private.RUN_ONE_CALL: approvals.one_call,
         "tools_by_name": tools.offered_by_name,
     },
     private.FunctionStep: {"ainvoke": threads.with_tenants_threads},
@@ -68,6 +79,7 @@ _WRAPPERS: WeakSet[Callable[..., Any]] = WeakSet()
 
 def install() -> None:
     declare_pauses(GraphInterrupt)
+    read_pauses_with(approvals.read_pause)
     for holder, hooks in HOOKS.items():
         for name, hook in hooks.items():
             wrap(holder, name, hook)

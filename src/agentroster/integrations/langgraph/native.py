@@ -18,8 +18,9 @@ from langgraph.prebuilt import ToolRuntime
 
 from agentroster import Registry
 from agentroster.adapters import invoke_native, permits
-from agentroster.errors import ToolFailed, TypeMismatch
+from agentroster.errors import ApprovalNeeded, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
+from agentroster.integrations.langgraph.approvals import pause_for
 from agentroster.integrations.langgraph.blocking import Relay
 from agentroster.integrations.langgraph.injection import injected_parameters
 from agentroster.integrations.langgraph.invocation import current_invocation, setting
@@ -147,6 +148,8 @@ async def _through_gate(
 
     try:
         result = await invoke_native(registry, tool.name, shown, call, call_id=call_id)
+    except ApprovalNeeded as needed:
+        raise pause_for(registry, needed, call_id) from None
     except ToolFailed as error:
         if call_id is None:
             raise

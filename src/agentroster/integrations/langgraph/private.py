@@ -6,14 +6,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
+from langchain_core.messages import ToolCall
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph._internal._runnable import RunnableCallable
+from langgraph.prebuilt import ToolNode
 
 FunctionStep = RunnableCallable
 """What LangGraph makes of a function. For a sync one, its `afunc` is a partial of LangChain's `run_in_executor`."""
 
 CACHE_KEY = "__pregel_cache"
 """The key in `configurable` under which a graph hands its cache down to the graphs that its nodes call."""
+
+CHECKPOINTER_KEY, SCRATCHPAD_KEY, SEND_KEY = "__pregel_checkpointer", "__pregel_scratchpad", "__pregel_send"
+"""The keys under which a task has its graph's checkpointer, the answers to its interrupts, and its way to write."""
+
+INTERRUPTS, ANSWERS = "__interrupt__", "__resume__"
+"""The key of the interrupts in a result, and the channel in which a task's answers are saved."""
+
+NO_TASK = "00000000-0000-0000-0000-000000000000"
+"""The task under which an answer is saved that names no interrupt."""
+
+RUN_ONE_CALL = "_arun_one"
+"""The method by which a `ToolNode` runs one call, with its middleware and error handlers."""
 
 EVENT_STREAM, ASYNC_EVENT_STREAM = "_iter_v2_events", "_aiter_v2_events"
 """The methods of a chat model that send the request of `stream_events(version="v3")`."""
@@ -39,6 +54,42 @@ def model_params(model: BaseLanguageModel[Any], options: Mapping[str, Any]) -> t
     """The provider, the model's name and the cap on output, for a request with these options."""
     params = model._get_ls_params(**options)
     return params.get("ls_provider"), params.get("ls_model_name"), params.get("ls_max_tokens")
+
+
+def calls_in(node: ToolNode, input: Any) -> list[ToolCall]:
+    """The model's calls that the node runs for this input."""
+    return node._parse_input(input)[0]
+
+
+class SavedAnswers:
+    """The list of answers that LangGraph keeps for a paused task. Each `interrupt()` takes the next place in it."""
+
+    def __init__(self, configurable: Mapping[str, Any]) -> None:
+        self._scratchpad, self._write = configurable[SCRATCHPAD_KEY], configurable[SEND_KEY]
+
+    @classmethod
+    def of_this_task(cls) -> SavedAnswers | None:
+        """There is none outside a graph that has a checkpointer."""
+        configurable = (var_child_runnable_config.get() or {}).get("configurable", {})
+        return cls(configurable) if configurable.get(CHECKPOINTER_KEY) and SCRATCHPAD_KEY in configurable else None
+
+    def all(self) -> list[Any]:
+        return list(self._scratchpad.resume)
+
+    def skip_past(self, place: int) -> None:
+        """Have the next `interrupt()` take the answer after this one, and keep all up to here if the task pauses."""
+        while self._scratchpad.interrupt_counter() < place:
+            pass
+        self._write([(ANSWERS, self._scratchpad.resume[: place + 1])])
+
+    def add(self, value: Any) -> None:
+        """Save a value as if it were the answer to one more interrupt."""
+        self._scratchpad.resume.append(value)
+        self.skip_past(len(self._scratchpad.resume) - 1)
+
+    def drop_unclaimed(self) -> None:
+        """Drop an answer that names no interrupt, which the next `interrupt()` would take."""
+        self._scratchpad.get_null_resume(True)
 
 
 class WithoutInjectedArguments:

@@ -11,9 +11,9 @@ from langgraph.types import StreamMode
 
 from agentroster.adapters import Send, check_type
 from agentroster.errors import InvalidDefinition
+from agentroster.integrations.langgraph.private import INTERRUPTS
 from agentroster.integrations.langgraph.structure import Graph, Path, path_of
 
-_INTERRUPT = "__interrupt__"
 _FROM_MODELS = (
     AIMessageChunk,
     AIMessage,
@@ -54,12 +54,12 @@ class GraphStream:
                     if mode == "values":
                         state = _output(graph, data)
                     elif mode == "updates" and isinstance(data, dict):
-                        interrupts += data.get(_INTERRUPT, ())
+                        interrupts += data.get(INTERRUPTS, ())
                 if mode in self._modes:
                     text = self._text(*data) if mode == "messages" else None
                     await send(self._shaped(where, mode, data), text)
         if interrupts:
-            return {**(state if isinstance(state, dict) else {}), _INTERRUPT: interrupts}
+            return {**(state if isinstance(state, dict) else {}), INTERRUPTS: interrupts}
         return state
 
     def _shaped(self, where: list[Any], mode: str, data: Any) -> Any:

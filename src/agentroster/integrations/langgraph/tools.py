@@ -16,8 +16,9 @@ from pydantic_core import from_json, to_json
 from agentroster import Registry
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import OfferedTool, call_tool, check_type, offered_tools, permits
-from agentroster.errors import DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
+from agentroster.errors import ApprovalNeeded, DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
+from agentroster.integrations.langgraph.approvals import pause_for, pausing_node
 from agentroster.integrations.langgraph.injection import fill
 from agentroster.integrations.langgraph.invocation import current_invocation, invocation_of, setting
 from agentroster.integrations.langgraph.native import GatedTool, NativeTool, split_call
@@ -114,6 +115,8 @@ class _Registered(GatedTool):
         injected = fill(self.offered.injected, runtime, call_id)
         try:
             result = await call_tool(self.registry, self.offered.ref, arguments, injected=injected, call_id=call_id)
+        except ApprovalNeeded as needed:
+            raise pause_for(self.registry, needed, call_id) from None
         except ToolFailed as error:
             if call_id is None:
                 raise
@@ -191,11 +194,11 @@ async def gated_node_ainvoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: 
         registry, names = node._registry, node._names
     elif invocation := current_invocation():
         registry, names = invocation.registry, ()
-    else:
-        return await run(node, *args, **kwargs)
+    else:  # its tools or its middleware may pass the gate by themselves
+        return await pausing_node(run, node, *args, **kwargs)
     tools = await scoped_tools(registry, names, native=own_tools(node))
     with invocation_of(registry), setting(_OFFER, (node, {tool.name: tool for tool in tools})):
-        return await run(node, *args, **kwargs)
+        return await pausing_node(run, node, *args, **kwargs)
 
 
 def gated_node_invoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: Any) -> Any:

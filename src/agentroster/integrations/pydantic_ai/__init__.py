@@ -5,7 +5,9 @@ from agentroster._system.extras import needs_extra
 with needs_extra("pydantic-ai"):
     import pydantic_ai  # noqa: F401
 
+from agentroster.adapters import read_pauses_with
 from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_agent
+from agentroster.integrations.pydantic_ai.approvals import read_pause
 from agentroster.integrations.pydantic_ai.capability import RegistryCapability
 from agentroster.integrations.pydantic_ai.direct import gate_direct_requests
 from agentroster.integrations.pydantic_ai.embeddings import gate_embeddings
@@ -17,5 +19,6 @@ gate_nested_agents()
 gate_direct_requests()
 gate_embeddings()
 use_tenants_threads()
+read_pauses_with(read_pause)
 
 __all__ = ["Prompt", "RegistryCapability", "RegistryToolset", "adapt", "build_agent"]

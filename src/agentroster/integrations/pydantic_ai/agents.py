@@ -14,8 +14,9 @@ from pydantic_ai.toolsets import FunctionToolset
 from agentroster import AgentModelPolicy, Component, ComponentDescriptor, ComponentId, Registry
 from agentroster._values.descriptors import AgentOptions, check_options
 from agentroster._values.frozen import freeze_strings
-from agentroster.adapters import ModelGate, Send, native_id, parse_names
+from agentroster.adapters import ModelGate, Resume, Send, native_id, parse_names
 from agentroster.errors import InvalidDefinition, TypeMismatch
+from agentroster.integrations.pydantic_ai.approvals import resuming
 from agentroster.integrations.pydantic_ai.capability import InRun
 from agentroster.integrations.pydantic_ai.requests import text_of
 from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
@@ -93,6 +94,8 @@ class AdaptedAgent:
 
 
 def _keywords(input: Any) -> dict[str, Any]:
+    if isinstance(input, Resume):
+        return resuming(input)
     if isinstance(input, Mapping):
         raise TypeMismatch("a Pydantic AI agent takes a prompt. For the other arguments of run(), pass a Prompt")
     return dict(input.keywords) if isinstance(input, Prompt) else {"user_prompt": input}
@@ -122,6 +125,10 @@ def adapt(
     its schema, `prepare`, `args_validator`, `requires_approval`, retries and timeout. The agent's own tools and output
     functions are gated under the name that the model sees, so a fake of one needs `create=True`. Sync tools run in the
     tenant's threads, unless you give Pydantic AI an executor.
+
+    A tool call that needs an approval is deferred, so with `DeferredToolRequests` among the agent's output types the
+    run ends with one. Resume with `Prompt(message_history=..., deferred_tool_results=...)`, whose `answered_by` names
+    the approver, or use `adapters.pause_in`. An agent that cannot defer or handle it raises `ApprovalNeeded`.
 
     An `Agent` that a tool runs directly keeps its own model, and is gated as part of the caller's run. So is a request
     sent with `pydantic_ai.direct` or a model's own `request`. A batch is one request, whose cost is an estimate. Under

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NoReturn, cast
 
-from pydantic_ai import ModelRetry, RetryModelRequest, RunContext
+from pydantic_ai import ModelRetry, RetryModelRequest, RunContext, UserError
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError
 from pydantic_ai.models import Model, ModelRequestContext
@@ -19,7 +19,7 @@ from pydantic_core import from_json
 
 from agentroster import AgentModelPolicy, Registry, ResolvedModel
 from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits
-from agentroster.errors import ScopeError
+from agentroster.errors import ApprovalNeeded, ScopeError
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
 from agentroster.integrations.pydantic_ai.private import strip_markdown_fences
 from agentroster.integrations.pydantic_ai.requests import GatedModel, is_gated
@@ -67,6 +67,7 @@ class InRun(AbstractCapability[Any]):
     offer: RegistryToolset | None = None
     chosen: Model | None = field(default=None, init=False)
     raw_output: Any = field(default=None, init=False)
+    needs: list[ApprovalNeeded] = field(default_factory=list, init=False)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="innermost")  # so that it sees the very model that serves
@@ -102,7 +103,14 @@ class InRun(AbstractCapability[Any]):
             if isinstance(inner, GatedToolset):
                 return toolset
             inner = inner.wrapped
-        return GatedToolset(toolset, self.registry, self.gate)
+        return GatedToolset(toolset, self.registry, self.gate, self.needs)
+
+    async def on_run_error(self, ctx: RunContext[Any], *, error: BaseException) -> NoReturn:
+        """Any tenant may ask for approvals, also of an agent that was not written to pause. Its caller gives one."""
+        if self.needs and isinstance(error, UserError) and "DeferredToolRequests" in str(error):
+            self.needs[-1].add_note("To have the agent pause instead, add DeferredToolRequests to its output types.")
+            raise self.needs[-1] from None
+        raise error
 
     async def on_model_request_error(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from pydantic_ai import RunContext
 from pydantic_ai import _utils as utils
 from pydantic_ai._utils import strip_markdown_fences
 
@@ -14,4 +17,18 @@ PREPARE_MODEL, RUN_BATCHES = "_prepare_model", "_run_batches"
 RUN_SYNC = "run_sync"
 """The name in `utils` by which sync code reaches AnyIO's threads."""
 
-__all__ = ["EVENT_ITERATOR", "PREPARE_MODEL", "RUN_BATCHES", "RUN_SYNC", "strip_markdown_fences", "utils"]
+
+def approver_of(ctx: RunContext[Any]) -> str | None:
+    """What `DeferredToolResults.answered_by` has for the tool call."""
+    return ctx._answered_by
+
+
+__all__ = [
+    "EVENT_ITERATOR",
+    "PREPARE_MODEL",
+    "RUN_BATCHES",
+    "RUN_SYNC",
+    "approver_of",
+    "strip_markdown_fences",
+    "utils",
+]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, Tool, ToolDefinition, UserError
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 from pydantic_core import SchemaValidator, core_schema
 
-from agentroster import Registry
+from agentroster import ComponentId, Registry
 from agentroster._values.frozen import freeze_strings
 from agentroster._values.injected import mentions
 from agentroster.adapters import (
@@ -21,10 +22,12 @@ from agentroster.adapters import (
     check_type,
     declare_pauses,
     invoke_native,
+    native_id,
     offered_tools,
     permits,
 )
-from agentroster.errors import ToolFailed
+from agentroster.errors import ApprovalNeeded, ToolFailed
+from agentroster.integrations.pydantic_ai.approvals import with_approvals
 from agentroster.integrations.pydantic_ai.tools import CONTEXT, as_content
 
 declare_pauses(ApprovalRequired, CallDeferred)
@@ -76,7 +79,9 @@ class RegistryToolset(AbstractToolset[Any]):
         wanted = [each for each, annotation in tool.offered.injected.items() if mentions(annotation, "RunContext")]
         injected = dict.fromkeys([CONTEXT, *wanted], ctx)
         seconds = tool.tool_def.timeout or _tool_timeout(ctx)
-        calling = call_tool(self._registry, tool.offered.ref, tool_args, injected=injected, call_id=ctx.tool_call_id)
+        id = ComponentId(tool.offered.ref, "tool")
+        call = partial(call_tool, self._registry, id.ref, tool_args, injected=injected, call_id=ctx.tool_call_id)
+        calling = with_approvals(self._registry, ctx, id, tool_args, call)
         try:
             return as_content(await (calling if seconds is None else _within(seconds, calling)))
         except ToolFailed as error:
@@ -144,6 +149,8 @@ class GatedToolset(WrapperToolset[Any]):
 
     registry: Registry
     gate: ModelGate
+    needs: list[ApprovalNeeded]
+    """Collects the approvals for which calls have been deferred."""
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
@@ -155,13 +162,18 @@ class GatedToolset(WrapperToolset[Any]):
         async def call(arguments: dict[str, Any]) -> Any:
             return await self.wrapped.call_tool(name, arguments, ctx, tool)
 
-        with self.gate.as_parent():
-            if _is_registered(tool):
-                return await call(tool_args)
-            try:
-                return await invoke_native(self.registry, name, tool_args, call, call_id=ctx.tool_call_id)
-            except ToolFailed as error:
-                raise ModelRetry(str(error)) from None
+        gated = partial(invoke_native, self.registry, name, tool_args, call, call_id=ctx.tool_call_id)
+        try:
+            with self.gate.as_parent():
+                if _is_registered(tool):
+                    return await call(tool_args)
+                return await with_approvals(self.registry, ctx, native_id(name), tool_args, gated)
+        except ToolFailed as error:
+            raise ModelRetry(str(error)) from None
+        except ApprovalRequired as deferred:
+            if isinstance(deferred.__cause__, ApprovalNeeded):
+                self.needs.append(deferred.__cause__)
+            raise
 
 
 def _is_registered(tool: ToolsetTool[Any]) -> bool:
