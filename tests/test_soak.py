@@ -13,6 +13,7 @@ async def test_a_short_soak_finds_no_fault(caplog):
     happened = (
         "cancellations",
         "rotations",
+        "sign-outs",
         "replacements",
         "failed factories",
         "failed teardowns",

@@ -8,16 +8,27 @@ import logging
 import random
 import sys
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager
 
 import anyio
 from dependency_injector import providers
 
-from agentroster import Component, EventFilter, Ref, Registry, Tenant
+from agentroster import Component, EventFilter, Ref, Registry, RunConfig, Tenant
 
 TASKS = 16
-FAULTS = ("cross-tenant reads", "stale keys", "not closed", "closed twice", "used after closing", "unpaired spans")
+FAULTS = (
+    "cross-tenant reads",
+    "cross-user reads",
+    "stale keys",
+    "expired tokens",
+    "not closed",
+    "closed twice",
+    "used after closing",
+    "unpaired spans",
+)
+TTL = 0.05
 
 
 class Planned(Exception):
@@ -28,6 +39,8 @@ class Resource:
     def __init__(self, key):
         self.tenant, _, version = key.partition(":")
         self.version, self.closed = int(version), False
+        self.user = self.thread_id = None
+        self.expires_at = None
 
 
 class Soak:
@@ -35,10 +48,18 @@ class Soak:
         self.counts, self.lock, self.random = Counter(), threading.Lock(), random.Random(0)
         self.versions, self.open, self.spans = {f"t{number}": 0 for number in range(tenants)}, set(), set()
         self.ids = list(self.versions)
-        self.registry = registry = Registry(self.load, max_tenants=max(tenants // 10, 2))
+        self.registry = registry = Registry(
+            self.load, max_tenants=max(tenants // 10, 2), max_users=60, max_conversations=80
+        )
         self.register_pool()
         registry.stores.register_factory("client", self.client_for(), lifetime="app")
         registry.stores.register("session", providers.Factory(self.session, Ref("store:pool")), lifetime="run")
+        token, notes = (
+            providers.Factory(self.token, Ref("store:pool")),
+            providers.Factory(self.notes, Ref("store:token")),
+        )
+        registry.stores.register("token", token, lifetime="user", ttl=TTL)
+        registry.stores.register("notes", notes, lifetime="thread")
         registry.tools.register("whose", self.whose)
         spans = EventFilter(kinds=["run.*", "tool.started", "tool.completed", "tool.failed"])
         registry.listeners.register("pairs", self.pair, filter=spans)
@@ -90,6 +111,42 @@ class Soak:
         with self.resource(f"{pool.tenant}:{pool.version}") as resource:
             yield resource
 
+    def token(self, pool, config: RunConfig):
+        with self.resource(f"{pool.tenant}:{pool.version}") as resource:
+            resource.user = config.user
+            yield resource
+
+    async def notes(self, token, config: RunConfig):
+        await anyio.sleep(0)
+        with self.resource(f"{token.tenant}:{token.version}") as resource:
+            resource.user, resource.thread_id = token.user, config.thread_id
+            yield resource
+            if token.closed:
+                self.count("used after closing")
+
+    def get_token(self, run):
+        """Its ttl began before anyone was given it, so it has surely ended a `TTL` after that."""
+        asked_at, token = time.monotonic(), run.stores["token"]
+        token.expires_at = token.expires_at or time.monotonic() + TTL
+        if asked_at > token.expires_at:
+            self.count("expired tokens")
+        if token.user != run.config.user:
+            self.count("cross-user reads")
+        return token
+
+    async def converse(self, tenant, version):
+        user, thread_id = f"u{self.random.randrange(10)}", str(self.random.randrange(3))
+        if self.random.random() < 0.02:
+            self.count("sign-outs")
+            self.registry.tenants.invalidate(tenant, user=user, thread_id=self.random.choice([None, thread_id]))
+        async with self.registry.run(tenant=tenant, user=user, thread_id=self.random.choice(["0", None])) as run:
+            async with run.run(thread_id=thread_id) as child:
+                notes, token = await child.stores.aget("notes"), self.get_token(child)
+                await anyio.sleep(0)
+                self.check(tenant, version, notes, token)
+                if (notes.user, notes.thread_id) != (user, thread_id):
+                    self.count("cross-user reads")
+
     async def whose(self):
         return await self.registry.stores.aget("client")
 
@@ -109,8 +166,8 @@ class Soak:
                     self.count(fault)
 
     def in_thread(self, tenant, version):
-        with self.registry.run(tenant=tenant) as run:
-            self.check(tenant, version, run.stores["session"], run.stores["pool"])
+        with self.registry.run(tenant=tenant, user=f"u{self.random.randrange(10)}") as run:
+            self.check(tenant, version, run.stores["session"], run.stores["pool"], self.get_token(run))
 
     async def in_task(self, tenant, version):
         with anyio.CancelScope() as scope:
@@ -138,6 +195,8 @@ class Soak:
             try:
                 if number % 10 == 0:
                     await anyio.to_thread.run_sync(self.in_thread, tenant, self.versions[tenant])
+                elif number % 10 < 4:
+                    await self.converse(tenant, self.versions[tenant])
                 else:
                     await self.in_task(tenant, self.versions[tenant])
             except* Planned:

@@ -36,7 +36,9 @@ def memory(users=100_000, tenants=1000):
     """Bytes held after each fifth of the users has come once. Each has a token, a client on it, and one thread."""
     registry = Registry({f"t{number}": Tenant() for number in range(tenants)})
     registry.credentials.register("token", providers.Factory(token_of), lifetime="user", ttl=3600)
-    registry.stores.register("client", Component(providers.Factory(dict, token=Ref("credential:token")), lifetime="app"))
+    registry.stores.register(
+        "client", Component(providers.Factory(dict, token=Ref("credential:token")), lifetime="app")
+    )
     registry.stores.register("notes", providers.Factory(list), lifetime="thread")
     tracemalloc.start()
     for number in range(users):

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from agentroster import Ref
+from agentroster import Ref, RunConfig
 from agentroster.errors import InvalidDefinition
 from agentroster.integrations.mcp import ToolFailed, add_tools, following, http, manifest_tools, stdio
 from tests.integrations.mcp_http import serving
@@ -161,3 +161,19 @@ async def test_a_token_in_a_servers_error_reaches_none_of_the_sdks_spans(registr
                 await (await registry.stores.aget("hub")).call_tool("reject")
     [span] = [span for span in exporter.get_finished_spans() if span.name == "MCP send tools/call reject"]
     assert span.status.description == "[redacted] has expired"
+
+
+async def test_a_server_on_a_users_token_starts_once_for_each_user_and_stops_when_they_are_invalidated(shared):
+    def token(config: RunConfig):
+        return f"token-of-{config.user}"
+
+    shared.credentials.register("token", providers.Factory(token), lifetime="user")
+    shared.stores.register("hub", tiny(env={"TOKEN": Ref("credential:token")}))
+    async with shared:
+        async with shared.run(tenant="acme", user="ann") as run:
+            await add_tools(shared.root, "hub", via=run)
+        pids = [await call(shared, "acme", "hub/pid", user) for user in ("ann", "bob", "ann", "bob")]
+        assert [pids.index(pid) for pid in pids] == [0, 1, 0, 1]
+        shared.tenants.invalidate("acme", user="ann")
+        await until(lambda: not is_running(int(pids[0])))
+        assert await call(shared, "acme", "hub/pid", "bob") == pids[1]

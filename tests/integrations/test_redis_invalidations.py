@@ -125,3 +125,17 @@ def test_a_message_that_cannot_be_read_reloads_every_tenant(server, one):
         load(one)
         assert server.client.publish(CHANNEL, b"\xff") == 1
         until(lambda: one.tenants.loaded() == [])
+
+
+@pytest.mark.parametrize("who", [{"user": "ada"}, {"user": "ada", "thread_id": "1"}])
+def test_invalidating_a_user_or_a_thread_reaches_every_worker_and_leaves_the_rest(server, one, two, who):
+    def notes(tenant, user):
+        with two.run(tenant=tenant, user=user, thread_id="1"):
+            return two.stores.get("notes")
+
+    two.stores.register_factory("notes", object, lifetime="thread")
+    with share_invalidations(one, server.url), share_invalidations(two, server.url):
+        of_ada, *others = notes("acme", "ada"), notes("acme", "bob"), notes("globex", "ada")
+        one.tenants.invalidate("acme", **who)
+        until(lambda: notes("acme", "ada") is not of_ada)
+        assert [notes("acme", "bob"), notes("globex", "ada")] == others
