@@ -18,6 +18,7 @@ from agentroster._values.content import Link, Media, ToolResult
 from agentroster._values.descriptors import ComponentDescriptor, ComponentMetadata
 from agentroster._values.ids import ComponentId
 from agentroster._values.policies import AgentModelPolicy, ModelHint, ModelResolverPolicy
+from agentroster._values.releases import Release, VersionChoice
 from agentroster._values.tenant import Tenant
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.filters import EventFilter
@@ -56,6 +57,7 @@ __all__ = [
     "Registry",
     "RegistryContainer",
     "RegistryEvent",
+    "Release",
     "Required",
     "ResolvedModel",
     "RunConfig",
@@ -65,6 +67,7 @@ __all__ = [
     "Tenant",
     "ToolResult",
     "UsageView",
+    "VersionChoice",
     "View",
     "own_context",
 ]

@@ -24,7 +24,7 @@ def names(registry):
     ("lists", "visible"),
     [
         ({"deny": {"tools": ["Refund"]}}, ALL[:3]),
-        ({"deny": {"tools": "refund@1"}}, ALL[:3]),
+        ({"deny": {"tools": "refund"}}, ALL[:3]),
         ({"deny": {"tools": ["pay_back"]}}, ALL[:3]),
         ({"deny": {"tools": ["CRM/*"]}}, ALL[2:]),
         ({"deny": {"tools": ["*"]}}, []),

@@ -18,11 +18,13 @@ from agentroster._scopes.lookup import not_found
 from agentroster._scopes.overrides import end_override, open_override
 from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement
 from agentroster._scopes.position import locate
+from agentroster._scopes.releases import draw
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import OverrideScope, Scope
 from agentroster._scopes.teardown import close_earlier, report
 from agentroster._system.loops import Steps, block_on, wait_on
 from agentroster._values.ids import ComponentId
+from agentroster._values.releases import Release
 from agentroster._values.settings import RunOptions, Sources, split_options
 from agentroster.errors import ComponentNotFound, ScopeError
 from agentroster.events.bus import Blocked, wait_for_room
@@ -55,7 +57,7 @@ class RunBlock(Run, Generic[R]):
             if view in options and type(named := options[view]) is dict:
                 values = tuple(named.values())
                 for value in values:
-                    if type(value) is not str and (isinstance(value, Provider) or value is Required):
+                    if type(value) is not str and (isinstance(value, (Provider, Release)) or value is Required):
                         break
                 else:
                     self.slot_names += ((view, *named),)
@@ -70,12 +72,14 @@ class RunBlock(Run, Generic[R]):
         if not self._open(_getframe(1)):
             block_on(self._load())
         self.enter()
-        if self.owner.bus.hears_runs or (self.has_options and self.invocation):
-            try:
+        try:
+            if self.picks.draws:
+                draw(self)
+            if self.owner.bus.hears_runs or (self.has_options and self.invocation):
                 self._report_start(None)
-            except BaseException as error:
-                self.__exit__(None, error, None)
-                raise
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
         registry: R = self.owner.bind(self)
         return registry
 
@@ -84,16 +88,18 @@ class RunBlock(Run, Generic[R]):
         if not self._open(_getframe(1)):
             await wait_on(self._load())
         self.enter()
-        if self.owner.bus.hears_runs or (self.has_options and self.invocation):
-            blocked: Blocked = []
-            try:
+        try:
+            if self.picks.draws:
+                draw(self)
+            if self.owner.bus.hears_runs or (self.has_options and self.invocation):
+                blocked: Blocked = []
                 try:
                     self._report_start(blocked)
                 finally:
                     await wait_for_room(blocked)
-            except BaseException as error:
-                await self.__aexit__(None, error, None)
-                raise
+        except BaseException as error:
+            await self.__aexit__(None, error, None)
+            raise
         registry: R = self.owner.bind(self)
         return registry
 

@@ -13,6 +13,7 @@ from agentroster._app.blocks import OverrideBlock
 from agentroster._providers.link import HoldsSources
 from agentroster._providers.refs import Anchor, Ref, Request
 from agentroster._providers.sources import copy_source
+from agentroster._providers.versions import provider_in
 from agentroster._registry.registry import Registry
 from agentroster._registry.view import View
 from agentroster._scopes.position import locate
@@ -108,7 +109,7 @@ class Components(Anchor, HoldsSources):
         return iter(()) if self.link.connect else self.held()
 
     def held(self) -> Iterator[providers.Provider[Any]]:
-        return filter(providers.is_provider, self._named.values())
+        return filter(providers.is_provider, map(provider_in, self._named.values()))
 
     @property
     def names(self) -> list[str]:

@@ -14,6 +14,7 @@ from agentroster._providers.graph import Handle, declared, walk
 from agentroster._providers.link import UNBOUND, FollowsScope
 from agentroster._providers.private import CustomProvider, root_of
 from agentroster._providers.refs import Anchor
+from agentroster._providers.versions import provider_in, with_provider_copied
 from agentroster._registry.registry import Registry
 from agentroster._scopes.scope import AppScope
 from agentroster._values.config import RunConfig
@@ -149,7 +150,9 @@ class RegistryProvider(Handle):
 
     def adopt(self, source: Any) -> Any:
         """The source with this instance's providers in place of the class's, such as `App.db`, if it names any."""
-        if not providers.is_provider(source) or self._making:  # the container's own are its instance's already
+        if (
+            not providers.is_provider(provider_in(source)) or self._making
+        ):  # the container's own are its instance's already
             return source
         memo = {
             id(provider): self._container.providers[name]
@@ -157,8 +160,8 @@ class RegistryProvider(Handle):
             for name, provider in getattr(cls, "cls_providers", {}).items()
             if name in self._container.providers
         }
-        found = walk([source], declared)
+        found = walk([provider_in(source)], declared)
         reached = (root_of(p) if isinstance(p, providers.ConfigurationOption) else p for p in found)
         if not any(id(provider) in memo for provider in reached):
             return source
-        return providers.deepcopy(source, {**memo, id(UNBOUND): UNBOUND})
+        return with_provider_copied(source, {**memo, id(UNBOUND): UNBOUND})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol
 from weakref import WeakSet
 
@@ -14,6 +14,8 @@ from agentroster._values.descriptors import Lifetime
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import ComponentId
 from agentroster._values.policies import ModelResolverPolicy
+from agentroster._values.releases import Release, VersionChoice
+from agentroster.errors import DuplicateComponent
 from agentroster.models.catalog import Entries
 
 Role = Literal["app", "tenant", "run", "override"]
@@ -31,12 +33,15 @@ _editions = itertools.count()
 class Definition:
     """One registration of a component: a plain `value`, something to `compile` into a recipe, or a `Required()`.
 
+    One with a `release` supplies nothing itself, and only says which version its name means.
+
     A run's own value is in a `slot` of that run instead, so that runs which bring the same names share their
     definitions. Definitions compare by identity, which is what "the same definition" means in the sharing rule.
     """
 
     __slots__ = (
-        "__weakref__", "_memo", "_recipes", "compile", "id", "layer", "lifetime", "options", "retired", "slot", "value",
+        "__weakref__", "_memo", "_recipes", "compile", "content", "id", "layer", "lifetime", "options", "release",
+        "retired", "slot", "value",
     )  # fmt: skip
 
     def __init__(
@@ -47,6 +52,8 @@ class Definition:
         value: Any = NOTHING,
         slot: int | None = None,
         compile: Callable[[], Recipe] | None = None,
+        release: Release | None = None,
+        content: Callable[[], object] | None = None,
         options: Mapping[str, Any] = EMPTY,
     ) -> None:
         self.id = id
@@ -54,7 +61,10 @@ class Definition:
         self.value = value
         self.slot = slot
         self.compile = compile
+        self.release = release
         self.options = options
+        self.content = content
+        """For a version: gives what is equal for equal sources, and keeps neither them nor their secrets."""
         self.lifetime: Lifetime | None = options.get("lifetime")
         """As stated. For the one in force, ask `Table.lifetime_of`."""
         self.retired = False
@@ -70,7 +80,16 @@ class Definition:
 
     @property
     def required(self) -> bool:
-        return self.compile is None and self.value is NOTHING and self.slot is None
+        return self.compile is None and self.value is NOTHING and self.slot is None and self.release is None
+
+    @property
+    def is_final(self) -> bool:
+        """False for a pre-release and a hidden version, which a name means only if it has no other."""
+        return not (self.id.version and (self.id.is_prerelease or self.options.get("hidden")))
+
+    def precedence(self) -> tuple[Any, ...]:
+        """A sort key. Of one layer's entries for a name, the greatest is the default."""
+        return self.id.version is None, self.is_final, self.id.order[1]
 
     def recipe(self) -> Recipe:
         """The one for DI's present overrides. When those end the earlier one returns, and its instances with it."""
@@ -105,8 +124,8 @@ class Layer:
     """The definitions, aliases and filters that one scope adds. Once in use, it is read and changed under `lock`."""
 
     __slots__ = (
-        "accepted", "aliases", "allow", "catalog", "closed", "deny", "derived", "edition", "entries", "is_shared",
-        "level", "lock", "policies", "resolver", "role", "serial",
+        "accepted", "aliases", "allow", "carried", "catalog", "closed", "deny", "derived", "edition", "entries",
+        "is_shared", "level", "lock", "policies", "releases", "removed", "resolver", "role", "serial",
     )  # fmt: skip
 
     def __init__(
@@ -123,6 +142,11 @@ class Layer:
         self.level = level
         self.lock = lock
         self.entries: dict[str, tuple[Definition, ...]] = {}  # each key's versions
+        self.releases: tuple[Definition, ...] = ()  # those of `entries` that are
+        self.carried: Mapping[str, VersionChoice] = EMPTY
+        """By key, the versions of an earlier run that this one continues."""
+        self.removed: dict[ComponentId, object] = _NONE
+        """The content of each version that it has had and has no longer."""
         self.aliases: dict[ComponentId, tuple[ComponentId, str]] = {}  # old id: new id and reason
         self.allow = allow
         self.deny = deny
@@ -137,7 +161,8 @@ class Layer:
         self.derived: WeakSet[Derived] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.entries or self.aliases or self.allow or self.deny or self.resolver or self.has_model_rules)
+        adds_names = self.entries or self.aliases or self.resolver or self.carried
+        return bool(adds_names or self.allow or self.deny or self.has_model_rules)
 
     def __iter__(self) -> Iterator[Definition]:
         return (definition for versions in self.entries.values() for definition in versions)
@@ -150,31 +175,69 @@ class Layer:
         """Its own definitions, and those that its resolver has given."""
         return [*self, *self.accepted.values()]
 
+    def ids_beyond(self, versions: Sequence[VersionChoice]) -> list[ComponentId]:
+        """What a run that continues this one must be given again: all but the releases whose choice it carries."""
+        settled = {choice.id.key for choice in versions if choice.layer == "run"}
+        return [each.id for each in self if not (each.release and each.id.key in settled)]
+
     def exact(self, key: str, version: str | None) -> Definition | None:
         return next((definition for definition in self.entries.get(key, ()) if definition.id.version == version), None)
 
-    def pick(self, keys: Iterable[str], version: str | None) -> Definition | None:
-        """The definition under the first of `keys` that has one. No version means none, else the highest."""
+    def suppliers(self, keys: Iterable[str]) -> list[Definition]:
+        """The entries under `keys` that are no releases."""
+        return [each for key in keys for each in self.entries.get(key, ()) if each.release is None]
+
+    def supplier(self, keys: Iterable[str], version: str | None) -> Definition | None:
+        """The entry with exactly that version, or with none, under the first of `keys` that has one."""
         for key in keys:
-            if versions := self.entries.get(key):
-                if definition := self.exact(key, version):
-                    return definition
-                if version is None:
-                    return max(versions, key=lambda definition: definition.id.order)
+            for each in self.entries.get(key, ()):
+                if each.id.version == version and each.release is None:
+                    return each
         return None
 
-    def unversioned(self, keys: Iterable[str]) -> Definition | None:
-        return next(filter(None, (self.exact(key, None) for key in keys)), None)
+    def default(self, keys: Iterable[str]) -> Definition | None:
+        """What a name means here but for releases, under the first of `keys` that has anything."""
+        for key in keys:
+            if suppliers := self.suppliers([key]):
+                return max(suppliers, key=Definition.precedence)
+        return None
+
+    def has_versions(self, keys: Iterable[str]) -> bool:
+        for key in keys:
+            if key in self.carried or any(each.id.version or each.release for each in self.entries.get(key, ())):
+                return True
+        return False
+
+    def release(self, keys: Iterable[str]) -> Definition | None:
+        return next((each for key in keys for each in self.entries.get(key, ()) if each.release), None)
+
+    def pick(self, keys: Sequence[str], version: str | None) -> Definition | None:
+        """The entry that a reference names in this layer alone. Without a version, a release comes first."""
+        return self.supplier(keys, version) if version else self.release(keys) or self.default(keys)
 
     def put(self, definition: Definition) -> None:
         """Its id must be free."""
         self.entries[definition.id.key] = (*self.entries.get(definition.id.key, ()), definition)
+        if definition.release:
+            self.releases += (definition,)
 
     def drop(self, definition: Definition) -> None:
         key = definition.id.key
         self.entries[key] = tuple(other for other in self.entries[key] if other is not definition)
         if not self.entries[key]:
             del self.entries[key]
+        if definition.release:
+            self.releases = tuple(other for other in self.releases if other is not definition)
+        if definition.content:
+            self.removed = self.removed or {}
+            self.removed[definition.id] = definition.content()
+
+    def refuse_other_content(self, definition: Definition) -> None:
+        """Logs, ledgers and paused graphs name a version, so it must mean one thing for good."""
+        id = definition.id
+        if id in self.removed and definition.content and definition.content() != self.removed[id]:
+            message = f"{id.label} was removed, and cannot come back with other content. Give it a new version"
+            raise DuplicateComponent(message, id=id)
 
     def private_copy(self) -> Layer:
         layer = copy.copy(self)

@@ -13,10 +13,13 @@ from weakref import WeakValueDictionary
 
 from agentroster._names import model_rules
 from agentroster._names.layers import APP, TENANT, Definition, Layer
-from agentroster._values.access import RENAMED_FROM, admits, denies
+from agentroster._names.search import KeysAt, keys_at, refused_by, search
+from agentroster._names.versions import Picks, Subject, choose, choose_within
+from agentroster._values.access import Refusal
 from agentroster._values.descriptors import Lifetime
 from agentroster._values.ids import ADDITIVE, KINDS, VIEWS, ComponentId
 from agentroster._values.policies import ModelResolverPolicy
+from agentroster._values.releases import VersionChoice
 
 # A question is a reference such as "tool:refund", or one of these.
 LIST = "list "  # + a kind
@@ -30,14 +33,15 @@ MAX_VARIANTS = 64
 
 _NARROWEST_FIRST: list[Lifetime] = ["call", "run", "thread", "user", "tenant", "app"]
 _NO_KINDS = frozenset[str]()
+_NOBODY = Subject()
 
 
 class Lookup:
     """A question with its answer. Equal lookups are one object, so sets of them compare quickly."""
 
     __slots__ = (
-        "__weakref__", "aliased", "declared", "definition", "fakes", "keys", "level", "lifetime", "parts", "question",
-        "refusal", "refused",
+        "__weakref__", "aliased", "declared", "definition", "fakes", "is_chosen", "keys", "level", "lifetime", "parts",
+        "question", "refusal", "refused",
     )  # fmt: skip
 
     question: str
@@ -54,6 +58,9 @@ class Lookup:
     keys: tuple[str, ...]
     """The names, or the general question, whose change may change the answer."""
     parts: tuple[Lookup, ...]
+    """The lookups of a list, or that of the version which an unversioned name means."""
+    is_chosen: bool
+    """Whether a release or a filter has ever led to this answer. Then other scopes may get another at the same time."""
     aliased: bool
     refused: Definition | None
     """The model that would have been found but for a policy."""
@@ -80,16 +87,25 @@ class Table:
 
     __slots__ = (
         "__weakref__", "_chain", "_misses", "answers", "base", "graph", "has_tenant", "inherited", "known", "layers",
-        "memo", "names", "nodes", "overrides", "stale", "variants",
+        "memo", "names", "nodes", "overrides", "picks", "stale", "subject", "variants",
     )  # fmt: skip
 
-    def __init__(self, names: Names, layers: Sequence[Layer], overrides: Iterable[Layer] = ()) -> None:
+    def __init__(
+        self,
+        names: Names,
+        layers: Sequence[Layer],
+        overrides: Iterable[Layer] = (),
+        picks: Picks | None = None,
+        subject: Subject = _NOBODY,
+    ) -> None:
         """`layers` are the app's, the tenant's and the runs', outermost first. `overrides` has the oldest first."""
         self.names = names
         self.layers = layers
         self._chain = [layer for layer in layers if layer]
         self.has_tenant = any(layer.level == TENANT for layer in layers)
         self.overrides = tuple(overrides)
+        self.picks = picks or Picks()
+        self.subject = subject
         self.base: Table | None = None
         self.inherited: Set[str] = _NO_KINDS  # those whose answers are the base's
         self._misses = 0
@@ -98,7 +114,8 @@ class Table:
         self.memo: dict[str, Any] = {}  # for what the registry derives from these layers
         self.graph: dict[Definition, Any] = {}  # each definition's node
         self.nodes: dict[str, dict[str, Any]] = {}  # by kind and reference, those that `get` needs no more than
-        self.variants: dict[Hashable, Table] = {}  # with a layer of slots on top, by its level and names
+        self.variants: dict[Hashable, Table] = {}
+        """With a layer of slots on top, by its level and names. Or with other picks, by the outcome of the draws."""
         self.stale = False
 
     def outdate(self) -> None:
@@ -110,11 +127,21 @@ class Table:
 
     def add_variant(self, key: Hashable, slots: Layer) -> Table:
         """This table with `slots` on top, for all runs that bring those names. Call under the lock."""
+        slots.is_shared = True
+        variant = self._add(key, [*self.layers, slots], self.picks)
+        variant.inherit(self, slots)
+        return variant
+
+    def add_drawn(self, key: Hashable, picks: Picks) -> Table:
+        """This table with other picks, for all runs whose draws have that outcome. Call under the lock."""
+        return self._add(key, self.layers, picks)
+
+    def _add(self, key: Hashable, layers: Sequence[Layer], picks: Picks) -> Table:
         if len(self.variants) >= MAX_VARIANTS:
             self.variants.pop(next(iter(self.variants))).outdate()
-        slots.is_shared = True
-        variant = self.variants[key] = Table(self.names, [*self.layers, slots], self.overrides)
-        variant.inherit(self, slots)
+        variant = self.variants[key] = Table(self.names, layers, self.overrides, picks, self.subject)
+        if self.stale:
+            self.outdate()
         return variant
 
     def lifetime_of(self, definition: Definition) -> Lifetime:
@@ -137,8 +164,8 @@ class Table:
 
     def inherit(self, base: Table, layer: Layer) -> None:
         """This table is `base` plus `layer`. For the kinds that `layer` leaves alone, take the answers of `base`."""
-        if not (layer.aliases or layer.resolver or layer.policies):
-            touched = {key.partition(":")[0] for key in layer.entries}
+        if base.picks is self.picks and not (layer.aliases or layer.resolver or layer.policies):
+            touched = {key.partition(":")[0] for key in (*layer.entries, *layer.carried)}
             touched.update(KINDS[view] for view in (*layer.allow, *layer.deny))
             self.inherited = (base.inherited if base.base else VIEWS.keys()) - touched
             self.base = base.base or base
@@ -146,6 +173,54 @@ class Table:
     def agrees(self, lookups: Set[Lookup]) -> bool:
         """Whether each of `lookups` would get the same answer here."""
         return lookups <= self.known or all(self.answer(x.question) is x for x in lookups)
+
+    def upholds(self, lookups: Set[Lookup]) -> bool:
+        """Like `agrees`, but a version that was chosen need only be there still, since some run may choose it."""
+        return self.agrees({x.parts[0] if x.is_chosen else x for x in lookups})
+
+    def choice(self, asked: ComponentId) -> VersionChoice | None:
+        """The version that an unversioned name means, and why. That version may be missing or filtered out."""
+        with self.names.lock:
+            id = self.follow(asked)[-1]
+            return None if id.version else self._choose(id, self._keys_at(id))
+
+    def meant(self, asked: ComponentId) -> ComponentId:
+        """The id that `asked` stands for, after aliases and the choice of a version."""
+        choice = self.choice(asked)
+        return choice.id if choice else self.follow(asked)[-1]
+
+    def lost(self, asked: ComponentId) -> VersionChoice | None:
+        """The choice of a version that is not there. Of one that is hidden, only a run that carries it may know."""
+        with self.names.lock:
+            choice = self.choice(asked)
+            if choice is None or self.answer(asked).definition:
+                return None
+            is_carried = any(choice.id.key in layer.carried for layer in self._chain)
+            return choice if is_carried or not self._is_hidden(choice.id) else None
+
+    def released(self) -> tuple[VersionChoice, ...]:
+        """The choice for each name that a release decides here, unless a filter hides it."""
+        choices: tuple[VersionChoice, ...] | None = self.memo.get("released")
+        if choices is None:
+            with self.names.lock:
+                keys = self.picks.released()
+                for layer in (*self._chain, *self.overrides):
+                    keys.update(layer.carried, (each.id.key for each in layer.releases))
+                found = {choice.id: choice for key in keys if (choice := self.choice(ComponentId(key)))}
+                choices = self.memo["released"] = tuple(found[id] for id in sorted(found) if not self._is_hidden(id))
+        return choices
+
+    def refusal(self, asked: ComponentId) -> tuple[Definition, Refusal] | None:
+        """What `asked` would find but for a filter or a model policy, and why it does not."""
+        with self.names.lock:
+            lookup, id = self.answer(asked), self.meant(asked)
+            if lookup.refused and lookup.refusal:
+                role, reason = lookup.refusal
+                return lookup.refused, Refusal(role, "denied_models" if reason == "denied" else "allowed_models")
+            result = search(id, self._keys_at(id))
+            if lookup.definition is None and result.hidden and result.refusal:
+                return result.hidden, result.refusal
+        return None
 
     def visible(self, kind: str) -> list[Lookup]:
         return listed(self.answer(LIST + kind))
@@ -161,14 +236,21 @@ class Table:
             stack: list[tuple[Definition, Definition]] = []
             for layer in (*self._chain, *self.overrides):
                 for key in [key for key in layer.entries if key.startswith(f"{kind}:")]:
-                    own = layer.pick([key], None)
-                    assert own is not None
+                    if (own := self._added_by(layer, key)) is None:
+                        continue
                     if layer.role == "override" and any(real.id.key == key for _, real in stack):
                         stack = [(own if real.id.key == key else old, real) for old, real in stack]
                     else:
                         stack = [(old, real) for old, real in stack if not (old.required and real.id.key == key)]
                         stack.append((own, own))
             return stack
+
+    def _added_by(self, layer: Layer, key: str) -> Definition | None:
+        """A listener or middleware whose chosen version is gone falls back on another, and is never left out."""
+        declared = self.answer(key).declared
+        if declared and declared.layer is layer:
+            return declared
+        return choose_within(layer, key, self.subject)
 
     def policies(self) -> list[ModelResolverPolicy]:
         return [policy for layer in (*self._chain, *self.overrides) for policy in layer.policies]
@@ -188,7 +270,7 @@ class Table:
     def admits(self, id: ComponentId, renamed_from: Sequence[str] = ()) -> bool:
         """Whether every layer's filter lets an unregistered id through."""
         former = [old.key for old in self.aliases() if self.follow(old)[-1].key == id.key]
-        return all(_lets_through(layer, id, former, renamed_from) for layer in self._chain)
+        return not any(refused_by(layer, id, former, renamed_from) for layer in self._chain)
 
     def aliases(self) -> dict[ComponentId, tuple[ComponentId, str]]:
         with self.names.lock:
@@ -222,51 +304,56 @@ class Table:
             return _intern(self.names, question, layers=layers, detail=detail)
         if question.startswith(LIST):
             kind = question.removeprefix(LIST)
-            ids = sorted({d.id for d in self.definitions() if d.id.kind == kind}, key=lambda id: id.order)
-            return _intern(self.names, question, parts=tuple(self.answer(str(id)) for id in ids))
+            ids = {d.id for d in self.definitions() if d.id.kind == kind and d.release is None}
+            return _intern(
+                self.names, question, parts=tuple(self.answer(str(id)) for id in sorted(ids, key=lambda id: id.order))
+            )
         return self._find(ComponentId(question))
 
     def _find(self, asked: ComponentId) -> Lookup:
         *renamed, id = self.follow(asked)
-        deciders = [s for s in self._chain if any(old.key == a.key for a in s.aliases for old in renamed)]
-        found: Definition | None = None
-        refuser = None  # the layer whose filter hides the name
-        keys = [id.key]  # the name, and the former names that mean it so far
-        keys_at, shadowed = {}, []
-        for layer in self._chain:
-            renamed_from = (found.options.get("extra") or {}).get(RENAMED_FROM, ()) if found and layer.deny else ()
-            if refuser is None and not _lets_through(layer, id, keys[1:], renamed_from):
-                deciders += [layer] if found else []
-                found, refuser = None, layer
-            for key in keys:  # grows as it goes, to take in chains
-                keys += [
-                    old.key
-                    for old, (new, _) in layer.aliases.items()
-                    if new.key == key and not old.version and old.key not in keys
-                ]
-            keys_at[layer] = list(keys)
-            # An unversioned entry stands for every version that its layer inherits, or a pin would get past it.
-            own = layer.pick(keys, id.version) or (layer.unversioned(keys) if found else None)
-            if own and not (found and id.kind in ADDITIVE and not found.required):
-                shadowed += [found] if found else []
-                found, refuser = own, None
-                deciders.append(layer)
+        layers = self._keys_at(id)
+        if id.version or (choice := self._choose(id, layers)) is None:
+            return self._find_exactly(id, layers, renamed)
+        # How it was chosen is no part of the lookup, so all who arrive at one version share what is built on it.
+        version = self._find_exactly(choice.id, layers)
+        lookup = _intern(
+            self.names,
+            str(asked),
+            version.definition,
+            version.declared,
+            self._renamers(renamed),
+            lifetime=version.lifetime,
+            keys=tuple(each.key for each in (*renamed, id)),
+            parts=(version,),
+            aliased=bool(renamed),
+        )
+        lookup.refused, lookup.refusal = version.refused, version.refusal
+        has_release = any(layer.release(keys) for layer, keys in layers.items())
+        lookup.is_chosen |= has_release or choice.reason not in ("latest", "unfinished")
+        return lookup
+
+    def _find_exactly(self, id: ComponentId, layers: KeysAt, renamed: Sequence[ComponentId] = ()) -> Lookup:
+        """`renamed` are the aliases that have led to `id`."""
+        asked = renamed[0] if renamed else id
+        keys = next(reversed(layers.values()), [id.key])
+        found, shadowed, deciders, refuser, _, _ = search(id, layers)
+        deciders += self._renamers(renamed)
+        watched = tuple(each.key for each in (*renamed, id))
         if found is None and (resolvers := self.resolvers(id)):
             deciders += resolvers
             found = next(filter(None, (layer.accepted.get(id) for layer in resolvers)), None)
-        fakes = (s.pick(keys, id.version) or s.pick(keys, None) for s in reversed(self.overrides))
+        fakes = (s.supplier(keys, id.version) or s.default(keys) for s in reversed(self.overrides))
         fake = next(filter(None, fakes), None)
         if fake and refuser:
             fake = None
             deciders.append(refuser)
-        watched = tuple(each.key for each in (*renamed, id))
         if id.kind == "model" and (model := found or fake):
-            keys_at |= dict.fromkeys(self.overrides, keys)
             snapshot = self.names.loaded_catalog.entries if self.names.loaded_catalog else {}
-            if refusal := model_rules.refusal(model, shadowed, [*self._chain, *self.overrides], keys_at, snapshot):
+            if refusal := model_rules.refusal(model, shadowed, list(layers), layers, snapshot):
                 by, reason = refusal
-                layers, detail = [by, model.layer, *deciders], (builtins.id(model), by.role, reason)
-                lookup = _intern(self.names, str(asked), layers=layers, keys=watched, detail=detail)
+                deciders, detail = [by, model.layer, *deciders], (builtins.id(model), by.role, reason)
+                lookup = _intern(self.names, str(asked), layers=deciders, keys=watched, detail=detail)
                 lookup.refused, lookup.refusal = model, (by.role, reason)
                 return lookup
         return _intern(
@@ -279,6 +366,20 @@ class Table:
             keys=watched,
             aliased=bool(renamed),
         )
+
+    def _keys_at(self, id: ComponentId) -> KeysAt:
+        return keys_at([*self._chain, *self.overrides], id.key)
+
+    def _renamers(self, renamed: Sequence[ComponentId]) -> list[Layer]:
+        return [layer for layer in self._chain if any(old.key == a.key for old in renamed for a in layer.aliases)]
+
+    def _choose(self, id: ComponentId, layers: KeysAt) -> VersionChoice | None:
+        return choose(id, layers, self.picks, self.subject, self._is_hidden)
+
+    def _is_hidden(self, id: ComponentId) -> bool:
+        """Whether a filter or a model policy refuses exactly this id."""
+        layers = self._keys_at(id)
+        return bool(search(id, layers).refusal or self._find_exactly(id, layers).refused)
 
     def _lifetime(self, definition: Definition | None, keys: Sequence[str]) -> Lifetime:
         """A replacement may stand for several versions, so it takes the narrowest of their lifetimes."""
@@ -307,10 +408,6 @@ def at_root(names: Names, lookup: Lookup) -> Lookup:
         return _intern(names, AT_ROOT + lookup.question, parts=(lookup,), keys=lookup.keys)
 
 
-def _lets_through(layer: Layer, id: ComponentId, former_keys: Sequence[str], renamed_from: Sequence[str]) -> bool:
-    return admits(layer.allow, layer.deny, id, former_keys) and not denies(layer.deny, id.kind, renamed_from)
-
-
 def _intern(
     names: Names,
     question: str,
@@ -336,4 +433,5 @@ def _intern(
         lookup.question, lookup.definition, lookup.declared, lookup.lifetime = question, definition, declared, lifetime
         lookup.level, lookup.fakes, lookup.keys, lookup.parts, lookup.aliased = level, fakes, keys, parts, aliased
         lookup.refused = lookup.refusal = None
+        lookup.is_chosen = False
     return lookup

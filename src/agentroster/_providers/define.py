@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from dependency_injector import providers
@@ -13,6 +14,7 @@ from agentroster._providers.captive import secure
 from agentroster._providers.recipe import Fillers, ProviderRecipe, takes_config
 from agentroster._providers.refs import Ref
 from agentroster._providers.sources import Component, Required
+from agentroster._providers.versions import as_release, check_release, content_of
 from agentroster._scopes.scope import Scope
 from agentroster._values.descriptors import check_kind_takes
 from agentroster._values.frozen import EMPTY
@@ -24,7 +26,9 @@ from agentroster.errors import InvalidDefinition
 def check_source(id: ComponentId, source: Any) -> None:
     """Refuse options that the source or its kind cannot have."""
     if not isinstance(source, Component):
+        check_release(id, source, EMPTY)
         return
+    check_release(id, source.source, source.options)
     check_kind_takes(id, source.options)
     if _is_required(source.source):
         return
@@ -48,8 +52,11 @@ def define(id: ComponentId, source: Any, scope: Scope, fillers: Fillers) -> Defi
     source, options = (source.source, source.options) if isinstance(source, Component) else (source, EMPTY)
     if _is_required(source):
         return Definition(id, layer, options=options)
+    if release := as_release(id, source, layer):
+        return Definition(id, layer, release=release)
+    content = partial(content_of, source, options) if id.version else None
     if not isinstance(source, providers.Provider):
-        return Definition(id, layer, value=source, options=options)
+        return Definition(id, layer, value=source, content=content, options=options)
 
     def compile() -> ProviderRecipe:
         # Each time, since an override may have brought in a new singleton.
@@ -58,7 +65,7 @@ def define(id: ComponentId, source: Any, scope: Scope, fillers: Fillers) -> Defi
         return ProviderRecipe(source, app, fillers)
 
     secure([source], {})
-    return Definition(id, layer, compile=compile, options=options)
+    return Definition(id, layer, compile=compile, content=content, options=options)
 
 
 def _is_required(source: Any) -> bool:

@@ -13,6 +13,7 @@ from agentroster._providers.closing import SHARED_LIFETIMES
 from agentroster._providers.link import UNBOUND, FollowsScope, HoldsSources
 from agentroster._providers.private import CustomProvider
 from agentroster._providers.refs import Key
+from agentroster._providers.versions import with_provider_copied
 from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import aprovide, provide
 from agentroster._scopes.position import Position, locate
@@ -172,4 +173,4 @@ class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
 
 def copy_source(source: Any, memo: dict[int, Any]) -> Any:
     """Providers are copied into each container instance. Plain objects are held by reference."""
-    return providers.deepcopy(source, memo) if providers.is_provider(source) else source
+    return with_provider_copied(source, memo)

@@ -9,7 +9,9 @@ from agentroster._names.layers import Definition
 from agentroster._names.tables import Table
 from agentroster._scopes.lookup import not_found
 from agentroster._scopes.scope import Scope
+from agentroster._values.access import Refusal
 from agentroster._values.ids import ComponentId
+from agentroster._values.releases import VersionChoice
 
 SharedBy = Literal["everyone", "tenant", "user", "thread", "run", "nobody"]
 _NARROWING: tuple[SharedBy, ...] = ("everyone", "tenant", "user", "thread", "run", "nobody")
@@ -35,29 +37,44 @@ class Explanation:
     """The layers outside that have the name too."""
     shared_by: SharedBy
     why: str
+    version: VersionChoice | None = None
+    """For a name without a version that has versions: which one it means, and why."""
+    refusal: Refusal | None = None
+    """Set if the scope cannot see it, which only `explain(ref, denied=True)` tells."""
 
 
-def explain(id: ComponentId, scope: Scope) -> Explanation:
+def explain(id: ComponentId, scope: Scope, *, denied: bool) -> Explanation:
     table = scope.current_table()
-    lookup = table.answer(id)
-    if (definition := lookup.definition) is None or lookup.declared is None:
-        raise not_found(id, scope)
-    others = (d for d in table.definitions() if d.id.key == lookup.declared.id.key and d.layer is not definition.layer)
+    lookup, refusal = table.answer(id), None
+    definition, declared = lookup.definition, lookup.declared
+    if definition is None and denied and (refused := table.refusal(id)):
+        definition, refusal = declared, _ = refused
+    if definition is None or declared is None:
+        raise not_found(id, scope, is_reported=False)
+
     shared_by: SharedBy = "nobody"
-    if definition.required:
+    if refusal:
+        why = f"it is denied {scope.label}: {refusal.why}"
+    elif definition.required:
         why = "it is Required(), and no layer supplies it"
     elif definition.compile and lookup.lifetime == "call":
         why = 'its lifetime is "call", so each lookup builds a new one'
     else:
         shared_by, why = _narrowest(definition, table, "run", set())
-    shadows = tuple(dict.fromkeys(other.layer.role for other in others))
+        why = why if shared_by == "nobody" else f"it {why}"
+    with table.names.lock:
+        others = [layer for layer in (*table.layers, *table.overrides) if layer.suppliers([declared.id.key])]
+    shadows = tuple(dict.fromkeys(layer.role for layer in others if layer is not definition.layer))
+    choice = table.choice(id)
     return Explanation(
-        lookup.declared.id,
+        declared.id,
         tuple(table.follow(id)[:-1]),
         definition.layer.role,
         shadows,
         shared_by,
-        f"it {why}" if shared_by != "nobody" else why,
+        why,
+        choice if choice and choice.id.version == declared.id.version else None,
+        refusal,
     )
 
 

@@ -165,10 +165,16 @@ class ModelChoice:
             if id.ref in self._labels:
                 found = [(ref, self.position.ask(f"model:{ref}")) for ref in self._labels[id.ref]] or found
             else:
-                models = {x.declared or x.refused: x for x in self.position.ask(LIST + "model").parts}
-                found = [(d.id.ref, x) for d, x in models.items() if d and id.ref in tags_of(d)] or found
+                found = self._tagged(id.ref) or found
         for ref, lookup in found:
             yield self._candidate(ref, lookup)
+
+    def _tagged(self, tag: str) -> list[tuple[str, Lookup]]:
+        """Of a model's versions, only the one that its name means here, provided that this has the tag."""
+        models = {x.declared or x.refused: x for x in self.position.ask(LIST + "model").parts}
+        tagged = {model: lookup for model, lookup in models.items() if model and tag in tags_of(model)}
+        meant = {model: self.position.ask(model.id.key).declared for model in tagged}
+        return [(model.id.ref, x) for model, x in tagged.items() if meant[model] is model or meant[model] not in tagged]
 
     def _candidate(self, ref: str, lookup: Lookup) -> Candidate:
         if lookup.refused and lookup.refusal:

@@ -306,13 +306,16 @@ class Registry:
             position = Position(as_seen_with(config, parent))
         return resolve(position, id)
 
-    def explain(self, ref: Name) -> Explanation:
-        """Which layer supplies a `Key` or `"kind:name"`, who shares its instance, and why.
+    def explain(self, ref: Name, *, denied: bool = False) -> Explanation:
+        """Which layer supplies a `Key` or `"kind:name"`, in which version, who shares its instance, and why.
+
+        With `denied`, it also explains a component that a filter or a model policy hides, and gives the `refusal`. That
+        is for operators, and not for a tenant's own callers.
 
         It reads only declarations, so a lookup inside a factory may narrow the sharing. Raises `ComponentNotFound`.
         """
         id = ComponentId(ref)
-        return explain(id, locate(self._app, self._bound, id, needs_run=False).tie())
+        return explain(id, locate(self._app, self._bound, id, needs_run=False).tie(), denied=denied)
 
     def validate(self, tenants: Iterable[str] | None = None) -> list[RegistryError]:
         """Every problem that can be found without building anything, as errors that are returned and not raised.

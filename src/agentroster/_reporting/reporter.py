@@ -21,7 +21,7 @@ from agentroster._system.loops import Loop
 from agentroster._values.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ListenerFailed
 from agentroster.events.bus import Blocked, Receiver
-from agentroster.events.kinds import RANKS, Level, level_of
+from agentroster.events.kinds import OPERATORS_ONLY, RANKS, Level, level_of
 from agentroster.events.subscriptions import Subscription
 
 
@@ -59,7 +59,10 @@ class Reporter:
         draft = ScopedDraft(
             self.tenant_secrets, bus, scope, table, kind, level or level_of(kind), component, payload, span, opens
         )
-        receivers = self._listeners(table) + bus.attached_to(partial(audiences, scope))
+        if kind in OPERATORS_ONLY:  # a tenant's or a run's receivers may pass what they hear on to its caller
+            receivers = [each for each in self._listeners(table) if _is_the_apps(each)] + bus.attached_to(list)
+        else:
+            receivers = self._listeners(table) + bus.attached_to(partial(audiences, scope))
         token = CURRENT.set(scope)  # what a receiver looks up is no part of a build that is emitting
         try:
             failures, fatal = bus.deliver(draft, receivers, blocked)
@@ -84,6 +87,8 @@ class Reporter:
 
     def admit(self, definition: Definition, scope: Scope) -> None:
         """Prepare for a new listener."""
+        if definition.release:
+            return
         # It is built once, for the scope that declares it.
         definition.lifetime = "app" if scope.role == "override" else scope.role
         self._make_listener(definition, definition, scope)
@@ -129,6 +134,10 @@ class Reporter:
 
     def _forget_loop(self) -> None:
         self.loop = None
+
+
+def _is_the_apps(receiver: Receiver) -> bool:
+    return isinstance(receiver, Listener) and receiver.scope.role in ("app", "override")
 
 
 def audiences(scope: Scope) -> list[str]:

@@ -44,6 +44,8 @@ class Pair:
         self._companions: list[Companion] = []
 
     def start(self, payload: Any, blocked: Blocked | None = None) -> None:
+        if self._span is None and self._reporter.bus.heard[self._prefix + "started"]:
+            payload = _with_versions(payload, self._scope)
         token = OPENING.set(self._companions)
         try:
             self.emit(self._prefix + "started", payload, blocked, opens=True)
@@ -87,6 +89,14 @@ class Pair:
 
     def emit(self, kind: str, payload: Any, blocked: Blocked | None, opens: bool = False) -> None:
         self._reporter.emit(self._scope, kind, self._component, payload, span=self._span, opens=opens, blocked=blocked)
+
+
+def _with_versions(payload: Any, scope: Scope) -> Any:
+    """A run's first event says what releases have chosen for it, unless that is what its parent has."""
+    run = scope.run
+    if run is None or (versions := run.config.versions) == (run.up.config.versions if run.up else ()):
+        return payload
+    return {**(payload or {}), "versions": {str(choice.id): choice.reason for choice in versions}}
 
 
 class SpanBlock:

@@ -49,6 +49,8 @@ def _swap(scope: Scope, table: Table, old: Sequence[Definition], new: Sequence[D
         if (there := layer.exact(id.key, id.version)) and there not in leaving:
             fix = "A version is never replaced" if id.version else "To replace it, register it with replace=True"
             raise DuplicateComponent(f"{id.label} is already registered {scope.label}. {fix}", id=id)
+    for definition in new:
+        layer.refuse_other_content(definition)
     for definition in old:
         _retire(scope, definition)
     for definition in new:

@@ -18,6 +18,7 @@ from agentroster._scopes.context import get_current, reset_current, set_current
 from agentroster._scopes.instances import Record
 from agentroster._scopes.paths import about, cycle, ended_meanwhile, needed_by, needs_aget, path_here
 from agentroster._scopes.position import Position
+from agentroster._scopes.refusals import report_refusal
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._system.loops import block_on, wait_on
 from agentroster._system.sync_callers import get_sync_caller
@@ -226,15 +227,28 @@ _HELPERS = {
 """What the generated functions call."""
 
 
-def not_found(id: ComponentId, scope: Scope) -> ComponentNotFound:
-    """Reads the same whether the component is filtered out or was never there."""
+def not_found(id: ComponentId, scope: Scope, *, is_reported: bool = True) -> ComponentNotFound:
+    """Reads the same whether the component is filtered out or was never there. Operators hear which it was."""
+    if is_reported:
+        report_refusal(id, scope)
     table = scope.last_table()
+    if choice := table.lost(id):
+        return gone(choice.id, scope, choice.why)
     target = table.follow(id)[-1]
     visible = (lookup.declared for lookup in table.visible(id.kind))
     hint = did_you_mean(id.ref, [d.id.ref for d in visible if d and not d.options.get("hidden")])
     if target != id and not any(d.id.key == target.key for d in table.definitions()):
         hint = f' It is an alias of "{target.ref}", which is gone.'
     return ComponentNotFound(f"{id.label} is not registered {scope.label}.{hint}{needed_by()}", **about(id, scope))
+
+
+def gone(id: ComponentId, scope: Scope, why: str) -> ComponentNotFound:
+    """For a version that was chosen, and that no other may stand in for."""
+    return ComponentNotFound(
+        f'{id.at(None).label} means version "{id.version}" {scope.label}, as {why}. '
+        f"That version is gone, or was never registered{needed_by()}",
+        **about(id, scope),
+    )
 
 
 def unfilled(id: ComponentId, scope: Scope) -> MissingDependency:

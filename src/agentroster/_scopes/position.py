@@ -59,7 +59,7 @@ class Position:
         if lookup.refused or " " in lookup.question:
             return lookup
         scope, asked = self.untied, ComponentId(lookup.question)
-        if lookup.definition is None and _accept(table.follow(asked)[-1], table, scope):
+        if lookup.definition is None and _accept(table.meant(asked), table, scope):
             lookup = scope.current_table().answer(asked)
         if lookup.aliased and lookup.declared:
             scope.owner.report(scope, "registry.alias_resolved", lookup.declared.id, {"alias": asked})

@@ -31,7 +31,7 @@ def is_outdated(instance: Instance, home: Scope) -> bool:
     table = (home.tenant or home.owner).table
     if table.stale or fakes or table.overrides:
         table = Table(home.owner.names, home.layers(), fakes)
-    return not table.agrees(instance.lookups) or table.lifetime_of(node.definition) != node.lifetime
+    return not table.upholds(instance.lookups) or table.lifetime_of(node.definition) != node.lifetime
 
 
 def sweep(app: AppScope, changed: Iterable[Any] | None = None) -> None:

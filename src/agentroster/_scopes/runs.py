@@ -14,6 +14,7 @@ from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import NOWHERE, get_current
 from agentroster._scopes.members import join
 from agentroster._scopes.position import locate
+from agentroster._scopes.releases import draw
 from agentroster._scopes.scope import NO_TABLE, AppScope, RunScope, Scope
 from agentroster._scopes.spans import SPAN, current_span
 from agentroster._scopes.teardown import Teardown
@@ -22,6 +23,7 @@ from agentroster._values.access import intersect, unite
 from agentroster._values.config import RunConfig, brought, narrowed
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import KINDS, ComponentId
+from agentroster._values.releases import VersionChoice
 from agentroster._values.settings import parse_sources
 from agentroster.errors import ScopeClosed, ScopeError
 
@@ -40,6 +42,8 @@ class Run(RunScope):
     """Whether it was given anything but a tenant and values for slots."""
     given_parent: Any = NOTHING
     sources: dict[ComponentId, Any] | None = None
+    carries: tuple[VersionChoice, ...] = ()
+    """The versions of the paused work that it resumes."""
     slot_names: tuple[tuple[str, ...], ...]
     """For each kind of which it brings only plain objects: the view, and then the names of its `values`."""
     opened_in: Run | None = None
@@ -155,6 +159,10 @@ class Run(RunScope):
         """Take its names and caches from `parent`: the parent run, else the tenant, else the app."""
         self.parent = parent
         self.tenant = parent.tenant
+        table = parent.table
+        if table.stale:
+            table = parent.current_table()
+        self.picks = table.picks
         caches = parent.caches
         if self.user is None and self.thread_id is None:
             pass
@@ -169,9 +177,6 @@ class Run(RunScope):
         if self.has_options and self._attach_unusual(parent):
             return
         if self.overrides is parent.overrides or self.overrides == parent.overrides:
-            table = parent.table
-            if table.stale:
-                table = parent.current_table()
             if self.slot_names:
                 table = table.variants.get((self.level, self.slot_names)) or self._make_variant(table)
                 self.layer = table.layers[-1]
@@ -184,17 +189,14 @@ class Run(RunScope):
         if self.opened_in is not None:
             with self.owner.lock:
                 self.opened_in.opened_inside += (self,)
-        if self.sources or self.continues or not _LAYERED.isdisjoint(self.settings):
+        if self.sources or self.continues or self.carries or not _LAYERED.isdisjoint(self.settings):
             self._make_layer(parent)
         return self.layer is not None
 
     def _make_variant(self, table: Table) -> Table:
         layer = self._with_slots(Layer("run", self.level, self.owner.lock))
         with self.owner.lock:
-            variant = table.add_variant((self.level, self.slot_names), layer)
-            if table.stale:
-                table.outdate()
-        return variant
+            return table.add_variant((self.level, self.slot_names), layer)
 
     def _make_layer(self, parent: Scope) -> None:
         settings, sources = self.settings, dict(self.sources or {})
@@ -204,6 +206,7 @@ class Run(RunScope):
             allow, deny, policies = intersect(config.allow, allow), unite(config.deny, deny), config._policies
         policies = [*policies, settings.get("model_policy")]
         self.layer = layer = Layer("run", self.level, self.owner.lock, allow, deny, settings.get("resolver"), policies)
+        layer.carried = {choice.id.key: choice for choice in (config.versions if config else self.carries)}
         self._with_slots(layer)
         for id in brought(config) if config else ():
             if not layer.exact(id.key, id.version):
@@ -302,4 +305,6 @@ def as_seen_with(config: RunConfig, parent: Scope) -> Scope:
     run.given_parent, run.has_options = config, True
     run.find_parent()
     run.attach(parent)
+    if run.picks.draws:
+        draw(run)
     return run

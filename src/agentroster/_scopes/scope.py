@@ -16,6 +16,7 @@ from agentroster._graph.nodes import Node
 from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER, Definition, Layer, Role
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Names, Table
+from agentroster._names.versions import Picks, Subject
 from agentroster._scopes.closers import Closer, Closing
 from agentroster._scopes.context import Frame, get_current, reset_current, set_current
 from agentroster._scopes.crowds import Crowd
@@ -37,6 +38,7 @@ NO_LEVEL = -1
 
 NO_TABLE: Any = object.__new__(Table)
 NO_TABLE.stale = True
+NO_TABLE.picks = None
 
 TAKEN: Any = object()
 """In `claims`: the node's build is over and left nothing in `cache`, so the next must look in `records` first."""
@@ -234,7 +236,7 @@ class Scope(Frame):
             parent = self.parent if self.level > TENANT else None
             if parent and parent.overrides != self.overrides:
                 parent = None
-            if parent and not self.layer:
+            if parent and not self.layer and (self.run is None or self.run.picks is parent.current_table().picks):
                 table = parent.current_table()
             else:
                 table = self.plain_table(self.overrides_in_force())
@@ -255,7 +257,12 @@ class Scope(Frame):
 
     def plain_table(self, overrides: Sequence[OverrideScope] = ()) -> Table:
         """A table for one use, which nobody keeps or outdates."""
-        return Table(self.owner.names, self.layers(), [scope.own() for scope in overrides])
+        layers, tenant = self.layers(), self.tenant.id if self.tenant else None
+        if run := self.run:
+            picks, subject = run.picks, Subject(tenant, run.root.user, run.root.thread_id)
+        else:
+            picks, subject = Picks.under(layers, tenant, self.table.picks), Subject(tenant)
+        return Table(self.owner.names, layers, [scope.own() for scope in overrides], picks, subject)
 
     def use(self, table: Table) -> None:
         self.table = table
@@ -571,12 +578,14 @@ class OverrideScope(Scope):
 
 
 class RunScope(Scope):
-    __slots__ = ("children", "is_async", "is_awaited", "member", "tenant_id", "thread_id", "up", "user")
+    __slots__ = ("children", "is_async", "is_awaited", "member", "picks", "tenant_id", "thread_id", "up", "user")
 
     role = "run"
     tenant_id: str | None
     member: MemberScope | None
     """The scope of its thread or else of its user, once it has joined one."""
+    picks: Picks
+    """The versions that it opened on, which it keeps when the app's layer changes."""
     is_async: bool
     up: RunScope | None
     """The parent run."""
@@ -621,13 +630,15 @@ class RunScope(Scope):
             parent = self.up.config if self.up else self.continues
             with self.owner.lock:
                 if self._config is None:
-                    self.brought = [definition.id for definition in self.layer or ()]
+                    versions = self.last_table().released()
+                    self.brought = self.layer.ids_beyond(versions) if self.layer else []
                     self._config = derive(
                         parent,
                         self.tenant.settings if self.tenant else EMPTY,
                         {**self.settings, "user": self.user, "thread_id": self.thread_id},
                         run_id=self.owner.new_id(),
                         tenant=self.tenant_id,
+                        versions=versions,
                         _brought=(*(parent._brought if parent else ()), self.brought),
                         _depth=self.calls,
                     )
@@ -645,7 +656,7 @@ class RunScope(Scope):
     def changed(self) -> None:
         super().changed()
         if self.brought is not None:
-            self.brought[:] = [definition.id for definition in self.own()]
+            self.brought[:] = self.own().ids_beyond(self.config.versions)
 
     def outdate(self) -> None:
         for run in self.family():  # their table may be the tenant's, which others go on using

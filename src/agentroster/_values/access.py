@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from agentroster._values.frozen import EMPTY, FrozenDict, freeze_strings
 from agentroster._values.ids import ADDITIVE, KINDS, VIEWS, ComponentId, HasId, spelt_out
 from agentroster.errors import InvalidDefinition
 
 Patterns = Mapping[str, tuple[str, ...]]
-"""Normalised names, `namespace/*` or `*`, by view: `{"tools": ("refund", "crm/*")}`."""
+"""Normalised names, `name@version`, `namespace/*` or `*`, by view: `{"tools": ("refund", "crm/*")}`."""
 
 RENAMED_FROM = "agentroster.renamed_from"
 """In a component's `extra`: the refs that it would have had if its name had been valid and free. `deny` covers them."""
@@ -36,25 +38,68 @@ def parse_patterns(name: str, lists: Mapping[str, Iterable[str | HasId]] | None)
 def _pattern(text: str, kind: str) -> str:
     if text == "*":
         return text
-    path = ComponentId(text.removesuffix("/*"), kind).path
-    return f"{path}/*" if text.endswith("/*") else path
+    id = ComponentId(text.removesuffix("/*"), kind)
+    return f"{id.path}/*" if text.endswith("/*") else id.ref
 
 
-def covers(patterns: Iterable[str], path: str) -> bool:
-    return any(path.startswith(p[:-1]) if p.endswith("*") else path == p for p in patterns)
+@dataclass(frozen=True)
+class Refusal:
+    """Why a scope cannot see a component that is registered: the `layer` that hides it, and by which `rule`.
+
+    `pattern` is the entry of a `deny` list that covers it. It is for operators: to a tenant, a hidden component must
+    look like one that was never there.
+    """
+
+    layer: str
+    rule: Literal["allow", "deny", "allowed_models", "denied_models"]
+    pattern: str | None = None
+
+    @property
+    def why(self) -> str:
+        """The same, as a clause for people."""
+        if self.rule in ("allow", "allowed_models"):
+            return f"the {self.layer}'s {self.rule} list does not have it"
+        entry = f'"{self.pattern}"' if self.pattern else "it"
+        return f"the {self.layer}'s {self.rule} list has {entry}"
 
 
-def denies(deny: Patterns, kind: str, paths: Iterable[str]) -> bool:
-    return any(covers(deny.get(VIEWS[kind], ()), path) for path in paths)
+def covers(patterns: Iterable[str], ref: str) -> bool:
+    """A pattern without a version covers every version, and one with a version only that."""
+    path = ref.partition("@")[0]
+    return any(path.startswith(p[:-1]) if p.endswith("*") else p in (path, ref) for p in patterns)
+
+
+def denies(deny: Patterns, kind: str, refs: Iterable[str]) -> bool:
+    return any(covers(deny.get(VIEWS[kind], ()), ref) for ref in refs)
+
+
+def names_version(lists: Patterns, id: ComponentId) -> bool:
+    return id.ref in lists.get(VIEWS[id.kind], ())
 
 
 def admits(allow: Patterns, deny: Patterns, id: ComponentId, former_keys: Collection[str] = ()) -> bool:
-    """Whether the lists let `id` through. A list written before a rename still means the component."""
-    view = VIEWS[id.kind]
-    paths = [key.partition(":")[2] for key in (id.key, *former_keys)]
-    if denies(deny, id.kind, paths):
-        return False
-    return view not in allow or covers(allow[view], paths[0]) or any(path in allow[view] for path in paths)
+    """Whether the lists let `id` through."""
+    return refusal_of("", allow, deny, id, former_keys) is None
+
+
+def refusal_of(
+    layer: str,
+    allow: Patterns,
+    deny: Patterns,
+    id: ComponentId,
+    former_keys: Collection[str] = (),
+    renamed_from: Collection[str] = (),
+) -> Refusal | None:
+    """Why the lists of `layer` hide `id`, if they do. A list written before a rename still means the component."""
+    view, version = VIEWS[id.kind], f"@{id.version}" if id.version else ""
+    former = [key.partition(":")[2] + version for key in former_keys]
+    for ref in (id.ref, *former, *renamed_from):
+        if covers(denied := deny.get(view, ()), ref):
+            return Refusal(layer, "deny", next(pattern for pattern in denied if covers([pattern], ref)))
+    if view not in allow or covers(allow[view], id.ref):
+        return None
+    by_name = (pattern for ref in former for pattern in (ref, ref.partition("@")[0]))
+    return None if any(pattern in allow[view] for pattern in by_name) else Refusal(layer, "allow")
 
 
 def intersect(outer: Patterns, inner: Patterns) -> Patterns:

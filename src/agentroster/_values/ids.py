@@ -121,13 +121,25 @@ class ComponentId(str):
 
     @property
     def path(self) -> str:
-        """`namespace/name`, as `allow` and `deny` lists have it."""
+        """`namespace/name`, without the kind and the version."""
         return self.key.partition(":")[2]
 
     @property
     def label(self) -> str:
         """The id as messages write it: `tool "refund"`."""
         return f'{self.kind} "{self.ref}"'
+
+    def at(self, version: str | None) -> ComponentId:
+        """The same name with that version, or with none."""
+        if version == self.version:
+            return self
+        return ComponentId(f"{self.key}@{version}" if version else self.key)
+
+    @property
+    def is_prerelease(self) -> bool:
+        """Whether its version has a word in it, as `2rc1` and `2-beta` do. `v2`, `2.post1` and `2+eu` are final."""
+        public = (self.version or "").removeprefix("v").partition("+")[0]
+        return any(word != "post" for word in re.findall(r"[a-z]+", public))
 
     @property
     def order(self) -> tuple[str, tuple[tuple[int, int | str], ...]]:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, Literal, get_args
+from zlib import crc32
 
 from agentroster._values.ids import ComponentId
 from agentroster._values.signatures import is_async
 from agentroster.errors import InvalidDefinition, InvalidName
 
 By = Literal["tenant", "user", "thread"]
-Reason = Literal["stable", "canary", "pinned", "filtered", "latest"]
+Reason = Literal["stable", "canary", "pinned", "filtered", "latest", "unfinished"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,8 @@ class Release:
     agent of one name move together. The ids are the root run's. One that has none gets the canary only at 100.
 
     `percent` may be a sync provider or function, which is called as each root run opens, so it must be quick. `None`
-    from it counts as 0. If it raises or gives no percentage, that is logged and its last good answer stands.
+    from it counts as 0. If it raises or gives no percentage, that is logged and its last good answer for the
+    tenant stands.
 
     A root run keeps its versions when a release changes, and so do the jobs that continue its `RunConfig`. If one of
     them has been removed, getting it raises `ComponentNotFound`. `name@version` always means that version.
@@ -73,7 +73,8 @@ class VersionChoice:
     """The version that an unversioned name means somewhere, and why. `id` includes the version.
 
     `reason` is `"canary"` or `"stable"` for a release, and `"pinned"` for one without a canary in a layer inside the
-    app's. It is `"latest"` where no release applies, and `"filtered"` where `allow` or `deny` hides the first choice.
+    app's. Where no release applies it is `"latest"`, or `"unfinished"` if there are only pre-releases and hidden
+    versions. It is `"filtered"` where `allow`, `deny` or a model policy hides the first choice.
     `layer` is the one that has the release or, without a release, the version.
     """
 
@@ -91,8 +92,9 @@ _WHY: dict[Reason, str] = {
     "stable": "it is the stable version of the {layer}'s release",
     "canary": "it is the canary of the {layer}'s release",
     "pinned": "the {layer} pins it",
-    "filtered": "allow or deny hides the version that the {layer} would give",
+    "filtered": "a filter hides the version that the {layer} would give",
     "latest": "it is the {layer}'s latest, and no release names another",
+    "unfinished": "it is the {layer}'s latest, and no final version exists",
 }
 
 
@@ -107,20 +109,21 @@ def as_percent(value: Any) -> float:
     raise InvalidDefinition(f"percent is a number from 0 to 100, not {shown}")
 
 
-LAST_RANK = 99.999999
-"""The rank of a run that has no id to hash."""
+def salt(name: str, tenant: str | None) -> int:
+    """What makes the ranks for one name in one tenant unlike all others."""
+    return crc32(f"{name} {tenant or ''}".encode(errors="surrogatepass"))
 
 
-@lru_cache(maxsize=4096)
-def rank(name: str, tenant: str | None, member: str | None) -> float:
+@lru_cache(maxsize=8192)
+def rank(salt: int, member: str | None) -> float:
     """From 0 to below 100. A tenant, user or thread is in the canary while the percentage is above its rank.
 
-    Workers of different releases of this library must agree, so the formula can never change.
+    Workers on different releases of this library must agree, so the formula can never change. It runs for each request,
+    and so takes a checksum, whose bits a multiplication by the golden ratio spreads.
     """
     if member is None:
-        return LAST_RANK
-    digest = hashlib.sha256(json.dumps([name, tenant, member]).encode()).digest()
-    return int.from_bytes(digest[:8]) % 1_000_000 / 10_000
+        return 99.999999
+    return (crc32(member.encode("utf-8", "surrogatepass"), salt) * 0x9E3779B1 & 0xFFFFFFFF) * (100 / 2**32)
 
 
 def _version(name: str, text: object) -> str:

@@ -24,7 +24,7 @@ _KINDS: dict[Level, str] = {
         model.started model.completed store.registered listener.registered listener.removed
         catalog.snapshot_loaded catalog.refresh_started catalog.refresh_completed""",
     "warn": """registry.validation_failed registry.component_refused tool.unknown model.override_skipped
-        catalog.lookup_failed catalog.stale""",
+        catalog.lookup_failed catalog.stale budget.nearly_spent""",
     "error": """run.failed agent.failed graph.failed graph.node_failed tool.failed model.failed store.failed
         model.resolution_failed listener.failed catalog.snapshot_failed catalog.refresh_failed""",
 }

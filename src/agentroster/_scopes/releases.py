@@ -1,0 +1,66 @@
+"""Drawing a root run's versions, where the user, the thread or a provider's percentage decides them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dependency_injector.providers import ConfigurationOption
+
+from agentroster._names.versions import Draw
+from agentroster._scopes.context import NOWHERE, reset_current, set_current
+from agentroster._scopes.scope import RunScope
+from agentroster._values.releases import as_percent, rank
+from agentroster.events.failures import log_failure
+
+
+def draw(run: RunScope) -> None:
+    """Settle the releases that a root run's table leaves open. Call it without the lock, before any lookup.
+
+    Runs with the same outcome share a variant of that table, so their lookups are as warm as without a release.
+    """
+    outcome = 0  # one bit for each draw, the first highest
+    for each in run.picks.draws:
+        if (ask := each.ask) is not None:
+            try:
+                answer = ask() if type(ask) is ConfigurationOption else _ask_as_tenant(ask, run)
+                if answer is not each.answer:
+                    _take(each, answer)
+            except Exception as error:
+                _note_failure(each, error)
+        if each.by == "tenant":
+            outcome += outcome + (each.rank < each.percent)
+        else:
+            outcome += outcome + (rank(each.salt, run.user if each.by == "user" else run.thread_id) < each.percent)
+
+    table = run.table
+    if table.stale:  # it will make its own
+        run.picks = run.picks.drawn(outcome)
+        return
+    if (variant := table.variants.get(outcome)) is None:
+        with run.owner.lock:
+            variant = table.variants.get(outcome) or table.add_drawn(outcome, run.picks.drawn(outcome))
+    run.table, run.nodes, run.picks = variant, variant.nodes, variant.picks
+
+
+def _ask_as_tenant(ask: Callable[[], Any], run: RunScope) -> Any:
+    """Unlike a setting, it may look components up, and the run's own names are not settled yet."""
+    token = set_current(run.parent or NOWHERE)
+    try:
+        return ask()
+    finally:
+        reset_current(token)
+
+
+def _take(draw: Draw, answer: Any) -> None:
+    draw.percent = 0.0 if answer is None else as_percent(answer)
+    draw.answer = answer if isinstance(answer, int | float | str | None) else draw  # others may change in place
+    draw.is_failing = False
+
+
+def _note_failure(draw: Draw, error: Exception) -> None:
+    """Once for each outage, and not for each run."""
+    draw.answer = draw
+    if not draw.is_failing:
+        draw.is_failing = True
+        log_failure(f"the percent of the release of {draw.key}, which stays at {draw.percent:g},", error)
