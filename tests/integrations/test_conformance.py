@@ -9,9 +9,10 @@ import pytest
 from dependency_injector import providers
 
 from agentroster import AgentModelPolicy, ModelResolverPolicy, Ref, Registry
-from agentroster.errors import ApprovalNeeded, NoModelAvailable, RateLimited, ToolFailed
+from agentroster.errors import ApprovalNeeded, BudgetExceeded, NoModelAvailable, RateLimited, ToolFailed
 from agentroster.events import Usage
-from agentroster.limits import Rate
+from agentroster.integrations.sql import Ledger
+from agentroster.limits import Budget, Rate
 from tests.integrations.frameworks import FRAMEWORKS
 from tests.integrations.lang import Refused, listen
 from tests.integrations.providers import PATIENCE, WORDS, Reply, Tokens, serving
@@ -32,9 +33,9 @@ def anyio_backend():
 class Desk:
     """An agent with the registered tool `refund`, its own tool `escalate`, and three models."""
 
-    def __init__(self, tenants, server, framework, provider, streams):
+    def __init__(self, tenants, server, framework, provider, streams, **options):
         self.server, self.framework, self.provider, self.streams = server, framework, provider, streams
-        self.registry, self.ran = Registry(tenants), []
+        self.registry, self.ran = Registry(tenants, **options), []
         self.view = framework.view(self.registry)
         self.events = listen(self.registry, "*")
 
@@ -91,11 +92,17 @@ def streams(request):
     return request.param == "streamed"
 
 
+@pytest.fixture
+def ledger():
+    """Gives the desk's registry one."""
+
+
 @pytest.fixture(params=CASES, ids="-".join)
-async def desk(request, tenants, streams):
+async def desk(request, tenants, streams, tmp_path):
     name, provider = request.param
+    options = {"ledger": Ledger(f"sqlite:///{tmp_path}/usage.db")} if "ledger" in request.fixturenames else {}
     async with AsyncExitStack() as stack:
-        desk = Desk(tenants, stack.enter_context(serving()), FRAMEWORKS[name], provider, streams)
+        desk = Desk(tenants, stack.enter_context(serving()), FRAMEWORKS[name], provider, streams, **options)
         await stack.enter_async_context(desk.registry)
         yield desk
 
@@ -155,6 +162,24 @@ async def test_middleware_refuses_before_anything_is_sent_and_no_fallback_gets_p
         await desk.ask()
     assert refusal.value.args == (desk.provider, MODEL_IDS[desk.provider], True)
     assert (desk.asked(), Usage(desk.events).total.cost) == ([], 0)
+
+
+async def test_no_fallback_gets_past_a_rate(desk):
+    desk.prefer("main", "spare")
+    desk.calls("refund", order=7)
+    with pytest.raises(RateLimited):
+        await desk.ask(limits=[Rate("1/day", on="model:main")])
+    assert desk.asked() == [MODEL_IDS[desk.provider]]
+
+
+async def test_no_fallback_gets_past_a_budget_and_the_ledger_has_what_was_served(desk, ledger):
+    desk.prefer("main", "spare")
+    desk.calls("refund", order=7)
+    with pytest.raises(BudgetExceeded):
+        await desk.ask(limits=[Budget(tokens=1200, per="month")])
+    assert desk.asked() == [MODEL_IDS[desk.provider]]
+    (row,) = await desk.registry.usage.report()
+    assert row.cost == Usage(desk.events).total.cost > 0
 
 
 @pytest.mark.parametrize("tool", ["refund", "escalate"])

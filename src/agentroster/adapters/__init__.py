@@ -21,7 +21,7 @@ from agentroster.adapters.inspection import (
     unlock,
     use_ids_and_clock,
 )
-from agentroster.adapters.models import ModelGate, calling_registry, current_model_call
+from agentroster.adapters.models import ModelGate, calling_gate, calling_registry, current_model_call
 from agentroster.adapters.pauses import Decision, Pause, Question, Resume, pause_in, read_pauses_with
 from agentroster.adapters.runs import (
     access_digest,
@@ -75,6 +75,7 @@ __all__ = [
     "agent_source",
     "as_tool_result",
     "call_tool",
+    "calling_gate",
     "calling_registry",
     "check_type",
     "current_config",

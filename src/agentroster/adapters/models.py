@@ -45,7 +45,7 @@ class ModelGate:
 
     @property
     def refusal(self) -> Exception | None:
-        """Middleware's refusal of a request, if there was one. Each later request through this gate raises it too."""
+        """A limit's or middleware's refusal of a request, if any. Each later one through this gate raises it too."""
         return self._requests.refusal
 
     async def choose(self) -> ModelChoice:
@@ -163,6 +163,19 @@ def calling_registry() -> Registry | None:
     if caller is None or (caller._run is not None and caller._run.closed):
         return None
     return unbound(caller._registry)
+
+
+def calling_gate() -> ModelGate | None:
+    """Inside a gate's `as_parent`, one for the requests that a tool sends itself.
+
+    In the agent's own run they count as the agent's, so that a refusal of one stands for all later ones.
+    """
+    if (caller := _CALLER.get()) is None or (registry := calling_registry()) is None:
+        return None
+    gate = ModelGate(registry)
+    if gate._run is caller._run:
+        gate._requests = caller._requests
+    return gate
 
 
 def current_model_call() -> ModelCall | None:

@@ -106,7 +106,9 @@ class InRun(AbstractCapability[Any]):
         return GatedToolset(toolset, self.registry, self.gate, self.needs)
 
     async def on_run_error(self, ctx: RunContext[Any], *, error: BaseException) -> NoReturn:
-        """Any tenant may ask for approvals, also of an agent that was not written to pause. Its caller gives one."""
+        if self.gate.refusal and isinstance(error, FallbackExceptionGroup):  # each model was refused in the same way
+            raise self.gate.refusal
+        # Any tenant may ask for approvals, also of an agent that was not written to pause. Its caller gives one.
         if self.needs and isinstance(error, UserError) and "DeferredToolRequests" in str(error):
             self.needs[-1].add_note("To have the agent pause instead, add DeferredToolRequests to its output types.")
             raise self.needs[-1] from None

@@ -20,7 +20,7 @@ from pydantic_ai.models.batch import BatchRequest, BatchResult
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
-from agentroster.adapters import ModelGate, calling_registry
+from agentroster.adapters import calling_gate, calling_registry
 from agentroster.integrations.pydantic_ai.models import parts_of
 from agentroster.integrations.pydantic_ai.private import PREPARE_MODEL, RUN_BATCHES
 from agentroster.integrations.pydantic_ai.requests import GatedModel, counts_of, is_gated, is_sending
@@ -37,9 +37,8 @@ def gate_direct_requests() -> None:
     @functools.wraps(run_batches)
     async def run_gated(model: Model, requests: Sequence[BatchRequest], **options: Any) -> Any:
         """A batch is one request to middleware. Its cost is an estimate, since batches have prices of their own."""
-        if (registry := calling_registry()) is None:
+        if (gate := calling_gate()) is None:
             return await run_batches(model, requests, **options)
-        gate = ModelGate(registry)
         choice = gate.identify(model, model.system, model.model_name, parts=parts_of(model))
         async with gate.request(choice, requests, prompt=[each.messages for each in requests]) as call:
             results = await run_batches(model, requests, **options)
@@ -97,9 +96,8 @@ def _gated_request_stream(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _gated(model: Model) -> Model:
-    if (registry := calling_registry()) is None or is_gated(model):
+    if (gate := calling_gate()) is None or is_gated(model):
         return model
-    gate = ModelGate(registry)
     if is_sending():  # a model that hands its own request on, which must not be billed twice
         gate.check_parts(parts_of(model))
         return model

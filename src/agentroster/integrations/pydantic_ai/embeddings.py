@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_ai.embeddings import EmbeddingModel, EmbeddingResult, WrapperEmbeddingModel
 
-from agentroster.adapters import ModelGate, calling_registry, current_model_call
+from agentroster.adapters import calling_gate, current_model_call
 from agentroster.integrations.pydantic_ai.direct import for_each_subclass
 from agentroster.integrations.pydantic_ai.requests import counts_of
 
@@ -25,10 +25,9 @@ def _gate_class(cls: Any) -> None:
 def _gated(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     async def embed(model: EmbeddingModel, inputs: Any, **options: Any) -> Any:
-        registry, outer = calling_registry(), current_model_call()
-        if registry is None or (outer and outer.choice.model is model):  # as when it calls its base class's method
+        gate, outer = calling_gate(), current_model_call()
+        if gate is None or (outer and outer.choice.model is model):  # as when it calls its base class's method
             return await original(model, inputs, **options)
-        gate = ModelGate(registry)
         if isinstance(model, WrapperEmbeddingModel):  # it is the model inside that sends
             gate.check_parts([model])
             return await original(model, inputs, **options)
