@@ -12,6 +12,7 @@ from agentroster._names.layers import Definition
 from agentroster._names.model_rules import names_in, provided_as, tags_of
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
+from agentroster._registry.listed_names import unknown_names
 from agentroster._scopes.lookup import not_found, unfilled
 from agentroster._scopes.scope import Scope, TenantScope
 from agentroster._values.frozen import thaw
@@ -42,11 +43,11 @@ def validate(app: App, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
     for id in app.tenants.known() if tenant_ids is None else tenant_ids:
         try:
             scopes.append(app.tenants.peek(id))
-            for_tenants.append(dict(_in_scope(scopes[-1])))
+            for_tenants.append(dict(problems_in(scopes[-1])))
         except RegistryError as error:
             problems.append(error)
     # What tenants fill in is no problem of the app's, and what all of them share is reported once.
-    common = {key: error for key, error in _in_scope(app) if all(key in found for found in for_tenants)}
+    common = {key: error for key, error in problems_in(app) if all(key in found for found in for_tenants)}
     own = [error for found in for_tenants for key, error in found.items() if key not in common]
     return [*common.values(), *own, *_unknown_tools(app, scopes), *problems]
 
@@ -87,7 +88,7 @@ def declared_by_tenants(app: App) -> set[str]:
     return {id.key for tenant in tenants if isinstance(tenant, Tenant) for id in tenant.sources}
 
 
-def _in_scope(scope: Scope) -> _Found:
+def problems_in(scope: Scope) -> _Found:
     table = scope.current_table()
     tenant = scope.tenant.id if scope.tenant else None
     graph: dict[ComponentId, list[ComponentId]] = {}
@@ -116,7 +117,9 @@ def _in_scope(scope: Scope) -> _Found:
         message = f"a cycle {scope.label}: {' -> '.join(cycle)}"
         yield frozenset(cycle), DependencyCycle(message, id=cycle[0], path=cycle[:-1], tenant=tenant)
     yield from _dangling(scope)
-    yield from _unknown_models(scope)
+    for owner in scope.chain():
+        yield from unknown_names(owner, scope)
+    yield from unknown_models(scope)
 
 
 def _schema_problems(definition: Definition) -> Iterator[InvalidSchema]:
@@ -152,29 +155,17 @@ def _cycles(graph: dict[ComponentId, list[ComponentId]]) -> Iterator[list[Compon
 
 
 def _dangling(scope: Scope) -> _Found:
-    """Aliases and filters that name nothing. A typo in `deny` would leave the real tool allowed."""
+    """Aliases that lead to nothing."""
     table = scope.current_table()
     keys = {definition.id.key for definition in table.definitions()}
     ids = {definition.id for definition in table.definitions()}
-    native = {
-        ComponentId(x, "tool").key for d in table.definitions() for x in d.options.get("tools", ()) if "*" not in x
-    }
-    nameable = keys | native
     for old in table.aliases():
         new = table.follow(old)[-1]
         if new not in (ids if new.version else keys):
             yield old, ComponentNotFound(f'{old.label} is an alias of "{new.ref}", which is not registered', id=old)
-    layer = scope.own()
-    for name, lists in () if layer.resolver else (("allow", layer.allow), ("deny", layer.deny)):
-        for view, patterns in lists.items():
-            for id in (ComponentId(pattern, KINDS[view]) for pattern in patterns if "*" not in pattern):
-                if table.follow(id)[-1].key not in nameable:
-                    hint = did_you_mean(id.ref, (known.ref for known in ids if known.kind == id.kind))
-                    message = f"{name} names {id.label} {scope.label}, which is not registered.{hint}"
-                    yield (scope, name, id), ComponentNotFound(message, id=id)
 
 
-def _unknown_models(scope: Scope) -> _Found:
+def unknown_models(scope: Scope) -> _Found:
     """Words in model policies that mean nothing here. A typo in `denied_models` would leave the model allowed."""
     table = scope.current_table()
     if any(around.own().resolver for around in scope.chain()):

@@ -1,0 +1,51 @@
+"""The problems of one tenant: all of a draft's, and the lists that name nothing when it loads."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from agentroster._app.app import App
+from agentroster._registry.listed_names import unknown_names
+from agentroster._registry.validation import problems_in, unknown_models
+from agentroster._scopes.context import within
+from agentroster._scopes.scope import TenantScope
+from agentroster._values.budgets import Budget
+from agentroster._values.tenant import Tenant
+from agentroster.errors import LimitUnavailable, MissingDependency, RegistryError
+from agentroster.events.failures import log_failure, logger
+
+
+def check_draft(app: App, id: str, draft: Tenant) -> list[RegistryError]:
+    """What the app has wrong by itself is left out, except for dependencies, which this tenant could supply."""
+    try:
+        scope = app.tenants.make(id, draft)
+    except RegistryError as error:
+        return [error]
+    of_app = {key for key, problem in problems_in(app) if not isinstance(problem, MissingDependency)}
+    found = dict(problems_in(scope)) | dict(unknown_names(scope, scope, namespaces=True))
+    problems = [problem for key, problem in found.items() if key not in of_app]
+    for limit in draft.settings.get("limits", ()):
+        if isinstance(limit, Budget) and app.ledger is None:
+            message = f"{limit} would refuse every request {scope.label}, since the registry has no ledger"
+            problems.append(LimitUnavailable(message, limit=limit, set_by="tenant"))
+    return problems
+
+
+def report_unknown_names(scope: TenantScope) -> None:
+    """The tenant loads all the same: a plan may deny a tool that the app has since dropped.
+
+    The event is the app's and not the tenant's, since its hints may name what the tenant must not see.
+    """
+    app = cast(App, scope.owner)
+    try:
+        problems: list[RegistryError] = [problem for _, problem in unknown_names(scope, scope, namespaces=True)]
+        if scope.own().policies:
+            problems += [problem for key, problem in unknown_models(scope) if isinstance(key, tuple) and scope in key]
+        for problem in problems:
+            logger.warning("%s", problem)
+        if problems:
+            payload = {"tenant": scope.id, "problems": [str(problem) for problem in problems]}
+            with within(None):  # the load may have been started inside another tenant's run
+                app.reporter.emit(app, "registry.validation_failed", None, payload)
+    except RegistryError as error:
+        log_failure("checking a tenant that was loaded", error)
