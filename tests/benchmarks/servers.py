@@ -10,6 +10,7 @@ import socket
 import statistics
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack, contextmanager
 from typing import Annotated
 
@@ -17,6 +18,7 @@ import flask
 import uvicorn
 from anyio.from_thread import start_blocking_portal
 from celery import Celery
+from celery.exceptions import SecurityWarning
 from dependency_injector import providers
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import PlainTextResponse
@@ -65,7 +67,7 @@ async def tenant_of(request: Request):
 
 
 def fastapi_apps(work):
-    inline, depends, ours = FastAPI(), FastAPI(), FastAPI()
+    inline, depends, least, ours = FastAPI(), FastAPI(), FastAPI(), FastAPI()
 
     @inline.get("/")
     async def wired_inline(request: Request):
@@ -75,12 +77,24 @@ def fastapi_apps(work):
     async def wired_by_depends(tenant: Annotated[str, Depends(tenant_of)]):
         return PlainTextResponse(work.by_hand(tenant))
 
+    @least.get("/")
     @ours.get("/")
     async def looked_up():
         return PlainTextResponse(work.looked_up())
 
+    def only_a_run(app):
+        """The least that any middleware could do. It tells the teardowns nothing of the outcome."""
+
+        async def serve(scope, receive, send):
+            if scope["type"] == "http":
+                async with work.registry.run(tenant=await tenant_of(Request(scope))):
+                    await app(scope, receive, send)
+
+        return serve
+
+    least.add_middleware(only_a_run)
     ours.add_middleware(asgi.RegistryMiddleware, registry=work.registry, tenant=tenant_of)
-    return {"by hand": inline, "by hand, with one Depends": depends, "agentroster": ours}
+    return {"by hand": inline, "by hand, with one Depends": depends, "only a run": least, "agentroster": ours}
 
 
 def in_this_process(fn):
@@ -257,6 +271,7 @@ ROWS = {  # those that fork come first, while this process has one thread
 
 
 def main(rounds=31):
+    warnings.simplefilter("ignore", SecurityWarning)  # of a worker that runs as root, as in a container
     describe_machine("fastapi", "uvicorn", "flask", "celery")
     for title, (make, count) in ROWS.items():
         for size in (1, 10):

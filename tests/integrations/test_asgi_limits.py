@@ -80,3 +80,24 @@ def test_each_conversation_has_its_own_instances(registry):
 
     client = client_of(app, registry, user=lambda _: "ada", thread_id=lambda request: request.query_params["thread"])
     assert [client.get(f"/?thread={thread}").json() for thread in "aba"] == [["a"], ["b"], ["a", "a"]]
+
+
+@pytest.mark.parametrize("kinds", ["sync sync sync", "sync async sync", "awaitable sync async", "sync none sync"])
+def test_the_functions_are_asked_once_and_in_order_whatever_their_kinds(shared, kinds):
+    app, asked = FastAPI(), []
+    app.get("/")(lambda: [shared.config.tenant, shared.config.user, shared.config.thread_id])
+
+    def function(kind, answer):
+        def now(request):
+            asked.append(answer)
+            return None if kind == "none" else answer
+
+        async def later(request):
+            return now(request)
+
+        return {"async": later, "awaitable": lambda request: later(request)}.get(kind, now)
+
+    answers = ["acme", "ada", "chat"]
+    tenant, user, thread_id = map(function, kinds.split(), answers)
+    seen = client_of(app, shared, tenant=tenant, user=user, thread_id=thread_id).get("/").json()
+    assert (asked, seen) == (answers, ["acme", None if "none" in kinds else "ada", "chat"])

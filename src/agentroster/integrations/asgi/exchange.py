@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
@@ -9,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from agentroster.adapters import RunBlock
 from agentroster.integrations.asgi.handled import HANDLERS, WatchedScope
 from agentroster.integrations.asgi.outbox import Outbox
-from agentroster.integrations.outcomes import OUTCOME, Cancelled, length_of_body
+from agentroster.integrations.outcomes import Cancelled, length_of_body
 
 # With these the server reads the body from a file, after a teardown may have deleted it.
 _SENT_BY_THE_SERVER = frozenset({"http.response.pathsend", "http.response.zerocopysend"})
@@ -49,7 +50,10 @@ class Exchange:
         if message["type"] == "http.response.start":
             may_go = self._note_head(message)
         elif message["type"] == "http.response.body":
-            may_go = await self._note_chunk(message)
+            may_go = self._note_chunk(message)
+            if not self._is_streaming:
+                self._is_settled = True
+                await self._run.settle(self._failure())
         if self._client_has_left:
             self._cancel_if_cut_short()
         self.outbox.held.append(message)
@@ -86,15 +90,13 @@ class Exchange:
             self.outbox.flush_soon()
         return not self._may_be_one_chunk
 
-    async def _note_chunk(self, chunk: Message) -> bool:
-        """Returns whether it may be sent now. If it completes the response, the run is settled first."""
+    def _note_chunk(self, chunk: Message) -> bool:
+        """Returns whether it may be sent now or, if it completes the response, once the run is settled."""
         if self._bytes_left is not None:
             self._bytes_left -= len(chunk.get("body", b""))
         is_complete = self._bytes_left is not None and self._bytes_left <= 0
         self._is_streaming = chunk.get("more_body", False) and not is_complete
         if not self._is_streaming:
-            self._is_settled = True
-            await self._run.settle(self._failure())
             # A `BaseHTTPMiddleware` inside ends a stream that raised as if it were whole, and raises afterwards.
             self.is_end_in_doubt = bool(self.scope.outcome.raised) and self._bytes_left is None and self._status < 400
             return not self.is_end_in_doubt
@@ -122,13 +124,13 @@ class Exchange:
         """Middleware outside, such as for metrics, expects to find the route in its own scope."""
         shared = self.scope.copy()
         shared.pop(HANDLERS, None)
-        shared.pop(OUTCOME, None)
         shared.pop("extensions", None)
         self._outer_scope.update(shared)
 
 
 def _stated_length(head: Message) -> bytes | None:
-    for name, value in head.get("headers", ()):
+    headers: Iterable[tuple[bytes, bytes]] = head.get("headers", ())
+    for name, value in headers:
         if name.lower() == b"content-length":
-            return bytes(value)
+            return value
     return None

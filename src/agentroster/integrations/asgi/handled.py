@@ -12,6 +12,8 @@ from agentroster.integrations.outcomes import OUTCOME, Outcome
 
 HANDLERS = "starlette.exception_handlers"
 
+_set_item: Any = dict.__setitem__  # quicker than `super()`, and a request sets many keys
+
 
 class WatchedScope(dict[str, Any]):
     """A copy of an ASGI scope that notes the first exception that an endpoint raises.
@@ -24,15 +26,17 @@ class WatchedScope(dict[str, Any]):
     __slots__ = ("outcome",)
 
     def __init__(self, scope: Mapping[str, Any]) -> None:
-        super().__init__(scope)
-        self[OUTCOME] = self.outcome = Outcome()
+        self.outcome = Outcome()
+        self.update(scope)
+        _set_item(self, OUTCOME, self.outcome)
         if HANDLERS in scope:
             self[HANDLERS] = scope[HANDLERS]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == HANDLERS:
-            value = tuple(_Handlers(handlers, self.outcome) for handlers in value)
-        super().__setitem__(key, value)
+            by_class, by_status = value
+            value = _Handlers(by_class, self.outcome), _Handlers(by_status, self.outcome)
+        _set_item(self, key, value)
 
     @property
     def has_reached_an_endpoint(self) -> bool:

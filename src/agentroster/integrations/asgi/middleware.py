@@ -13,10 +13,10 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster import Registry
-from agentroster.adapters import RunBlock, outside_any_run
+from agentroster.adapters import outside_any_run
 from agentroster.integrations.asgi.exchange import Exchange
 from agentroster.integrations.outcomes import Refusal, refusal_by_limit, refusal_of_tenant
-from agentroster.integrations.request_functions import RequestFunction
+from agentroster.integrations.request_functions import RequestFunctions
 from agentroster.integrations.request_runs import RequestRuns
 
 Identify = Callable[[Any], str | Awaitable[str | None] | None]
@@ -35,9 +35,9 @@ class RegistryMiddleware:
     `exclude` has the paths that get no run, each with all that is below it.
 
     The functions return a string or `None`, and any other result raises `TypeMismatch`. They can read all but the body,
-    and may raise `HTTPException` or `WebSocketException`. Each sync one has up to 1,000 threads of its own, and context
-    variables that it sets do not reach the endpoint. An unknown tenant gets a 403, and one that does not load in time a
-    503. An anonymous request gets the app's keys with its components.
+    and may raise `HTTPException` or `WebSocketException`. Sync ones have up to 1,000 threads of their own, and context
+    variables that they set do not reach the endpoint. An unknown tenant gets a 403, and one that does not load in time
+    a 503. An anonymous request gets the app's keys with its components.
 
     Unless the app handles them or has begun its response, `BudgetExceeded` and `RateLimited` get a 429 with
     `Retry-After`, and `LimitUnavailable` a 503.
@@ -63,7 +63,7 @@ class RegistryMiddleware:
     ) -> None:
         functions = {"tenant": tenant, "user": user, "thread_id": thread_id}
         self._runs = RequestRuns(registry, functions, anonymous=anonymous, exclude=exclude)
-        self._functions = [(option, RequestFunction(function)) for option, function in self._runs.functions.items()]
+        self._functions = RequestFunctions(self._runs.functions)
         self._app, self._registry = app, registry
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,7 +76,9 @@ class RegistryMiddleware:
             return
         exchange = None
         try:
-            async with (run := await self._run_for(scope)):
+            request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
+            answers = await self._functions.ask(request, self._runs.checked)
+            async with (run := self._runs.run_for(answers)):
                 exchange = Exchange(run, scope, receive, send)
                 try:
                     await self._app(exchange.scope, exchange.receive, exchange.send)
@@ -107,13 +109,6 @@ class RegistryMiddleware:
         if root and (path == root or path.startswith(f"{root}/")):
             path = path.removeprefix(root) or "/"
         return not self._runs.excludes(path)
-
-    async def _run_for(self, scope: Scope) -> RunBlock[Registry]:
-        request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
-        answers = {}
-        for option, function in self._functions:
-            answers[option] = self._runs.checked(option, await function.ask(request))
-        return self._runs.run_for(answers)
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The server hears of every failure, since one that only gets an exception goes on without a lifespan."""
