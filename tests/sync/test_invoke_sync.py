@@ -353,3 +353,26 @@ def test_limits_and_approvals_apply():
         assert registry.tools.invoke_sync("refund", {"order": 7}, approval=approval) == 7
         with pytest.raises(RateLimited):
             registry.tools.invoke_sync("refund", {"order": 7}, approval=approval)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_half_read_generator_holds_up_neither_an_exit_nor_a_forked_child():
+    program = """
+import os
+from agentroster import Registry
+
+registry = Registry()
+
+@registry.tools.register
+async def count():
+    yield 1
+    yield 2
+
+items = registry.tools.invoke_sync("count")
+print(next(items), flush=True)
+if child := os.fork():
+    print(os.waitpid(child, 0)[1])
+else:
+    del items
+"""
+    assert run_program(program) == ["1", "0"]

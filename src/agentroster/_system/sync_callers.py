@@ -9,6 +9,8 @@ one, or once the task has ended, an offer is declined, and the work must find an
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import CancelledError
@@ -74,6 +76,7 @@ class SyncCaller:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop.started()
+        self._process = os.getpid()
         self._inbox: SimpleQueue[Errand | _Item | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._is_busy = self._has_ended = False
@@ -128,13 +131,17 @@ class SyncCaller:
                     yield item.value
             except GeneratorExit:
                 is_closed = True
-                if threading.get_ident() == self._loop.thread:  # the garbage collector's doing, so nobody will serve
+                if not self._can_wait():
                     self._has_ended = True
                     return
             finally:
                 self._is_busy = False
                 item.taken.set()
         self._outcome()
+
+    def _can_wait(self) -> bool:
+        """The garbage collector may close an iterator on the loop itself, at exit, or in a forked child."""
+        return self._loop.runs_elsewhere and not sys.is_finalizing() and os.getpid() == self._process
 
     def _start(self, work: Callable[[], Awaitable[Any]]) -> None:
         async def run() -> None:
