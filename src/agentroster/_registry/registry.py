@@ -15,6 +15,7 @@ from agentroster._registry import kinds, model_view
 from agentroster._registry.events import Events
 from agentroster._registry.explain import Explanation, explain
 from agentroster._registry.snapshot import Snapshot, take_snapshot
+from agentroster._registry.tenant_checks import report_unknown_names
 from agentroster._registry.tenants import Tenants
 from agentroster._registry.usage import UsageView
 from agentroster._registry.validation import validate
@@ -160,6 +161,7 @@ class Registry:
             setattr(self, name, _view_class(kind)(app, None, kind))
         app.own().catalog = index(catalog)
         app.ledger = ledger
+        app.tenants.on_load = report_unknown_names
         if tenants is not None:
             app.tenants.use(lambda: tenants)
         if redact:
@@ -190,8 +192,8 @@ class Registry:
 
     @property
     def tenants(self) -> Tenants:
-        """Lists and invalidates the tenants that are loaded."""
-        return Tenants(self._app.tenants)
+        """Lists and invalidates the tenants that are loaded, and checks drafts."""
+        return Tenants(self._app)
 
     @property
     def events(self) -> Events:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from agentroster._scopes.tenants import TenantCache
-from agentroster.errors import TypeMismatch
+import anyio.to_thread
+
+from agentroster._app.app import App
+from agentroster._registry.tenant_checks import check_draft
+from agentroster._values.tenant import Tenant
+from agentroster.errors import RegistryError, TypeMismatch
 
 
 class Tenants:
@@ -18,10 +22,27 @@ class Tenants:
 
     With `max_stale`, a loaded tenant whose reload fails is served as it was, and the failure is logged. It never is
     after `invalidate`, or once the function has returned `None`.
+
+    A name in a tenant's lists, rates or model policy that means nothing is logged when the tenant loads, and reported
+    as `registry.validation_failed`. The tenant is served all the same.
     """
 
-    def __init__(self, cache: TenantCache) -> None:
-        self._cache = cache
+    def __init__(self, app: App) -> None:
+        self._app, self._cache = app, app.tenants
+
+    async def check(self, tenant: Tenant, id: str = "draft") -> list[RegistryError]:
+        """The problems of a tenant that is not saved yet, such as a filter that names nothing or a missing credential.
+
+            problems = await registry.tenants.check(Tenant.from_data(row))
+
+        It finds what `validate` would, and also a `namespace/*` that covers nothing and a budget without a ledger. It
+        builds nothing, and never calls the `tenants` function. `id` names the tenant in the messages, which are for
+        operators: they may name components that the tenant cannot see.
+        """
+        _check_ids(id, None, None)
+        if not isinstance(tenant, Tenant):
+            raise TypeMismatch(f"check takes a Tenant, not a {type(tenant).__name__}. Read data with Tenant.from_data")
+        return await anyio.to_thread.run_sync(check_draft, self._app, id, tenant)
 
     def loaded(self) -> list[str]:
         """The ids of the tenants that this process has loaded."""

@@ -19,12 +19,14 @@ from agentroster._names.layers import TENANT, Layer
 from agentroster._names.model_rules import refuse_label_clash
 from agentroster._scopes import members, reaper
 from agentroster._scopes.context import within
+from agentroster._scopes.plans import admitted_sources
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import AppScope, Scope, TenantScope
 from agentroster._system.forks import repair_after_fork
 from agentroster._system.loops import Latch, Loop, Steps, Wait, is_on_a_loop
 from agentroster._system.threads import in_own_thread
 from agentroster._values.frozen import EMPTY
+from agentroster._values.plans import PLAN_POLICIES
 from agentroster._values.signatures import is_async
 from agentroster._values.tenant import Tenant
 from agentroster.errors import InvalidDefinition, ScopeClosed, ScopeError, TenantUnavailable, UnknownTenant
@@ -92,6 +94,8 @@ class TenantCache:
         self.load_timeout = load_timeout
         self.on_invalidate: list[Callable[[str | None, str | None, str | None], None]] = []
         """Told of each `registry.tenants.invalidate`, for other workers. They must neither wait nor raise."""
+        self.on_load: Callable[[TenantScope], None] = lambda scope: None
+        """Told of each tenant that is new or has changed, before any run joins it."""
         self._app = app
         self._unchanged = unchanged
         self._source: Callable[[], TenantSource | None] = lambda: None
@@ -182,7 +186,7 @@ class TenantCache:
         if loaded := self._current(id, monotonic(), self.max_age):
             return loaded
         found = _not_awaitable(id, _ask(self._source(), _Load(id, math.inf)))
-        return self._make(id, _checked(id, found))
+        return self.make(id, _checked(id, found))
 
     async def pin(self, id: str) -> None:
         """Serve only this tenant from now on, as it is now. It lets `peek` see one that an async function loads."""
@@ -196,12 +200,13 @@ class TenantCache:
             return None
         return scope if scope.listed_in is None or scope.listed_in.get(id) is scope.declared else None
 
-    def _make(self, id: str, declared: Tenant) -> TenantScope:
+    def make(self, id: str, declared: Tenant) -> TenantScope:
+        """A scope for what is declared, which no run has joined and which is not kept."""
         app, scope, settings = self._app, TenantScope(self._app, id, declared), declared.settings
         filters = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
-        layer = Layer("tenant", TENANT, app.lock, *filters, settings.get("resolver"), [settings.get("model_policy")])
-        scope.layer = layer
-        for component, source in declared.sources.items():
+        policies = [*settings.get(PLAN_POLICIES, ()), settings.get("model_policy")]
+        scope.layer = layer = Layer("tenant", TENANT, app.lock, *filters, settings.get("resolver"), policies)
+        for component, source in admitted_sources(app, declared).items():
             layer.put(app.define(component, source, scope))
         if "catalog" in settings:
             layer.catalog = index(settings["catalog"])
@@ -334,7 +339,9 @@ class TenantCache:
     def _store(self, load: _Load, found: object) -> None:
         declared, old = _checked(load.id, found), self._loaded.get(load.id)
         unchanged = old if old and self._unchanged(old.declared, declared) else None
-        scope = unchanged or self._make(load.id, declared)
+        scope = unchanged or self.make(load.id, declared)
+        if scope is not old:
+            self.on_load(scope)
         with self._app.lock:
             if not self._end(load) or scope.evicted or self._app.closing:
                 return
