@@ -28,7 +28,6 @@ FAULTS = (
     "used after closing",
     "unpaired spans",
 )
-TTL = 0.05
 
 
 class Planned(Exception):
@@ -49,7 +48,7 @@ class Soak:
         self.versions, self.open, self.spans = {f"t{number}": 0 for number in range(tenants)}, set(), set()
         self.ids = list(self.versions)
         self.registry = registry = Registry(
-            self.load, max_tenants=max(tenants // 10, 2), max_users=60, max_conversations=80
+            self.load, max_tenants=max(tenants // 10, 2), max_users=120, max_conversations=280
         )
         self.register_pool()
         registry.stores.register_factory("client", self.client_for(), lifetime="app")
@@ -58,7 +57,7 @@ class Soak:
             providers.Factory(self.token, Ref("store:pool")),
             providers.Factory(self.notes, Ref("store:token")),
         )
-        registry.stores.register("token", token, lifetime="user", ttl=TTL)
+        registry.stores.register("token", token, lifetime="user", ttl=lambda token: token.ttl)
         registry.stores.register("notes", notes, lifetime="thread")
         registry.tools.register("whose", self.whose)
         spans = EventFilter(kinds=["run.*", "tool.started", "tool.completed", "tool.failed"])
@@ -113,7 +112,7 @@ class Soak:
 
     def token(self, pool, config: RunConfig):
         with self.resource(f"{pool.tenant}:{pool.version}") as resource:
-            resource.user = config.user
+            resource.user, resource.ttl = config.user, self.random.choice([0.02, 60])
             yield resource
 
     async def notes(self, token, config: RunConfig):
@@ -125,9 +124,9 @@ class Soak:
                 self.count("used after closing")
 
     def get_token(self, run):
-        """Its ttl began before anyone was given it, so it has surely ended a `TTL` after that."""
+        """Its ttl began before anyone was given it, so it has surely ended that long after that."""
         asked_at, token = time.monotonic(), run.stores["token"]
-        token.expires_at = token.expires_at or time.monotonic() + TTL
+        token.expires_at = token.expires_at or time.monotonic() + token.ttl
         if asked_at > token.expires_at:
             self.count("expired tokens")
         if token.user != run.config.user:

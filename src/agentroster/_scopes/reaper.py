@@ -6,7 +6,9 @@ are open, and then looks again which of those still are. A run leaves `open_runs
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -61,15 +63,13 @@ def retire_crashed(closer: Closer, keeper: Scope) -> None:
 def retire_nodes(home: Scope, nodes: set[Node], *, stay_open: bool) -> None:
     """Retire the instances of `nodes` in `home`, and all that was built on them. Call under the lock."""
     app = home.owner
-    evicted = [scope for _, scope in app.retired if isinstance(scope, SharedScope) and home in scope.homes()]
+    evicted = [scope for _, scope, instances in app.retired if instances is None and home in scope.homes()]
     runs = list(home.run.family()) if home.run else _runs_in(app, [home])[home]
     scopes = {*runs, *(inner for scope in (home, *evicted) for inner in scope.with_members())}
     if home is app:
         scopes.update(app.shared_scopes)
     dropped = {instance: scope for scope in scopes for instance in scope.forget(nodes, stay_open=stay_open)}
-    if not home.run:  # its runs are read again, now that no new one can get the instances
-        shared = {instance: scope for instance, scope in dropped.items() if not scope.run}
-        _retire(app, shared, _runs_in(app, [home])[home])
+    _retire(app, {instance: scope for instance, scope in dropped.items() if not scope.run})
 
 
 def retire_scopes(app: AppScope, scopes: Sequence[SharedScope]) -> None:
@@ -77,7 +77,7 @@ def retire_scopes(app: AppScope, scopes: Sequence[SharedScope]) -> None:
     for scope in scopes:
         scope.evict()
     runs = _runs_in(app, scopes)
-    app.retired += [(_marked(runs[scope]), scope) for scope in scopes]
+    app.retired += [(_marked(runs[scope]), scope, None) for scope in scopes]
 
 
 def reap(app: AppScope) -> None:
@@ -85,28 +85,34 @@ def reap(app: AppScope) -> None:
     if not app.retired:
         return
     with app.lock:  # or closing the registry could overtake a batch that is taken but not yet started
-        due: dict[Instance, Scope] = {}
-        by_tenant: dict[Scope | None, Teardown] = {}
+        due: dict[Scope, set[Instance] | None] = {}
         waiting = []
-        for runs, retired in app.retired:
+        for runs, home, instances in app.retired:
             if still_open := {run for run in runs if not run.closed and run.root in app.open_runs}:
-                waiting.append((still_open, retired))
-            elif isinstance(retired, SharedScope):
-                batch = by_tenant.setdefault(retired.tenant, Teardown(app))
-                for scope in retired.with_members():
-                    if not scope.closing:
-                        batch.take_scope(scope)
-            else:
-                due |= retired
+                waiting.append((still_open, home, instances))
+            elif instances is None:
+                due |= dict.fromkeys(scope for scope in home.with_members() if not scope.closing)
+            elif (earlier := due.setdefault(home, set())) is not None:
+                earlier |= instances
+        app.retired = waiting  # only now, since a run that ends reads it without the lock
+        of_app = due.pop(app, None)
+        by_tenant: dict[Scope | None, Teardown] = defaultdict(partial(Teardown, app))
+        for home, instances in due.items():
+            _take(by_tenant[home.tenant], home, instances)
         for batch in by_tenant.values():
             batch.start_in_background()
-        app.retired = waiting  # only now, since a run that ends reads it without the lock
-        if due:  # last, since the tenants' instances may depend on these
-            batch = Teardown(app)
-            for home in set(due.values()):
-                batch.take(home, None, lambda closer: closer.instance in due)
+        if of_app:  # last, since the others may depend on these
+            _take(batch := Teardown(app), app, of_app)
             batch.after = unfinished(app.in_background) if batch.parts else ()
             batch.start_in_background()
+
+
+def _take(batch: Teardown, home: Scope, instances: set[Instance] | None) -> None:
+    if instances is None:
+        batch.take_scope(home)
+    else:
+        batch.after += unfinished(home.closing_elsewhere)
+        batch.take(home, None, lambda closer: closer.instance in instances)
 
 
 def everything(app: AppScope, *, for_good: bool) -> Teardown:
@@ -115,7 +121,7 @@ def everything(app: AppScope, *, for_good: bool) -> Teardown:
     with app.lock:
         batch.after = unfinished(app.in_background)
         app.closing |= for_good
-        app.retired = [] if for_good else [entry for entry in app.retired if isinstance(entry[1], SharedScope)]
+        app.retired = [] if for_good else [entry for entry in app.retired if entry[2] is None]
         closing: set[Node] = set()
         for instance, home in _shared(app).items():
             closing.update(instance.node for closer in home.closers if closer.instance is instance)
@@ -162,15 +168,16 @@ def leave_to_the_parent(app: AppScope, own_run: RunScope | None, *, all_on_a_loo
         scope.closers = [closer for closer in scope.closers if not closer.loop and closer.instance not in dropped]
 
 
-def _retire(app: AppScope, instances: dict[Instance, Scope], runs: Iterable[RunScope] | None = None) -> None:
-    """`runs` are those that may be using them, if that is not every open run."""
+def _retire(app: AppScope, instances: dict[Instance, Scope]) -> None:
+    by_home: dict[Scope, set[Instance]] = {}
     for instance, home in instances.items():
         home.drop(instance)
-    if any(home.closers for home in instances.values()):
-        closing = {closer.instance for home in set(instances.values()) for closer in home.closers}
-        marked = _marked(app.open_runs.copy() if runs is None else runs)
-        app.retired.append((marked, {i: home for i, home in instances.items() if i in closing}))
-        reap(app)
+        if home.closers:
+            by_home.setdefault(home, set()).add(instance)
+    for home, runs in _runs_in(app, list(by_home)).items():
+        if closing := {closer.instance for closer in home.closers if closer.instance in by_home[home]}:
+            app.retired.append((_marked(runs), home, closing))
+    reap(app)
 
 
 def all_runs(app: AppScope) -> list[RunScope]:

@@ -452,8 +452,8 @@ class AppScope(Scope):
         self.everywhere: list[OverrideScope] = []
         self.dependents: dict[Hashable, dict[Instance, Scope]] = {}
         """The shared instances, with their scopes, by each of their `keys`."""
-        self.retired: list[tuple[set[RunScope], SharedScope | dict[Instance, Scope]]] = []
-        """What will close when those runs have ended."""
+        self.retired: list[tuple[set[RunScope], Scope, set[Instance] | None]] = []
+        """When those runs have ended, these instances of the scope will close, or with `None` the whole scope."""
         self.in_background: tuple[Closing, ...] = ()
         self.waits: dict[object, tuple[list[Any], Any, Latch]] = {}
         """For each waiting lookup: the builds that it holds up, the build that it waits for, and its latch."""
