@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import anyio
+import psycopg
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -179,6 +180,30 @@ async def test_a_restart_between_two_requests_refuses_neither(postgres, driver):
         postgres.start()
         await ask(registry)
         assert (await total(registry)).requests == 2
+
+
+async def test_a_commit_whose_answer_is_lost_leaves_one_row_and_no_hold(postgres):
+    url, losses = postgres.new_database(), []
+
+    class LosingCursor(psycopg.Cursor):
+        def execute(self, query, *arguments, **options):
+            super().execute(query, *arguments, **options)
+            if query == "COMMIT" and losses:
+                raise losses.pop()
+            return self
+
+    engine = sa.create_engine(url, connect_args={"cursor_factory": LosingCursor})
+    async with registry_on(engine, Budget(tokens=10_000, per="month")) as registry, registry.run(tenant="acme"):
+        call = await begin(registry)
+        losses.append(psycopg.OperationalError())
+        await finish(call)
+        await ask(registry)  # behind the second attempt at that row
+        losses.append(psycopg.OperationalError())
+        with pytest.raises(LimitUnavailable):
+            await begin(registry)
+        await ask(registry)
+        (state,) = await registry.usage.budgets()
+    assert (len(rows(url)), state.spent, state.held) == (3, 3300, 0)
 
 
 async def test_a_database_that_does_not_answer_refuses_in_time_and_blocks_no_loop(url):

@@ -63,16 +63,17 @@ class Account:
             budget, set_by = self.budgets[allowance]
             about = {"budget": str(budget), "set_by": set_by, "by": budget.by, "period": allowance.period}
             amounts = {"unit": allowance.unit, "limit": allowance.limit, "spent": spent}
-            self._app.reporter.emit(self._scope, "budget.nearly_spent", None, about | amounts, level="warn")
+            self._app.reporter.emit(self._scope, "budget.nearly_spent", None, about | amounts)
 
     def _allowance(self, budget: Budget) -> Allowance:
-        day, is_by_user = self.time.date().isoformat(), budget.by == "user"
+        day = self.time.date().isoformat()
         return Allowance(
             unit="tokens" if budget.usd is None else "usd",
             limit=Decimal(budget.usd or budget.tokens or 0),
+            per=budget.per,
             period=day if budget.per == "day" else day[:7],
-            is_by_user=is_by_user,
-            user=self.user if is_by_user else None,
+            by=budget.by,
+            user=self.user if budget.by == "user" else None,
         )
 
 

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from decimal import Decimal
-from typing import TYPE_CHECKING
-
 from agentroster._app.app import App
 from agentroster._gate.accounts import Account, BudgetInForce, budgets_in_force, now
 from agentroster._gate.metering import Find
@@ -15,14 +10,10 @@ from agentroster._system.loops import wait_on
 from agentroster._values.budgets import is_an_amount
 from agentroster._values.ids import ComponentId
 from agentroster.errors import BudgetExceeded, LedgerUnavailable, LimitUnavailable, RegistryError
-from agentroster.models import prices
 from agentroster.models.catalog import Found
-from agentroster.models.spending import Charge, Hold, LedgerStore, Refusal
+from agentroster.models.spending import Charge, Hold, LedgerStore, Refusal, new_charge_id
 from agentroster.models.usage import ModelRequest
-from agentroster.models.worst_case import DEARER_SERVICES, cap_of, has_rates_for, most_cost, most_tokens
-
-if TYPE_CHECKING:
-    from genai_prices.types import ModelPrice
+from agentroster.models.worst_case import cap_of, has_rates_for, most_cost, most_tokens, usual_cost
 
 _USUAL_OUTPUT = 1000
 """The tokens that are put down for a request without a cap, if its worker dies."""
@@ -67,7 +58,7 @@ class Bill:
         if ledger is None or account is None:
             return
         if self.is_sent:
-            charge = replace(self._charge(account), id=hold.estimate.id) if hold else self._charge(account)
+            charge = self._charge(account, hold.estimate.id if hold else new_charge_id())
             account.warn_of(await wait_on(ledger.record(charge, list(account.budgets))))
         elif hold:
             ledger.release(hold)
@@ -80,57 +71,51 @@ class Bill:
 
     def _worst_case(self, account: Account) -> Hold:
         request, found = self._request, self._look_up()
-        is_priced = bool(found and found.price and has_rates_for(request, found.price))
         for allowance, in_force in account.budgets.items():
-            if allowance.unit == "usd" and not is_priced:
+            if allowance.unit == "usd" and not has_rates_for(request, found):
                 raise self._unchecked(in_force, self._why_unpriced())
         window = self._context_window or (found.info.context_window if found else None)
-        most_input, most_output = most_tokens(request, window, found.info.max_output_tokens if found else None)
-        usd = most_cost(self._possible_prices(found), most_input, most_output)
-        return Hold(self._estimate(account, found), most_input + most_output, usd)
+        most = most_tokens(request, window, found.info.max_output_tokens if found else None)
+        return Hold(self._estimate(account, found), sum(most), most_cost(found, account.time, *most))
 
     def _estimate(self, account: Account, found: Found | None) -> Charge:
         request, cap = self._request, cap_of(self._request)
         counts = {"input_tokens": request.prompt_tokens, "output_tokens": _USUAL_OUTPUT if cap is None else cap}
-        cost = prices.calculate(found.price, counts, text_only=found.text_only) if found else None
-        return self._row(account, request.model_id, counts, cost, estimated=True)
-
-    def _charge(self, account: Account) -> Charge:
-        usage = self._request.usage
-        return self._row(account, usage.model_id, usage.tokens, usage.cost, estimated=usage.estimated)
-
-    def _row(
-        self, account: Account, model_id: str | None, counts: Mapping[str, float], cost: Decimal | None, estimated: bool
-    ) -> Charge:
-        if cost is not None and not is_an_amount(cost):  # a provider's own bill is not ours to trust
-            cost = None
-        charged = cost
-        if charged is None:  # as for audio, where only text has a price: it must not be a way round a budget
-            tokens = (int(counts.get(unit, 0)) for unit in ("input_tokens", "output_tokens"))
-            charged = most_cost(self._possible_prices(self._look_up()), *tokens)
-        provider = self._request.provider
+        charged = usual_cost(found, **counts)
         return account.charge(
             self._model,
-            provider=provider,
-            model_id=model_id,
+            provider=request.provider,
+            model_id=request.model_id,
             counts=counts,
-            cost=cost,
+            cost=charged if has_rates_for(request, found) else None,
             charged=charged,
-            estimated=estimated,
+            estimated=True,
         )
 
-    def _look_up(self, context: Mapping[str, str] | None = None) -> Found | None:
+    def _charge(self, account: Account, id: str) -> Charge:
+        usage = self._request.usage
+        if usage.cost is not None and is_an_amount(usage.cost):  # a provider's own bill may be anything
+            cost, charged = usage.cost, usage.cost
+        else:  # as for audio, where only text has a price. That must not be a way round a budget
+            tokens = (int(usage.tokens.get(unit, 0)) for unit in ("input_tokens", "output_tokens"))
+            cost, charged = None, most_cost(self._look_up(), account.time, *tokens)
+        return account.charge(
+            self._model,
+            id=id,
+            provider=usage.provider,
+            model_id=usage.model_id,
+            counts=usage.tokens,
+            cost=cost,
+            charged=charged,
+            estimated=usage.estimated,
+        )
+
+    def _look_up(self) -> Found | None:
         provider, model_id = self._request.provider, self._request.model_id
         try:
-            return self._find(provider, model_id, context=context, quietly=True) if provider and model_id else None
+            return self._find(provider, model_id, quietly=True) if provider and model_id else None
         except RegistryError:  # a stale catalog, whose prices the app has said not to use
             return None
-
-    def _possible_prices(self, usual: Found | None) -> list[ModelPrice]:
-        found = [usual]
-        if usual and usual.info.sources.get("prices") in ("builtin", "base"):
-            found += map(self._look_up, DEARER_SERVICES)
-        return [each.price for each in found if each and each.price]
 
     def _why_unpriced(self) -> str:
         provider, model_id = self._request.provider, self._request.model_id

@@ -128,8 +128,9 @@ class UsageView:
         scope = locate(self._app, self._bound, "the state of the budgets").tie()
         scope.check_open()
         account = Account(self._app, scope, user)
+        standings = yield from self._ledger().standings(account.charge(None), list(account.budgets))
         states = []
-        for allowance, spent, held in (yield from self._ledger().standings(account.tenant, list(account.budgets))):
+        for allowance, spent, held in standings:
             budget, set_by = account.budgets[allowance]
             state = BudgetState(
                 budget=budget,

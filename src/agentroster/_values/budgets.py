@@ -37,7 +37,8 @@ class Budget(Limit):
       So set a cap, such as `max_tokens`, or few requests fit in a budget at once.
 
     What a request does not show is counted when it ends, but is not held: searches and other tools that the provider
-    runs, history that the provider keeps, and more than one answer to a prompt. Nor are the costs that tools report.
+    runs, history that the provider keeps, a dearer model that answers in its place, and more than one answer to a
+    prompt. Nor are the costs that tools report. A retry inside the provider's own client is not seen at all.
 
     Raises `InvalidDefinition` for a value that cannot work.
     """

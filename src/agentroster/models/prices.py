@@ -90,10 +90,14 @@ def native(prices: Prices) -> ModelPrice:
 
 
 def known_units(usage: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: count for name, count in usage.items() if _is_a_unit(name)}
+
+
+@lru_cache(maxsize=256)
+def _is_a_unit(name: str) -> bool:
     from genai_prices import Usage
 
-    blank = Usage()
-    return {name: count for name, count in usage.items() if hasattr(blank, name)}
+    return hasattr(Usage(), name)
 
 
 def calculate(price: ModelPrice | None, usage: Mapping[str, Any], *, text_only: bool) -> Decimal | None:

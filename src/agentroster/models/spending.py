@@ -20,7 +20,7 @@ EXACT = Context(prec=100)
 """Money is added in this context, so that neither the default 28 digits nor an app's own setting rounds it."""
 
 
-def _new_id() -> str:
+def new_charge_id() -> str:
     """Later ids sort later, so a large ledger's index grows at its end."""
     return f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
 
@@ -29,7 +29,7 @@ def _new_id() -> str:
 class Charge:
     """One row of the ledger: a model request, or a cost that a tool has reported."""
 
-    id: str = field(default_factory=_new_id)
+    id: str = field(default_factory=new_charge_id)
     time: datetime
     """When it asked to be sent, in UTC. It counts for that day, however long it takes."""
     tenant: str | None
@@ -54,10 +54,12 @@ class Allowance(NamedTuple):
 
     unit: Literal["usd", "tokens"]
     limit: Decimal
+    per: Literal["day", "month"]
     period: str
     """A day, as in `2027-01-31`, or a month, as in `2027-01`."""
-    is_by_user: bool
+    by: Literal["tenant", "user"]
     user: str | None
+    """Whose it is, if it is by user."""
 
 
 class Standing(NamedTuple):
@@ -164,8 +166,8 @@ class LedgerStore(ABC):
         """Give up the hold of a request that was not sent after all."""
 
     @abstractmethod
-    def standings(self, tenant: str | None, allowances: Sequence[Allowance]) -> Steps[list[Standing]]:
-        """How the tenant's allowances stand."""
+    def standings(self, charge: Charge, allowances: Sequence[Allowance]) -> Steps[list[Standing]]:
+        """How the allowances stand for the tenant, user and day of a charge, which is not recorded."""
 
     @abstractmethod
     def report(self, query: Query) -> Steps[list[Spend]]:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
+from operator import add, sub
 from typing import Any, NamedTuple
+
+from pydantic import BaseModel, PydanticUserError
 
 from agentroster.events.secrets import fields_of
 
@@ -18,7 +22,7 @@ _TOKENS_PER_FILE = 1000
 _PUNCTUATION = 6
 """The quotes, colon, comma and spaces around a value in JSON."""
 _LONGEST_NUMBER = 24
-_LINKS = ("url", "image_url", "file_id", "file_uri")
+_LINKS = ("url", "image_url", "file_id", "file_uri", "file_data", "base64")
 _NO_CONNECTION = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError"}
 
 
@@ -68,9 +72,13 @@ class ModelRequest:
     _usage: Callable[[], ModelUsage] = field(repr=False)
 
     @cached_property
+    def _size(self) -> Size:
+        return measure(self._prompt)
+
+    @property
     def prompt_tokens(self) -> int:
         """An estimate of the size of the prompt, with its instructions and tools."""
-        return estimate_tokens(self._prompt)
+        return self._size.tokens
 
     @property
     def usage(self) -> ModelUsage:
@@ -78,56 +86,68 @@ class ModelRequest:
         return self._usage()
 
 
-@dataclass
-class Size:
-    bytes: int = 0
+class Size(NamedTuple):
+    text: int = 0
+    """In bytes."""
+    structure: int = 0
+    """The bytes that JSON can add to the text: keys, numbers and punctuation."""
     files: int = 0
     links: int = 0
-    """References to what the provider fetches or keeps itself, such as a document's URL."""
+    """Fields that stand for a file, such as a document's URL, whose tokens its size here says nothing of."""
+
+    @property
+    def tokens(self) -> int:
+        """An estimate: a token for every four bytes of text, and a flat count for each file."""
+        return math.ceil(self.text / BYTES_PER_TOKEN) + self.files * _TOKENS_PER_FILE
 
 
 def estimate_tokens(value: Any) -> int:
-    """A token for every four bytes of the text in a value of any shape, and a flat count for each file."""
-    size = measure(value)
-    return math.ceil(size.bytes / BYTES_PER_TOKEN) + size.files * _TOKENS_PER_FILE
+    return measure(value).tokens
 
 
-def measure(value: Any, *, as_sent: bool = False) -> Size:
-    """The text and files in a value of any shape. `as_sent` adds what JSON would: keys, numbers and repeats."""
-    size, enclosing = Size(), set[int]()
-    seen: dict[int, Any] = {}
+def measure(value: Any) -> Size:
+    """The size of a value of any shape. A container that occurs twice counts twice, but is walked once."""
+    text = structure = files = links = 0
+    sizes: dict[int, tuple[Any, tuple[int, ...]]] = {}  # each with its container, so that no other gets that id
     waiting: list[Any] = [value]
     while waiting:
         item = waiting.pop()
         if isinstance(item, bytes) or (isinstance(item, str) and _is_encoded_file(item)):
-            size.files += 1
+            files += 1
         elif isinstance(item, str):
-            size.bytes += size_of(item)
+            text += size_of(item)
+        elif isinstance(item, int | float):
+            structure += _LONGEST_NUMBER
         elif type(item) is _End:
-            enclosing.remove(item.of)
-        elif item is None:
-            continue
-        elif id(item) not in (enclosing if as_sent else seen):
-            seen[id(item)] = item
-            enclosing.add(id(item))
-            waiting.append(_End(id(item)))
+            sizes[id(item.of)] = item.of, tuple(map(sub, (text, structure, files, links), item.before))
+        elif id(item) in sizes:
+            text, structure, files, links = map(add, (text, structure, files, links), sizes[id(item)][1])
+        elif item is not None:
+            sizes[id(item)] = item, Size()  # which is what it adds where it contains itself
+            waiting.append(_End(item, (text, structure, files, links)))
             if isinstance(item, list | tuple):
                 waiting += item
-                size.bytes += len(item) * _PUNCTUATION * as_sent
-            elif fields := fields_of(item):
+                structure += len(item) * _PUNCTUATION
+            elif fields := fields_of(item) or _schema_of(item):
                 waiting += fields.values()
-                size.links += any(fields.get(name) for name in _LINKS)
-                if as_sent and isinstance(item, Mapping):
-                    size.bytes += sum(size_of(str(key)) + _PUNCTUATION for key in item)
-            elif as_sent:
-                size.bytes += _LONGEST_NUMBER
-    return size
+                links += any(map(fields.get, _LINKS))
+                structure += sum(size_of(str(key)) + _PUNCTUATION for key in fields)
+    return Size(text, structure, files, links)
+
+
+def _schema_of(item: object) -> Mapping[str, Any] | None:
+    """A request may name a pydantic model for its output, and what is sent is that model's schema."""
+    if isinstance(item, type) and issubclass(item, BaseModel):
+        with suppress(PydanticUserError):
+            return item.model_json_schema()
+    return None
 
 
 class _End(NamedTuple):
-    """Marks where the contents of a container end, so that a repeat can be told from a cycle."""
+    """Marks where the contents of a container end."""
 
-    of: int
+    of: Any
+    before: tuple[int, ...]
 
 
 def size_of(text: str) -> int:

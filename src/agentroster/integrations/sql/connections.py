@@ -41,7 +41,7 @@ class Link:
 
         def all_of_them(connection: sa.Connection) -> list[Any]:
             results = [work(connection) for work in works]
-            connection.exec_driver_sql("COMMIT")
+            self._database.commit(connection)
             return results
 
         return self._run(all_of_them)
@@ -89,6 +89,6 @@ class WritingLink(Link):
             self._database.prepare(connection)
             self._database.begin(connection, "the tables")
             tables.make(connection)
-            connection.exec_driver_sql("COMMIT")
+            self._database.commit(connection)
             self._prepared = connection
         self._database.begin(connection, lock)

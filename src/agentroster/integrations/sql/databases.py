@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import sqlalchemy as sa
 
@@ -42,6 +42,10 @@ class Database(ABC):
         """Begin a transaction, during which no worker runs another with the same `lock`."""
 
     @abstractmethod
+    def commit(self, connection: sa.Connection) -> None:
+        """End a transaction of either kind."""
+
+    @abstractmethod
     def begin_reading(self, connection: sa.Connection) -> None:
         """Begin a transaction that sees one moment, and that no writer waits for."""
 
@@ -68,13 +72,16 @@ class SQLite(Database):
         return sa.create_engine(self.url, connect_args={"timeout": self._timeout}, **_OPTIONS)
 
     def prepare(self, connection: sa.Connection) -> None:
-        driver: Any = connection.connection.driver_connection
+        driver = _driver_of(connection)
         driver.create_function("agentroster_add", 2, _add_texts, deterministic=True)
         self._use_write_ahead_log(driver)
         driver.execute("PRAGMA synchronous = NORMAL")
 
     def begin(self, connection: sa.Connection, lock: str) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        _driver_of(connection).execute("BEGIN IMMEDIATE")
+
+    def commit(self, connection: sa.Connection) -> None:
+        _driver_of(connection).commit()
 
     def begin_reading(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("BEGIN")
@@ -93,6 +100,10 @@ class SQLite(Database):
                 if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
+
+
+def _driver_of(connection: sa.Connection) -> sqlite3.Connection:
+    return cast(sqlite3.Connection, connection.connection.driver_connection)
 
 
 def _add_texts(first: str, second: str) -> str:
@@ -131,6 +142,9 @@ class PostgreSQL(Database):
         key = int.from_bytes(hashlib.sha256(f"agentroster {lock}".encode()).digest()[:8], signed=True)
         connection.exec_driver_sql("BEGIN ISOLATION LEVEL READ COMMITTED")
         connection.execute(self._LOCK, {"wait": self._milliseconds, "key": key}).close()
+
+    def commit(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("COMMIT")
 
     def begin_reading(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")

@@ -81,9 +81,9 @@ class Lanes:
             return len(jobs) >= count and sum(job.durable is not None for job in jobs) >= count
 
     def waiting_since(self, job: Job[Any]) -> float:
-        """When the job at the head of its lane was added."""
+        """When the oldest durable job of its lane was added."""
         with self._changed:
-            return (self._lanes.get(job.lane) or [job])[0].since
+            return next((each for each in self._lanes.get(job.lane, ()) if each.durable), job).since
 
     def durable_jobs(self) -> list[Job[Any]]:
         with self._changed:

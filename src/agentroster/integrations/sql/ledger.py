@@ -48,8 +48,8 @@ class Ledger(LedgerStore):
     as that engine would, but keeps a few connections and threads of its own, so it never waits for the app's pool or
     blocks an event loop. It makes its tables, whose names start with `agentroster_`, at its first write.
 
-    SQLite serves the workers of one machine. Give it a file of its own, since it has one writer at a time. What is
-    written survives a crash of the process, but a power cut can lose the last rows.
+    SQLite serves the workers of one machine. Give it a file of its own, since it has one writer at a time and is put in
+    WAL mode. What is written survives a crash of the process, but a power cut can lose the last rows.
 
     A request ends once its row is written. If the database fails or is silent for `timeout`, the request ends
     anyway, and the row is kept in memory until it can be written. Meanwhile, requests under a budget are refused, and
@@ -111,8 +111,7 @@ class Ledger(LedgerStore):
         row, to_warn_of = tables.row_of(charge), list(allowances)
 
         def write(connection: sa.Connection) -> list[Standing]:
-            self._books.record(row, connection)
-            return self._books.new_warnings(row["tenant"], tuple(to_warn_of), connection)
+            return self._books.record(row, tuple(to_warn_of), connection)
 
         def written() -> Steps[list[Standing]]:
             # Behind a row that has waited too long already, there is no point in waiting.
@@ -133,10 +132,10 @@ class Ledger(LedgerStore):
         self._writers.add(Job(_lane_of(hold.estimate.tenant), partial(self._books.erase, id), durable={"unsent": id}))
         self._leases.drop(id)
 
-    def standings(self, tenant: str | None, allowances: Sequence[Allowance]) -> Steps[list[Standing]]:
+    def standings(self, charge: Charge, allowances: Sequence[Allowance]) -> Steps[list[Standing]]:
         untouched = [Standing(allowance, Decimal(0), Decimal(0)) for allowance in allowances]
-        work = partial(self._books.standings, tables.storable(tenant), allowances)
-        return self._read(_lane_of(tenant), work, untouched)
+        work = partial(self._books.standings, tables.row_of(charge), allowances)
+        return self._read(_lane_of(charge.tenant), work, untouched)
 
     def report(self, query: Query) -> Steps[list[Spend]]:
         lane = _lane_of(query.only["tenant"]) if "tenant" in query.only else "all tenants"

@@ -10,7 +10,7 @@ import hashlib
 import json
 import re
 from decimal import Decimal
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import sqlalchemy as sa
@@ -151,6 +151,7 @@ def storable(name: str | None, longest: int = _MAX_NAME) -> str | None:
     return f"{_MARK}{_UNSTORABLE.sub(_MARK, name[:100])} {digest}"
 
 
+@lru_cache(maxsize=4096)
 def account_of(*names: str | None) -> str:
     """The key of a tenant's totals or, given its user too, of that user's. It takes names as they are stored."""
     return json.dumps(names, ensure_ascii=False)
