@@ -133,6 +133,9 @@ async def test_a_denied_tool_is_not_offered_and_does_not_run_when_the_model_call
     except Exception as error:  # a framework may end the run when a model calls a tool that it does not know
         assert denied in str(error)
     assert (desk.server.request().tools, desk.ran) == ([other], [])
+    # Only what is registered is reported, and the SDK answers such a call out of the recipe's sight.
+    if denied == "refund" and desk.framework is not FRAMEWORKS["OpenAI Agents"]:
+        assert [event.component for event in desk.heard("registry.component_refused")] == [f"tool:{denied}"]
 
 
 @pytest.mark.parametrize(("order", "reason"), [(0, "there is no order 0"), ("seven", "valid integer")])

@@ -30,6 +30,7 @@ def test_a_tool_node_finds_and_runs_its_calls_with_these_methods():
     call = {"type": "tool_call", "name": "a", "args": {}, "id": "1"}
     assert private.calls_in(ToolNode([]), [call]) == [call]
     assert private.RUN_ONE_CALL in inspect.getsource(ToolNode._afunc)
+    assert private.REFUSE_UNKNOWN in inspect.getsource(ToolNode._execute_tool_async)
 
 
 @pytest.mark.parametrize("name", [private.EVENT_STREAM, private.ASYNC_EVENT_STREAM])

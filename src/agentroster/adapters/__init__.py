@@ -7,6 +7,7 @@ from agentroster._gate.streams import Send, Streams
 from agentroster._providers.arguments import check_type
 from agentroster._registry.batches import Batches
 from agentroster._registry.layers import LayerHandle, OpenRun, Unnamed, current_run, has_tenants, unbound
+from agentroster._registry.releases import on_versions, saved_versions
 from agentroster._registry.snapshot import ComponentRecord
 from agentroster._reporting.companions import Companion, accompany
 from agentroster._reporting.span_blocks import SpanBlock
@@ -45,6 +46,7 @@ from agentroster.adapters.tools import (
     offered_tools,
     parse_names,
     permits,
+    report_unoffered,
     wire_name,
 )
 
@@ -90,6 +92,7 @@ __all__ = [
     "native_id",
     "offered_tools",
     "on_invalidate",
+    "on_versions",
     "outside_any_run",
     "parse_names",
     "pause_in",
@@ -99,8 +102,10 @@ __all__ = [
     "quiet_run",
     "read_pauses_with",
     "registry_in",
+    "report_unoffered",
     "request_run",
     "require_run",
+    "saved_versions",
     "scrub",
     "serve_sync",
     "tap_events",

@@ -75,7 +75,7 @@ def current_config(registry: Registry) -> RunConfig | None:
 
 
 def access_digest(registry: Registry) -> str:
-    """Differs between scopes that may use different components, and is the same in every process. For cache keys."""
+    """Differs between scopes that may use other components or versions, and is the same in every process."""
     scope = locate(registry._app, registry._bound, "what the scope may use").tie()
     table = scope.current_table()
     digest: str | None = table.memo.get("access")
@@ -85,7 +85,9 @@ def access_digest(registry: Registry) -> str:
         layers = [each.own() for each in scope.chain()]
         filters = [(_in_order(each.allow), _in_order(each.deny)) for each in layers if each.allow or each.deny]
         policies = [(each.allowed_models, each.denied_models) for each in table.policies()]
-        digest = table.memo["access"] = hashlib.sha256(repr((visible, filters, policies)).encode()).hexdigest()
+        released = [str(choice.id) for choice in table.released()]
+        told = repr((visible, filters, policies, *released))
+        digest = table.memo["access"] = hashlib.sha256(told.encode()).hexdigest()
     return digest
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +22,8 @@ from agentroster._registry.registry import Registry
 from agentroster._registry.validation import any_layer_has, declared_by_tenants
 from agentroster._reporting.span_blocks import PAUSES
 from agentroster._scopes.context import CURRENT, outward
-from agentroster._scopes.position import locate
+from agentroster._scopes.position import Position, locate
+from agentroster._scopes.refusals import report_refusal
 from agentroster._scopes.scope import Scope
 from agentroster._system.threads import in_worker
 from agentroster._values.access import covers, parse_patterns
@@ -29,7 +31,7 @@ from agentroster._values.faults import word_faults
 from agentroster._values.foreign import ForeignTool
 from agentroster._values.frozen import EMPTY, freeze_strings
 from agentroster._values.ids import MAX_LENGTH, ComponentId
-from agentroster.errors import ToolFailed, TypeMismatch
+from agentroster.errors import InvalidName, ToolFailed, TypeMismatch
 
 T = TypeVar("T")
 
@@ -66,32 +68,34 @@ def parse_names(names: Iterable[str]) -> tuple[str, ...]:
 
 
 async def offered_tools(registry: Registry, names: Iterable[str] | None = None) -> dict[str, OfferedTool]:
-    """By wire name, those of `names` that the current scope has: refs or `namespace/*`. `None` is all that it lists."""
+    """By wire name, those of `names` that the current scope has: refs or `namespace/*`. `None` is all that it lists.
+
+    A tool that is asked for without a version is shown without one, so a release does not rename it for the model.
+    """
     position = locate(registry._app, registry._bound, "the tools to offer")
-    found: list[Lookup] = []
+    found: list[tuple[Lookup, bool]] = []
     for name in ["*"] if names is None else freeze_strings("tools", names):
         if "*" in name:
-            found += _matching(parse_names([name]), position.ask(LIST + "tool"))
+            found += [(lookup, False) for lookup in _matching(parse_names([name]), position)]
         elif (lookup := position.ask(id := ComponentId(name, "tool"))).definition:
-            found.append(lookup)
+            found.append((lookup, id.version is not None))
         else:
             _warn_if_unknown(registry._app, position.untied, id)
-    offers = [await _offer(registry, each) for each in found if each.definition and not each.definition.required]
-    # A framework may edit a schema in place, so each offer has a copy of its own.
-    return {
-        name: OfferedTool(tool.ref, tool.description, from_json(schema), tool.injected, tool.original)
-        for name, tool, schema in offers
-    }
+    tools = {}
+    for lookup, names_version in found:
+        if lookup.definition and not lookup.definition.required:
+            name, tool, schema = await _offer(registry, lookup)
+            # A framework may edit a schema in place, so each offer has a copy of its own.
+            copy = OfferedTool(tool.ref, tool.description, from_json(schema), tool.injected, tool.original)
+            tools[wire_name(tool.ref) if names_version else name] = copy
+    return tools
 
 
-def _matching(patterns: tuple[str, ...], listing: Lookup) -> Iterable[Lookup]:
-    """Of several versions, the highest."""
-    shown = ((each.declared, each) for each in listed(listing) if each.declared)
-    return {
-        declared.id.key: lookup
-        for declared, lookup in shown
-        if covers(patterns, declared.id.path) and not declared.options.get("hidden")
-    }.values()
+def _matching(patterns: tuple[str, ...], position: Position) -> Iterable[Lookup]:
+    """Of several versions, the one that the name means in this run."""
+    ids = (each.declared.id for each in listed(position.ask(LIST + "tool")) if each.declared)
+    meant = map(position.ask, dict.fromkeys(id.key for id in ids if covers(patterns, id.path)))
+    return [lookup for lookup in meant if lookup.declared and not lookup.declared.options.get("hidden")]
 
 
 def _warn_if_unknown(app: App, scope: Scope, id: ComponentId) -> None:
@@ -126,7 +130,7 @@ async def _offer(registry: Registry, lookup: Lookup) -> _Offer:
         description, schema = description or own, interface.input_schema()
     original = interface.original if isinstance(interface, ForeignTool) else None
     tool = OfferedTool(id.ref, description, {}, interface.injected if interface else EMPTY, original)
-    offer = _Offer(wire_name(id), tool, to_json(schema))
+    offer = _Offer(wire_name(id.at(None)), tool, to_json(schema))
     if declared.compile is None and metadata.schema is not None:
         declared.memo["offer"] = offer
     return offer
@@ -165,6 +169,13 @@ def permits(registry: Registry, name: str) -> bool:
     """Whether the scope's `allow` and `deny` lists let a framework's own tool through."""
     scope = locate(registry._app, registry._bound, id := native_id(name)).scope
     return scope.current_table().admits(id)
+
+
+def report_unoffered(registry: Registry, name: str) -> None:
+    """Say that a model has called a tool that it was not offered. If a filter hides it, operators are told."""
+    with suppress(InvalidName):  # a model may make up any name
+        id = ComponentId(native_id(name).ref.replace("__", "/"), "tool")
+        report_refusal(id, locate(registry._app, registry._bound).untied)
 
 
 async def invoke_native(

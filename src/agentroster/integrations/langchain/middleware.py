@@ -72,7 +72,7 @@ class FollowsScope(AgentMiddleware[Any, Any, Any]):
                 offer = await scoped_tools(invocation.registry, self._names, native=request.runtime.tools)
                 tools = {tool.name: tool for tool in offer}
                 if name not in tools:
-                    return results.unknown(name, request.tool_call["id"] or "", tools)
+                    return results.unknown(invocation.registry, name, request.tool_call["id"] or "", tools)
                 request = request.override(tool=tools[name])
             policy = self._policy(invocation)
             with nullcontext() if policy is None else invocation.chooser(policy).as_parent():

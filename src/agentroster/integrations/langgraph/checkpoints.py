@@ -14,6 +14,7 @@ from langgraph.checkpoint.serde.types import ERROR
 from agentroster.errors import ScopeError
 from agentroster.integrations.langgraph.approvals import without_old_answer
 from agentroster.integrations.langgraph.keys import ON_READ, Whose
+from agentroster.integrations.langgraph.versions import with_versions
 
 _Writes = Sequence[tuple[str, Any]]
 
@@ -51,12 +52,13 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
     def put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, new_versions: Any
     ) -> RunnableConfig:
-        return self._saved(self.inner.put(self._keyed(config), checkpoint, metadata, new_versions), config, metadata)
+        stored = self.inner.put(self._keyed(config), checkpoint, self._versioned(metadata), new_versions)
+        return self._saved(stored, config, metadata)
 
     async def aput(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, new_versions: Any
     ) -> RunnableConfig:
-        stored = await self.inner.aput(self._keyed(config), checkpoint, metadata, new_versions)
+        stored = await self.inner.aput(self._keyed(config), checkpoint, self._versioned(metadata), new_versions)
         return self._saved(stored, config, metadata)
 
     def put_writes(self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = "") -> None:
@@ -109,6 +111,9 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
         parent = self._unkeyed(saved.parent_config, asked) if saved.parent_config else None
         writes = without_old_answer(saved.pending_writes)
         return saved._replace(config=self._unkeyed(saved.config, asked), parent_config=parent, pending_writes=writes)
+
+    def _versioned(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
+        return with_versions(metadata, owner.versions) if (owner := self._whose()) else metadata
 
     def _cleared(self, writes: _Writes) -> _Writes:
         """A node's exception is saved as its type alone, since a client's message may quote its key."""

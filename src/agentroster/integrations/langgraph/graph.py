@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar, get_args
 
@@ -15,8 +15,8 @@ from langgraph.types import StateSnapshot
 
 from agentroster import Component, ComponentDescriptor, ComponentId, Ref, Registry
 from agentroster._values.frozen import thaw
-from agentroster.adapters import Resume, Send, has_tenants, require_run
-from agentroster.errors import InvalidDefinition, ScopeError, TypeMismatch
+from agentroster.adapters import Resume, Send, has_tenants, on_versions, require_run
+from agentroster.errors import ComponentNotFound, InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.langgraph.approvals import as_command
 from agentroster.integrations.langgraph.cache import ScopedCache
 from agentroster.integrations.langgraph.checkpoints import ScopedSaver
@@ -28,7 +28,9 @@ from agentroster.integrations.langgraph.plans import STORAGE, Plan, isolate, pla
 from agentroster.integrations.langgraph.private import CACHE_KEY
 from agentroster.integrations.langgraph.streams import GraphStream
 from agentroster.integrations.langgraph.structure import Graph, describe
+from agentroster.integrations.langgraph.versions import is_resume, versions_in, versions_now
 
+T = TypeVar("T")
 G = TypeVar("G", bound="ScopedGraph")
 
 
@@ -53,6 +55,10 @@ def adapt(
     A graph with a checkpointer needs a run with a `thread_id`, and continues from that thread's latest checkpoint. To
     invoke one several times at once, give each call a child run with its own `thread_id`. Resume with
     `Command(resume=...)`, or with `None` after `interrupt_before` or a failure.
+
+    The versions of a graph share its threads, so give them one checkpointer. New input runs on the version that the
+    name means now. A resume runs on the version that paused, and with the versions that releases had chosen then. If
+    that version has been removed or denied, it raises `ComponentNotFound`.
 
     A model's call in a `ToolNode` that needs an approval is an interrupt, whose value has the `tool`, its `arguments`
     and the `reason`. Resume with `True`, `False` or `{"approved": True, "by": "ann"}`, or use `adapters.pause_in`. The
@@ -143,8 +149,9 @@ class ScopedGraph:
 
     async def ainvoke(self, input: Any) -> Any:
         """The registry's `invoke` calls this, and adds the child run, limits and middleware."""
-        async with self._running(streamed=False) as (graph, config):
-            return await graph.ainvoke(self._input(input), config, context=self._context)
+        if is_resume(input := self._input(input)):
+            return await self._where_it_paused(lambda paused: paused._invoke(input))
+        return await self._invoke(input)
 
     async def stream_to(self, input: Any, send: Send, **options: Any) -> Any:
         """The registry's `stream` calls this. The options are LangGraph's `stream_mode` and `subgraphs`.
@@ -153,14 +160,18 @@ class ScopedGraph:
         is said inside a `ToolNode` or by a model tagged `"nostream"`. Without `subgraphs`, a subgraph's answer comes
         whole.
         """
-        stream = GraphStream(self._plan.tool_nodes, **options)
-        async with self._running(streamed=True) as (graph, config):
-            return await stream.run(graph, self._input(input), config, self._context, send)
+        if is_resume(input := self._input(input)):
+            return await self._where_it_paused(lambda paused: paused._stream(input, send, options))
+        return await self._stream(input, send, options)
 
     async def aget_state(self, *, subgraphs: bool = False) -> StateSnapshot:
         """The latest state of the run's thread."""
-        with self._scoped(self._owner()) as (graph, config):
-            return await graph.aget_state(config, subgraphs=subgraphs)
+
+        async def read(paused: ScopedGraph) -> StateSnapshot:
+            with paused._scoped(paused._owner()) as (graph, config):
+                return await graph.aget_state(config, subgraphs=subgraphs)
+
+        return await self._where_it_paused(read, or_else_here=True)
 
     async def aget_state_history(self, *, limit: int | None = None) -> list[StateSnapshot]:
         """The states of the run's thread, the newest first."""
@@ -168,15 +179,51 @@ class ScopedGraph:
             return [state async for state in graph.aget_state_history(config, limit=limit)]
 
     async def aupdate_state(self, values: Any, as_node: str | None = None) -> None:
-        """Write to the run's thread, as that node would. Its routers run, and so pass the gate."""
-        with self._scoped(self._owner()) as (graph, config), Invocation(self._registry).current():
-            await graph.aupdate_state(config, values, as_node)
+        """Write to the run's thread, as that node would. Its routers run, and so pass the gate.
+
+        The thread stays on the version that it paused on. If that is gone, this moves it to the present one.
+        """
+
+        async def write(paused: ScopedGraph) -> None:
+            with paused._scoped(paused._owner()) as (graph, config), Invocation(paused._registry).current():
+                await graph.aupdate_state(config, values, as_node)
+
+        await self._where_it_paused(write, or_else_here=True)
 
     async def adelete_thread(self) -> None:
         """Delete every checkpoint of the run's thread."""
         with self._scoped(self._owner()) as (graph, config):
             if isinstance(graph.checkpointer, ScopedSaver):
                 await graph.checkpointer.adelete_thread(config["configurable"]["thread_id"])
+
+    async def _invoke(self, input: Any) -> Any:
+        async with self._running(streamed=False) as (graph, config):
+            return await graph.ainvoke(input, config, context=self._context)
+
+    async def _stream(self, input: Any, send: Send, options: Mapping[str, Any]) -> Any:
+        stream = GraphStream(self._plan.tool_nodes, **options)
+        async with self._running(streamed=True) as (graph, config):
+            return await stream.run(graph, input, config, self._context, send)
+
+    async def _where_it_paused(self, work: Callable[[ScopedGraph], Awaitable[T]], *, or_else_here: bool = False) -> T:
+        """Do the work on the versions in the thread's latest checkpoint: of this graph, and of all that is released."""
+        owner, latest = self._owner(), None
+        with self._scoped(owner) as (graph, config):
+            if isinstance(graph.checkpointer, ScopedSaver):
+                latest = await graph.checkpointer.aget_tuple(config)
+        if latest is None or (saved := versions_in(latest.metadata)) in (None, owner.versions):
+            return await work(self)
+        assert saved is not None
+        try:
+            block = on_versions(self._registry, saved["released"], component=saved["component"])
+        except ComponentNotFound:
+            if or_else_here:
+                return await work(self)
+            raise
+        id = ComponentId(saved["component"])
+        async with block as run:
+            view = run.graphs if id.kind == "graph" else run.agents
+            return await work(await view.aget(id if id.version else self._descriptor.id, ScopedGraph))
 
     def _input(self, input: Any) -> Any:
         return as_command(input) if isinstance(input, Resume) else input
@@ -189,7 +236,9 @@ class ScopedGraph:
     def _owner(self) -> Owner:
         id = self._descriptor.id
         run = require_run(self._registry, id.label)  # or every lost context would be one and the same owner
-        return Owner(self._registry, id, self._thread_name(self._descriptor), run.tenant, run.user, self._store_scope)
+        name = self._thread_name(self._descriptor)
+        versions = versions_now(self._registry, id) if self._graph.checkpointer else None
+        return Owner(self._registry, id, name, run.tenant, run.user, self._store_scope, versions)
 
     @asynccontextmanager
     async def _running(self, *, streamed: bool) -> AsyncIterator[tuple[Graph, RunnableConfig]]:

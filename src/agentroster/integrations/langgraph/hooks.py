@@ -54,6 +54,7 @@ HOOKS: dict[Any, dict[str, Callable[..., Any]]] = {
         "invoke": tools.gated_node_invoke,
         "ainvoke": tools.gated_node_ainvoke,
         private.RUN_ONE_CALL: approvals.one_call,
+        private.REFUSE_UNKNOWN: tools.reporting_unknown,
         "tools_by_name": tools.offered_by_name,
     },
     private.FunctionStep: {"ainvoke": threads.with_tenants_threads},

@@ -12,6 +12,7 @@ from typing import Literal
 from agentroster import ComponentId, Registry
 from agentroster.adapters import current_config
 from agentroster.errors import ScopeError
+from agentroster.integrations.langgraph.versions import Versions
 
 _VERSION = 1
 
@@ -28,6 +29,8 @@ class Owner:
     tenant: str | None
     user: str | None
     store_scope: StoreScope
+    versions: Versions | None
+    """To save with each checkpoint."""
 
     def thread_key(self, thread_id: object) -> str:
         self.check()

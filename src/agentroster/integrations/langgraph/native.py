@@ -130,7 +130,7 @@ async def _through_gate(
     registry: Registry, tool: BaseTool, given: Any, call_id: str | None, run: Callable[[Any], Awaitable[Any]]
 ) -> Any:
     if call_id is not None and not permits(registry, tool.name):
-        return results.unknown(tool.name, call_id, ())
+        return results.unknown(registry, tool.name, call_id, ())
     if isinstance(given, str):  # a tool with one parameter takes a bare text
         only = next(iter(tool.args), "input")
         shown = {only: given}

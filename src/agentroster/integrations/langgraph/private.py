@@ -27,6 +27,9 @@ INTERRUPTS, ANSWERS = "__interrupt__", "__resume__"
 NO_TASK = "00000000-0000-0000-0000-000000000000"
 """The task under which an answer is saved that names no interrupt."""
 
+REFUSE_UNKNOWN = "_validate_tool_call"
+"""The method by which a `ToolNode` answers a call of a tool that it does not have."""
+
 RUN_ONE_CALL = "_arun_one"
 """The method by which a `ToolNode` runs one call, with its middleware and error handlers."""
 

@@ -10,8 +10,8 @@ from langgraph.prebuilt.tool_node import INVALID_TOOL_NAME_ERROR_TEMPLATE
 from langgraph.types import Command
 from pydantic_core import to_json
 
-from agentroster import Link, Media
-from agentroster.adapters import as_tool_result
+from agentroster import Link, Media, Registry
+from agentroster.adapters import as_tool_result, report_unoffered
 
 
 def answer(result: Any, name: str, call_id: str | None) -> Any:
@@ -26,8 +26,9 @@ def failure(reason: object, name: str, call_id: str) -> ToolMessage:
     return ToolMessage(str(reason), name=name, tool_call_id=call_id, status="error")
 
 
-def unknown(name: str, call_id: str, available: Iterable[str]) -> ToolMessage:
+def unknown(registry: Registry, name: str, call_id: str, available: Iterable[str]) -> ToolMessage:
     """In LangGraph's words, so that a model cannot tell a denied tool from one that does not exist."""
+    report_unoffered(registry, name)
     reason = INVALID_TOOL_NAME_ERROR_TEMPLATE.format(requested_tool=name, available_tools=", ".join(available))
     return failure(reason, name, call_id)
 

@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 
 from agentroster import Registry
 from agentroster._values.frozen import freeze_strings
-from agentroster.adapters import OfferedTool, call_tool, check_type, offered_tools, permits
+from agentroster.adapters import OfferedTool, call_tool, check_type, offered_tools, permits, report_unoffered
 from agentroster.errors import ApprovalNeeded, DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.approvals import pause_for, pausing_node
@@ -175,7 +175,7 @@ class ScopedToolNode(ToolNode):
         raise TypeMismatch(f"the tools of {self.name!r} pass the registry's gate, which is async: use ainvoke")
 
 
-# The three functions below stand in for members of `ToolNode`. During a call inside an adapted graph, a node has only
+# The four functions below stand in for members of `ToolNode`. During a call inside an adapted graph, a node has only
 # the scope's tools, so LangGraph answers for a denied one as for an unknown one.
 
 
@@ -187,6 +187,12 @@ def offered_by_name(own: Callable[[ToolNode], dict[str, BaseTool]], node: ToolNo
     if WAY_OUT.name in tools and (invocation := current_invocation()):  # its router looks for `return_direct` here
         return invocation.tools | {name: tool for name, tool in tools.items() if tool is not WAY_OUT}
     return tools
+
+
+def reporting_unknown(refuse: Any, node: ToolNode, /, call: Any) -> Any:
+    if (refusal := refuse(node, call)) and (invocation := current_invocation()):
+        report_unoffered(invocation.registry, call["name"])
+    return refusal
 
 
 async def gated_node_ainvoke(run: Any, node: ToolNode, /, *args: Any, **kwargs: Any) -> Any:

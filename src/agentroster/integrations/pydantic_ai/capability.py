@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NoReturn, cast
 
-from pydantic_ai import ModelRetry, RetryModelRequest, RunContext, UserError
+from pydantic_ai import ModelResponse, ModelRetry, RetryModelRequest, RunContext, UserError
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError
 from pydantic_ai.models import Model, ModelRequestContext
@@ -18,7 +18,7 @@ from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
 from pydantic_core import from_json
 
 from agentroster import AgentModelPolicy, Registry, ResolvedModel
-from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits
+from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits, report_unoffered
 from agentroster.errors import ApprovalNeeded, ScopeError
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
 from agentroster.integrations.pydantic_ai.private import strip_markdown_fences
@@ -104,6 +104,14 @@ class InRun(AbstractCapability[Any]):
                 return toolset
             inner = inner.wrapped
         return GatedToolset(toolset, self.registry, self.gate, self.needs)
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        for call in response.tool_calls:
+            if call.tool_name not in request_context.model_request_parameters.tool_defs:
+                report_unoffered(self.registry, call.tool_name)
+        return response
 
     async def on_run_error(self, ctx: RunContext[Any], *, error: BaseException) -> NoReturn:
         if self.gate.refusal and isinstance(error, FallbackExceptionGroup):  # each model was refused in the same way

@@ -1,0 +1,44 @@
+"""The versions that a graph ran on, as its checkpoints have them in their metadata. That is a stored format."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from langgraph.checkpoint.base import CheckpointMetadata
+from langgraph.types import Command
+
+from agentroster import ComponentId, Registry
+from agentroster.adapters import saved_versions
+
+_KEY = "agentroster_versions_v1"
+
+
+class Versions(TypedDict):
+    component: str
+    """The id of the graph or the agent itself."""
+    released: list[dict[str, str]]
+    """What `saved_versions` gave."""
+
+
+def versions_now(registry: Registry, id: ComponentId) -> Versions | None:
+    """There are none to save for a graph without a version, in a run without releases."""
+    released = saved_versions(registry)
+    return Versions(component=str(id), released=released) if id.version or released else None
+
+
+def versions_in(metadata: CheckpointMetadata) -> Versions | None:
+    found: Versions | None = dict[str, Any](metadata).get(_KEY)
+    return found
+
+
+def with_versions(metadata: CheckpointMetadata, versions: Versions | None) -> Any:
+    """LangGraph may hand on the metadata of an earlier checkpoint, whose versions are then replaced."""
+    others = {key: value for key, value in metadata.items() if key != _KEY}
+    return {**others, _KEY: versions} if versions else others
+
+
+def is_resume(input: Any) -> bool:
+    """Whether the input goes on with the thread's unfinished work. Any other starts new work."""
+    if isinstance(input, Command):
+        return input.resume is not None or not input.goto
+    return input is None
