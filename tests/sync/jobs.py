@@ -5,8 +5,8 @@ from pathlib import Path
 
 from celery import Celery, Task
 
-from agentroster import Registry, Tenant
-from agentroster.errors import MissingDependency
+from agentroster import EventFilter, Registry, Tenant
+from agentroster.errors import ApprovalNeeded, MissingDependency
 from agentroster.integrations.celery import connect
 
 
@@ -41,6 +41,10 @@ class Jobs:
         registry.stores.register_factory("client", client, lifetime="app")
         registry.tools.register("refund", print)
 
+        @registry.listeners.register(filter=EventFilter("job.done"))
+        async def listener(event):
+            note(f"heard {event.tenant}")
+
         def task(**options):
             return lambda function: app.task(function, name=function.__name__, shared=False, **options)
 
@@ -69,6 +73,17 @@ class Jobs:
         @task()
         def use_async_parts():
             return registry.tools.invoke_sync("is_own_client")
+
+        @task()
+        def report():
+            registry.emit("job.done")
+
+        @task()
+        def refund():
+            try:
+                registry.tools.invoke_sync("refund")
+            except ApprovalNeeded:
+                return "needs approval"
 
         @task(bind=True)
         def write(self, then):

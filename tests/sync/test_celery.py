@@ -93,6 +93,18 @@ def test_async_components_work_in_a_task(jobs):
     assert all(result.get(**WAIT) for result in results)
 
 
+def test_an_async_listener_hears_a_task(with_worker):
+    with as_ada(with_worker):
+        with_worker.app.tasks["report"].delay().get(**WAIT)
+    until(lambda: "heard acme" in with_worker.notes())
+
+
+def test_what_needs_approval_in_the_senders_run_does_in_the_task(jobs):
+    with jobs.registry.run(tenant="acme", approve={"tools": ["refund"]}):
+        result = jobs.app.tasks["refund"].delay()
+    assert result.get(**WAIT) == "needs approval"
+
+
 def test_every_step_of_a_chain_and_a_chord_continues_it(jobs):
     who = jobs.app.tasks["who"]
     with as_ada(jobs):
