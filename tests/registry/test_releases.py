@@ -22,6 +22,7 @@ from agentroster import (
     Tenant,
 )
 from agentroster.errors import ComponentNotFound, InvalidDefinition
+from agentroster.events import RunTree
 
 IDS = [f"id-{number}" for number in range(200)]
 ONE_OF = {
@@ -470,4 +471,5 @@ def test_explain_the_config_and_the_first_event_give_the_version_and_why():
             assert (choice.id, choice.reason, choice.why) == (id, reason, why)
             assert run.config.versions == (choice,)
             assert [dict(event.payload) for event in started[-2:]] == [{"versions": {id: reason}}, {}]
+            assert f"[{id} {reason}]" in RunTree(started).text()
             assert registry.explain("prompt:support@1").version is None

@@ -33,7 +33,7 @@ class ComponentRecord(_Record):
     dependencies: tuple[ComponentId, ...]
     event_kinds: tuple[str, ...]
     metadata: dict[str, Any]
-    """The fields of `ComponentMetadata` that are set."""
+    """The fields of `ComponentMetadata` that are set. The version that a release has chosen has why, as `release`."""
 
 
 class AliasRecord(_Record):
@@ -84,6 +84,10 @@ def take_snapshot(position: Position) -> Snapshot:
     scrub = redaction_for(scope, table).scrub
     lookups = (lookup for kind in sorted(KINDS.values()) for lookup in listed(position.ask(LIST + kind)))
     records = [record_of(lookup, scrub) for lookup in lookups]
+    released = {choice.id: choice.reason for choice in table.released()}
+    for record in records:
+        if record.id in released:
+            record.metadata["release"] = released[record.id]
     aliases = [
         AliasRecord(old=old, new=new, reason=scrub(reason))
         for old, (new, reason) in sorted(table.aliases().items())

@@ -13,6 +13,7 @@ from agentroster._names.model_rules import names_in, provided_as, tags_of
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
 from agentroster._registry.listed_names import unknown_names
+from agentroster._registry.usability import release_problems, unusable
 from agentroster._scopes.lookup import not_found, unfilled
 from agentroster._scopes.scope import Scope, TenantScope
 from agentroster._values.frozen import thaw
@@ -101,6 +102,7 @@ def problems_in(scope: Scope) -> _Found:
         try:
             dependencies = definition.dependencies()
             yield from (((declared, str(error)), error) for error in _schema_problems(declared))
+            yield from (((declared, "unusable"), error) for error in filter(None, [unusable(declared)]))
         except RegistryError as error:  # an override in DI has brought in a provider that its source must not have
             yield (definition, str(error)), error
             continue
@@ -116,6 +118,9 @@ def problems_in(scope: Scope) -> _Found:
     for cycle in _cycles(graph):
         message = f"a cycle {scope.label}: {' -> '.join(cycle)}"
         yield frozenset(cycle), DependencyCycle(message, id=cycle[0], path=cycle[:-1], tenant=tenant)
+    for release in (each for layer in table.layers for each in layer.releases):
+        for problem in release_problems(release, table, scope):
+            yield (release, getattr(problem, "id", None)), problem
     yield from _dangling(scope)
     for owner in scope.chain():
         yield from unknown_names(owner, scope)

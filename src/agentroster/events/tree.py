@@ -82,6 +82,8 @@ class Node:
     def _lines(self, who: list[str], times: bool) -> Iterator[str]:
         node = self.started.payload.get("node") if self.started else None
         words = [self.name, *([node] if isinstance(node, str) else []), *who, self.status]
+        if self.started and isinstance(versions := self.started.payload.get("versions"), dict):
+            words += [f"[{id} {reason}]" for id, reason in versions.items()]
         if self.status == "failed" and self.ended:
             words.append(f"({self.ended.payload.get('error')})")
         if times and self.seconds is not None:
@@ -155,7 +157,9 @@ class RunTree:
 
 
 def _why(event: RegistryEvent) -> str:
-    """For the events of model resolution, the step that led to the model, and what was wrong with it."""
+    """For a refusal, its rule. For model resolution, the step that led to the model, and what was wrong with it."""
+    if event.kind == "registry.component_refused":
+        return f" ({event.payload.get('why')})"
     if not event.kind.startswith("model.") or "source" not in event.payload:
         return ""
     return f" ({': '.join(str(event.payload[key]) for key in ('source', 'detail') if key in event.payload)})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from agentroster._system.extras import needs_extra
 from agentroster._system.forks import repair_after_fork
 from agentroster._values.ids import ComponentId
 from agentroster._values.settings import did_you_mean
+from agentroster.events.tree import printable
 from agentroster.sources.agents import Builder, agent_source, known_tool_source
 from agentroster.sources.manifests import DEFAULT_TOOLS, AgentManifest
 from agentroster.sources.problems import Problem
@@ -22,6 +24,8 @@ from agentroster.sources.scan import Scanned, scan
 from agentroster.sources.watching import Watcher
 
 DEFAULT_PATH = "~/.agentroster/agents"
+
+_logger = logging.getLogger("agentroster.folders")
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,22 @@ class AgentFolder:
         repair_after_fork(self, AgentFolder._renew_lock)
 
     def refresh(self) -> FolderReport:
-        """Read the directory, and apply all that has changed at once. It runs no folder's code."""
+        """Read the directory, and apply all that has changed at once. It runs no folder's code.
+
+        The logger `agentroster.folders` gets what has changed as information, and each problem as a warning. A file
+        that looks like a manifest under another name is a problem.
+        """
+        report = self._refresh()
+        for change in ("added", "changed", "removed"):
+            if ids := getattr(report, change):
+                _logger.info("agents %s from %s: %s", change, self.path, ", ".join(ids))
+        for problem in report.problems:
+            _logger.warning("%s", printable(str(problem)))
+        return report
+
+    discover = refresh
+
+    def _refresh(self) -> FolderReport:
         with self._lock:
             try:
                 with os.scandir(self.path) as entries:
@@ -105,8 +124,6 @@ class AgentFolder:
             ]
             return self._apply(chosen, problems)
 
-    discover = refresh
-
     def watch(self, on_refresh: Callable[[FolderReport], object] | None = None) -> Watcher:
         """Refresh now and at each change, in a thread, until the end of a `with` block or `stop()`."""
         if self._is_default:
@@ -122,7 +139,9 @@ class AgentFolder:
         offers, problems = [], []
         for folder, scanned in self._scanned.items():
             faults = scanned.problems or list(self._faults(scanned))
-            problems += faults + ([scanned.code.problem] if scanned.code and scanned.code.problem else [])
+            problems += (
+                faults + scanned.remarks + ([scanned.code.problem] if scanned.code and scanned.code.problem else [])
+            )
             if not faults and scanned.manifest:
                 offers.append(_Live(scanned, self._with_tools(scanned.manifest)))
             elif folder in last_good and not scanned.is_empty:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentroster.sources.code import AgentCode
 from agentroster.sources.manifests import MAX_BYTES, AgentManifest, check_id, line_of, read_manifest
+from agentroster.sources.misnamed import MANIFESTS, meant_as_manifest, unread_manifests
 from agentroster.sources.problems import BadFile, Lines, Problem, read_bytes
 
-_MANIFESTS = ("manifest.yaml", "manifest.yml", "agent.yaml")
 MAX_PYTHON_FILES = 200
-
-_MISNAMED = re.compile(r"manifest(?!.*\.(?:py|in)$)|.*\.ya?ml\.txt$|agent\.ya?ml", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -24,6 +21,8 @@ class Scanned:
     folder: Path
     files: dict[Path, bytes] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    remarks: list[Problem] = field(default_factory=list)
+    """Problems that do not keep its agent from loading."""
     manifest: AgentManifest | None = None
     manifest_file: Path | None = None
     lines: Lines = field(default_factory=dict)
@@ -37,24 +36,27 @@ class Scanned:
 
 def scan(folder: Path, before: Scanned | None) -> Scanned:
     try:
-        files = _read(folder)
+        names = os.listdir(folder)
+        files = _read(folder, names)
     except BadFile as error:
         return Scanned(folder, problems=error.problems)
     except OSError as error:
         return Scanned(folder, problems=[Problem(folder, None, f"it cannot be read: {error.strerror}")])
     if not files:
-        message = f"it has no {', '.join(_MANIFESTS)} or agent.py"
-        return Scanned(folder, problems=[Problem(folder, None, message)], is_empty=True)
-    return before if before and before.files == files else _parse(folder, files)
+        message = f"it has no {', '.join(MANIFESTS)} or agent.py"
+        scanned = Scanned(folder, problems=[Problem(folder, None, message)], is_empty=True)
+    else:
+        scanned = before if before and before.files == files else _parse(folder, files)
+    scanned.remarks = unread_manifests(folder, names)
+    return scanned
 
 
-def _read(folder: Path) -> dict[Path, bytes]:
-    names = os.listdir(folder)
-    paths = [folder / name for name in _MANIFESTS if name in names]
+def _read(folder: Path, names: list[str]) -> dict[Path, bytes]:
+    paths = [folder / name for name in MANIFESTS if name in names]
     if len(paths) > 1:
         raise BadFile.at(paths[1], None, f"the folder has {paths[0].name} too. Keep one of them")
-    for name in () if paths else sorted(filter(_MISNAMED.match, names)):  # else it would lose its id and `hidden`
-        raise BadFile.at(folder / name, None, f"a manifest must be named {', '.join(_MANIFESTS[:-1])} or agent.yaml")
+    if not paths and (misnamed := meant_as_manifest(folder, names)):
+        raise BadFile(misnamed)
     for parent, subfolders, files in os.walk(folder) if "agent.py" in names else ():
         # Only what can be imported: not ".git", and not a virtual environment.
         subfolders[:] = sorted(n for n in subfolders if n.isidentifier() and not Path(parent, n, "pyvenv.cfg").exists())
@@ -65,7 +67,7 @@ def _read(folder: Path) -> dict[Path, bytes]:
 
 
 def _parse(folder: Path, files: dict[Path, bytes]) -> Scanned:
-    scanned = Scanned(folder, files, manifest_file=next((path for path in files if path.name in _MANIFESTS), None))
+    scanned = Scanned(folder, files, manifest_file=next((path for path in files if path.name in MANIFESTS), None))
     try:
         if scanned.manifest_file:
             scanned.manifest, scanned.lines = read_manifest(files[scanned.manifest_file], scanned.manifest_file)

@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import Self, TypeVar
 
 from agentroster._system.forks import repair_after_fork
-from agentroster.events.failures import ThrottledLog, log_failure, logger
+from agentroster.events.failures import ThrottledLog, log_failure
 from agentroster.sources.problems import BadFile
 
-
-class Report(Protocol):
-    @property
-    def problems(self) -> Sequence[object]: ...
-
-
-R = TypeVar("R", bound=Report)
+R = TypeVar("R")
 
 
 class Watcher:
@@ -78,8 +72,6 @@ class Watcher:
     def _refresh_once(self) -> None:
         try:
             report = self._refresh()
-            for problem in report.problems:
-                logger.warning("%s", problem)
             if self._on_refresh:
                 self._on_refresh(report)
         except Exception as error:

@@ -60,6 +60,8 @@ def at_start(event: RegistryEvent, *, content: bool) -> dict[str, Any]:
         "gen_ai.conversation.id": event.run.thread_id,
         "gen_ai.operation.name": _OPERATIONS.get(kind),
     }
+    if isinstance(versions := payload.get("versions"), dict):
+        found["agentroster.versions"] = tuple(versions)
     if kind == "agent":
         found["gen_ai.agent.name"] = _subject(event)
         found["gen_ai.agent.version"] = component and component.version

@@ -48,6 +48,8 @@ def tracing(provider: trace.TracerProvider | None = None, *, content: bool = Fal
     `agentroster.`: `run_id`, `tenant`, `component`, `cost` (US dollars, as a float), `usage_estimated`, `interrupted`
     (it paused for a person, which is no error) and `end_withheld` (a hook withheld its last event).
 
+    A run in which releases have chosen versions has their ids in `agentroster.versions`.
+
     Content is JSON, cut to size as events are. A tool has `gen_ai.tool.call.arguments` and `.result`. The others have
     `gen_ai.input.messages`, `gen_ai.output.messages` and `gen_ai.system_instructions`, or `agentroster.input` and
     `agentroster.output` for what is neither text nor messages. A file is a `blob` part without its bytes.
