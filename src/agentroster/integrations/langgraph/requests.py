@@ -162,7 +162,7 @@ def _request(kind: type[_Request], model: Model, prompt: Any, options: Mapping[s
         identify(invocation, model, provider, name, is_renamed="model" in options),
         {"model": model, "messages": prompt, "options": dict(options)},
         prompt=prompt,
-        tools=options.get("tools"),
+        tools=[options.get(name) for name in ("tools", "response_format", "output_config")],
         max_output_tokens=cap,
         streamed=invocation.streamed or kind is _StreamedRequest,
     )

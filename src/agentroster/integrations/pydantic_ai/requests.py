@@ -110,7 +110,7 @@ class GatedModel(WrapperModel):
             model=self.wrapped, messages=messages, model_settings=settings, model_request_parameters=parameters
         )
         cap = (merge_model_settings(self.wrapped.settings, settings) or {}).get("max_tokens")
-        tools = parameters.function_tools, parameters.output_tools
+        tools = parameters.function_tools, parameters.output_tools, parameters.output_object
         return self._gate.request(
             self._choice, request, prompt=messages, tools=tools, max_output_tokens=cap, streamed=streamed
         )
