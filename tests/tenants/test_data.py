@@ -69,6 +69,11 @@ def test_the_published_schema_is_current_and_the_sample_shows_every_field():
     assert schema["properties"].keys() == sample().keys()
 
 
+def test_a_whole_number_may_be_written_with_a_point():
+    with_points = json.loads(json.dumps(sample()), parse_int=float)
+    assert Tenant.from_data(with_points, plans=PLANS).settings == Tenant.from_data(sample(), plans=PLANS).settings
+
+
 def test_any_field_may_be_null_or_left_out():
     assert repr(Tenant.from_data(dict.fromkeys(sample()))) == repr(Tenant.from_data({})) == repr(Tenant())
 

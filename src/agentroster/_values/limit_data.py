@@ -6,10 +6,18 @@ import dataclasses
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from agentroster._values.budgets import Budget
 from agentroster._values.limits import Concurrency, Limit, Rate, check_own_limits
+
+
+def _without_point(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+WHOLE = BeforeValidator(_without_point)
+"""After `StrictInt` and its bounds, it gives an integer as JSON Schema means it: 5 or 5.0, but not "5" or true."""
 
 
 class _LimitData(BaseModel):
@@ -34,7 +42,7 @@ class BudgetData(_LimitData):
 
     kind: Literal["budget"]
     usd: Any = Field(None, json_schema_extra={"type": ["string", "number", "null"]})
-    tokens: int | None = None
+    tokens: Annotated[StrictInt, WHOLE] | None = None
     per: Literal["day", "month"]
     by: Literal["tenant", "user"] = "tenant"
 
@@ -56,7 +64,7 @@ class ConcurrencyData(_LimitData):
     stands_for = Concurrency
 
     kind: Literal["concurrency"]
-    calls: int
+    calls: Annotated[StrictInt, WHOLE]
     by: Literal["tenant", "user"] = "tenant"
     wait: float = Concurrency.wait
 

@@ -23,7 +23,7 @@ from pydantic import (
 
 from agentroster._values.frozen import freeze
 from agentroster._values.ids import KINDS, ComponentId
-from agentroster._values.limit_data import LimitData
+from agentroster._values.limit_data import WHOLE, LimitData
 from agentroster._values.policies import ModelResolverPolicy
 from agentroster._values.releases import Release
 from agentroster._values.settings import CHECKS, did_you_mean
@@ -34,7 +34,8 @@ VERSION = 1
 _Filtered = Literal["agents", "graphs", "models", "tools", "prompts", "stores", "credentials"]
 _Approved = Literal["agents", "graphs", "tools"]
 _Names = list[StrictStr]
-_Count = Annotated[StrictInt, Field(ge=1)]
+_Count = Annotated[StrictInt, Field(ge=1), WHOLE]
+_FormatVersion = Annotated[StrictInt, Field(ge=VERSION, le=VERSION), WHOLE]
 
 _OPAQUE = ("credentials", "configurable", "metadata")
 """Fields that may be secret, down to the keys inside them. An error names at most one plain key."""
@@ -88,7 +89,7 @@ class ModelPolicyData(_Record):
 class TenantData(_Record):
     """What `Tenant.from_data` reads. A field that is null counts as left out."""
 
-    version: Annotated[StrictInt, Field(ge=VERSION, le=VERSION)] | None = Field(VERSION, description="Of this format.")
+    version: _FormatVersion | None = Field(VERSION, description="Of this format.")
     plan: StrictStr | None = Field(None, description="The name of the plan that it extends, and can only narrow.")
     allow: dict[_Filtered, _Names] | None = Field(None, description="All that it may see, of each kind that is given.")
     deny: dict[_Filtered, _Names] | None = Field(None, description="What it may not see.")
@@ -180,7 +181,7 @@ def _explain(fault: Any) -> tuple[str, str]:
     path = [str(step)[:128] for step in fault["loc"] if step != "[key]"]
     message = fault["msg"].removeprefix("Value error, ")
     if path[0] == "version":
-        message = f"this release reads version {VERSION}"
+        message = f"this release reads version {VERSION}, written as a number"
     elif path[0] in _OPAQUE:
         path = list(takewhile(_PLAIN_KEY.fullmatch, path[:2]))
     elif path[0] == "limits":
