@@ -144,7 +144,8 @@ class ApprovalNeeded(RegistryError):
 
     `id` is the component, and `input` is what it would run with. `tenant` and `user` are whom it would run for.
     `fingerprint` is text that stands for those four, and is the same in every process. To approve in a later request,
-    store it where only the app can write, and give it to `Approval`.
+    store it where only the app can write, and give it to `Approval`. Where an argument's default is new each time, as
+    a random id is, repeat the call with `input`.
 
     Middleware raises `ApprovalNeeded("why")` unless `call.approval` is set, and the attributes are filled in for it.
     """

@@ -7,15 +7,17 @@ import pickle
 import subprocess
 import sys
 import time
+import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 import pydantic
 import pytest
 
-from agentroster import Approval, Registry, RunConfig, Tenant
+from agentroster import Approval, Registry, Release, RunConfig, Tenant
 from agentroster.errors import ApprovalNeeded, InvalidDefinition, LimitUnavailable, RateLimited, TypeMismatch
 from agentroster.limits import Rate
 from tests.integrations.redis_server import PATIENCE
@@ -390,3 +392,24 @@ def test_sync_code_is_asked_and_limited_too():
         assert run.tools.invoke_sync("refund", {"order": 7}, approval=raised.value.approve(by="a manager")) == "paid"
         with pytest.raises(RateLimited):
             run.tools.invoke_sync("credit", {"order": 7})
+
+
+async def test_a_default_that_is_new_each_time_is_approved_as_it_was_shown():
+    async def pay(key: Annotated[uuid.UUID, pydantic.Field(default_factory=uuid.uuid4)]):
+        return key
+
+    desk = Desk({"tools": ["pay"]})
+    desk.registry.tools.register(pay)
+    needed = await desk.needed({}, name="pay")
+    approval = needed.approve(by="a manager")
+    assert "other arguments" in str(await desk.needed({}, approval, "pay"))
+    assert await desk.call(needed.input, approval, "pay") == needed.input["key"]
+
+
+async def test_a_list_with_a_version_covers_that_version_however_it_is_reached():
+    desk = Desk({"tools": ["pay@2"]})
+    for name, source in {"pay@1": desk.refund, "pay@2": desk.refund, "pay": Release("2")}.items():
+        desk.registry.tools.register(name, source)
+    assert (await desk.needed({"order": 7}, name="pay")).id == "tool:pay@2"
+    assert await desk.call({"order": 7}, name="pay@1") == "paid"
+    await desk.needed({"order": 7}, name="pay@2", tools={"pay": desk.refund})

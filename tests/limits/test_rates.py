@@ -1,3 +1,4 @@
+import gc
 import pickle
 import socket
 import subprocess
@@ -7,6 +8,7 @@ from contextlib import closing
 
 import anyio
 import pytest
+from limits.storage import MemoryStorage
 
 from agentroster import Registry, RunConfig, Tenant
 from agentroster.errors import InvalidDefinition, InvalidName, LimitExceeded, LimitUnavailable, RateLimited
@@ -155,6 +157,36 @@ async def test_middleware_that_retries_does_not_get_past_a_rate():
 
     registry.middleware.register("retry", retry)
     assert [await admitted(registry), await admitted(registry)] == [True, False]
+
+
+@pytest.mark.parametrize("on", [None, "model:*", "model:fast"])
+async def test_a_request_to_a_model_counts_once(on):
+    registry = desk(Rate("2/day", on=on))
+    registry.models.register("fast", lambda prompt: "answer")
+    async with registry.run(tenant="acme"):
+        assert [await registry.models.invoke("fast", "Hi") for _ in range(2)] == ["answer"] * 2
+        with pytest.raises(RateLimited):
+            await registry.models.invoke("fast", "Hi")
+
+
+async def test_the_memory_of_past_periods_is_let_go(advance):
+    registry = desk(Rate("1/minute", by="user"))
+
+    def counts():
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer) and isinstance(
+                getattr(thread.function, "__self__", 0), MemoryStorage
+            ):
+                thread.join()
+        gc.collect()
+        return sum(type(each) is MemoryStorage for each in gc.get_objects())
+
+    before = counts()
+    for user in range(20):
+        assert await admitted(registry, user=str(user))
+    advance(120)
+    assert await admitted(registry)
+    assert counts() <= before + 1
 
 
 async def test_a_stream_is_refused_where_it_is_read():

@@ -62,6 +62,14 @@ async def test_a_draft_must_bring_what_the_app_leaves_to_tenants():
     assert '"key"' in str(misfit) and "sk-short" not in str(misfit)
 
 
+@pytest.mark.parametrize("data", [{"deny": {"tools": ["pay@7"]}}])
+async def test_a_version_that_is_not_registered_is_a_problem(data):
+    registry = desk()
+    registry.tools.register("pay@1", lambda: "paid")
+    [problem] = await registry.tenants.check(Tenant.from_data(data))
+    assert "pay" in str(problem) and "7" in str(problem)
+
+
 async def test_what_would_stop_the_tenant_from_loading_or_spending_is_a_problem():
     registry = desk()
     [clash] = await registry.tenants.check(Tenant(model_policy=ModelResolverPolicy(labels={"fast": ["slow"]})))

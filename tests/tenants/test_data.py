@@ -10,8 +10,7 @@ from dependency_injector import providers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentroster import ModelResolverPolicy, Ref, Registry, Tenant
-from agentroster._values.releases import Release
+from agentroster import ModelResolverPolicy, Ref, Registry, Release, Tenant
 from agentroster.errors import InvalidTenant, RateLimited
 from agentroster.limits import Budget, Concurrency, Rate
 

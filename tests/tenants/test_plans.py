@@ -1,7 +1,7 @@
 import pytest
 from dependency_injector import providers
 
-from agentroster import CatalogEntry, ModelResolverPolicy, Registry, Tenant
+from agentroster import CatalogEntry, ModelResolverPolicy, Registry, Release, Tenant
 from agentroster.errors import ApprovalNeeded, DuplicateComponent, InvalidDefinition, RateLimited
 from agentroster.limits import Rate
 
@@ -113,3 +113,31 @@ def test_a_plans_middleware_cannot_be_replaced():
 def test_a_plan_is_a_tenant():
     with pytest.raises(InvalidDefinition, match="a plan is a Tenant"):
         Tenant(plan="pro")
+
+
+@pytest.mark.parametrize(
+    ("data", "served"),
+    [
+        ({}, "one"),
+        ({"pins": {"prompts": {"hello": "2"}}}, "two"),
+        ({"pins": {"prompts": {"hello": "4"}}}, "the plan's"),
+        ({"pins": {"prompts": {"hello": "3"}}}, "two"),
+        ({"allow": {"prompts": ["hello@1", "hello@2"]}}, "one"),
+        ({"prompts": {"hello": "its own"}}, "its own"),
+    ],
+)
+def test_a_pin_chooses_among_the_versions_that_the_plan_permits(data, served):
+    plan = Tenant(prompts={"hello": Release("1"), "hello@4": "the plan's"}, deny={"prompts": ["hello@3"]})
+    registry = serving(Tenant.from_data({"plan": "pro", **data}, plans={"pro": plan}))
+    for version, text in enumerate(["one", "two", "three"], 1):
+        registry.prompts.register(f"hello@{version}", text)
+    with registry.run(tenant="acme"):
+        assert registry.prompts.get("hello") == served
+
+
+def test_a_plans_pin_does_not_bring_back_what_the_tenant_denies():
+    plan = Tenant(tools={"pay": Release("1")})
+    registry = serving(Tenant(plan=plan, deny={"tools": ["pay"]}))
+    registry.tools.register("pay@1", print)
+    with registry.run(tenant="acme"):
+        assert "pay" not in registry.tools

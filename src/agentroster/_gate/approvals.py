@@ -91,6 +91,8 @@ class Consent:
             raise self._needed(input, "The one given has expired")
         if self._shown:
             raise self._needed(input, "Middleware has changed the input that was approved")
+        if _GIVEN.get():
+            raise self._needed(input, "Those given are for other calls, or for other arguments")
         raise self._needed(input, "Repeat the call with approval=needed.approve(by=...)")
 
     async def use(self, input: Any, digest: str, approvals: list[Approval]) -> None:

@@ -11,7 +11,7 @@ from agentroster._app.app import App
 from agentroster._app.blocks import RunBlock
 from agentroster._gate.approvals import Approvals, Consent, presenting
 from agentroster._gate.generators import GENERATORS, Handover, collect, drain
-from agentroster._gate.in_force import limits_in_force
+from agentroster._gate.in_force import is_guarded, limits_in_force
 from agentroster._gate.limiting import Passage, count_call
 from agentroster._gate.middleware import Call, Next, middleware_of
 from agentroster._gate.model_calls import ModelCall, ModelChoice
@@ -27,6 +27,7 @@ from agentroster._scopes.spans import current_span
 from agentroster._system.threads import Slots
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import ComponentId
+from agentroster._values.limits import LimitInForce
 from agentroster._values.signatures import is_async
 from agentroster.errors import LimitExceeded, TypeMismatch
 
@@ -37,6 +38,9 @@ class Invocation:
     With `send` it is streamed: `options` go to the component's `stream_to`, and the `passage` is the stream's. With
     `collect`, a generator gives the list of its items.
     """
+
+    _limits: tuple[LimitInForce, ...] = ()
+    _is_guarded = False
 
     def __init__(
         self,
@@ -65,7 +69,6 @@ class Invocation:
             async with self._handover.around(block):
                 return await self.run(app, block)
         self._look_up(scope)
-        self._limits = limits_in_force(scope)
         config, calls = run.config, (current_span(run) or run).calls
         if calls >= config.recursion_limit:
             raise LimitExceeded(
@@ -78,9 +81,7 @@ class Invocation:
         is_elsewhere = (
             position.build is None and CURRENT.get() is not scope
         )  # a run's own registry may be used from anywhere
-        start = self._reported
-        if self._limits or self._approval is not None:
-            start = self._under_limits
+        start = self._guarded if is_guarded(run) or self._approval is not None else self._reported
         with within(scope) if is_elsewhere else nullcontext():
             # A nested call takes no slot: its caller holds one, and would wait for it for ever. So would a stream.
             if run.slots and calls == run.calls and not is_reading_a_stream():
@@ -99,9 +100,12 @@ class Invocation:
             raise not_found(ComponentId(self._ref), scope)
         self._definition, self._declared = definition, declared
 
-    async def _under_limits(self, app: App, scope: Scope) -> Any:
-        passage = self._passage or Passage(app)
+    async def _guarded(self, app: App, scope: Scope) -> Any:
+        self._is_guarded, self._limits = True, limits_in_force(scope)
         with presenting(self._approval):
+            if not self._limits:
+                return await self._reported(app, scope)
+            passage = self._passage or Passage(app)
             async with passage.entered(scope, self._declared.id, self._limits, passages_being_read()):
                 return await self._reported(app, scope)
 
@@ -154,25 +158,31 @@ class Invocation:
             start = self._starter(target, scope)
         if self._options and not hasattr(target, "stream_to"):
             raise TypeMismatch(f"the stream of {id.label} takes no option {min(self._options)!r}")
-        consent = Consent(app, scope, id)
+        stack = middleware_of(scope)
+        consent = Consent(app, scope, id) if stack or self._is_guarded else None
 
         async def innermost(call: Call) -> Any:
             if call.id != id:
                 raise TypeMismatch(f"middleware may change the input of {id.label}, but not the id of the call")
             final = tool.arguments(call.input) if tool else call.input
-            # In this order, waiting for an approval uses up no rate, and being refused by a rate no approval.
-            approved = consent.check(call, final)
-            if self._limits:
-                await count_call(app, scope, id, self._limits)
-            if approved:
-                await consent.use(final, *approved)
+            if consent:
+                await self._admit(app, scope, consent, call, final)
             return await self._output(start, final, scope)
 
         step: Next = innermost
-        for middleware in middleware_of(scope):
+        for middleware in stack:
+            assert consent is not None
             step = partial(consent.through, await aprovide(Position(scope), middleware), step)
         output = await step(Call(id, input, scope.keeper.config, self._send is not None))
         return await self._handover.keep(output) if type(output) in GENERATORS else output
+
+    async def _admit(self, app: App, scope: Scope, consent: Consent, call: Call, input: Any) -> None:
+        """In this order, waiting for an approval uses up no rate, and being refused by a rate no approval."""
+        approved = consent.check(call, input)
+        if self._limits:
+            await count_call(app, scope, call.id, self._limits)
+        if approved:
+            await consent.use(input, *approved)
 
     async def _output(self, start: Callable[[Any], Awaitable[Any]], input: Any, scope: Scope) -> Any:
         output = await start(input)

@@ -102,8 +102,9 @@ def check_approve(name: str, lists: Any) -> Patterns:
 
 
 def settings_of_app(limits: Iterable[Limit] | None, approve: Any) -> Mapping[str, Any]:
-    """The registry's own `limits` and `approve`, as a tenant's settings have them."""
-    return {"limits": check_limits("limits", limits), "approve": check_approve("approve", approve)}
+    """The registry's own `limits` and `approve`, as a tenant's settings have them. Empty if it has neither."""
+    settings = {"limits": check_limits("limits", limits), "approve": check_approve("approve", approve)}
+    return {name: value for name, value in settings.items() if value}
 
 
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
