@@ -66,6 +66,11 @@ class Consent:
         self._used: tuple[str, ...] = ()
         """Those for which one has been used up. Middleware that retries the call needs no second."""
 
+    @property
+    def was_shown(self) -> bool:
+        """Whether middleware has been shown an approval, and may have relied on it."""
+        return bool(self._shown)
+
     async def through(self, middleware: Middleware, step: Next, call: Call) -> Any:
         if call.approval is not None or _GIVEN.get():
             call = dataclasses.replace(call, approval=self._to_show(call))

@@ -31,6 +31,9 @@ from agentroster._values.limits import LimitInForce
 from agentroster._values.signatures import is_async
 from agentroster.errors import LimitExceeded, TypeMismatch
 
+Start = Callable[[Any], Awaitable[Any]]
+"""Starts the component with its final input."""
+
 
 class Invocation:
     """One call of a component.
@@ -121,7 +124,7 @@ class Invocation:
         id = self._declared.id
         span = SpanBlock(app.reporter, scope, id, self._started, f"{id.kind}.", 1)
         async with self._handover.around(span):
-            span.payload["output"] = output = await self._through_middleware(app, scope)
+            span.payload["output"] = output = await self._call(app, scope)
         return output
 
     async def _in_child_run(self, app: App, scope: Scope) -> Any:
@@ -131,7 +134,7 @@ class Invocation:
         caller = scope.run.agent if scope.run and id.kind == "agent" else None
         with bracket(scope, "agent.child", caller, {"child": id}) if caller else nullcontext():
             async with self._handover.around(block):
-                output = await self._through_middleware(app, block)
+                output = await self._call(app, block)
                 block.result = {"output": output}
         return output
 
@@ -146,10 +149,10 @@ class Invocation:
             call.report(response=output, output=output)
         return output
 
-    async def _through_middleware(self, app: App, scope: Scope) -> Any:
+    async def _call(self, app: App, scope: Scope) -> Any:
         id, input = self._declared.id, self._input
         target = await aprovide(Position(scope), self._definition)
-        start: Callable[[Any], Awaitable[Any]]
+        start: Start
         tool = None
         if id.kind == "tool":
             tool = ToolCall(target, self._definition, self._declared, scope, input, self._injected)
@@ -158,33 +161,34 @@ class Invocation:
             start = self._starter(target, scope)
         if self._options and not hasattr(target, "stream_to"):
             raise TypeMismatch(f"the stream of {id.label} takes no option {min(self._options)!r}")
-        stack = middleware_of(scope)
-        consent = Consent(app, scope, id) if stack or self._is_guarded else None
+        if self._is_guarded or middleware_of(scope):
+            output = await self._through_middleware(app, scope, tool, start, input)
+        else:
+            output = await self._output(start, tool.arguments(input) if tool else input, scope)
+        return await self._handover.keep(output) if type(output) in GENERATORS else output
+
+    async def _through_middleware(self, app: App, scope: Scope, tool: ToolCall | None, start: Start, input: Any) -> Any:
+        id = self._declared.id
+        consent = Consent(app, scope, id)
 
         async def innermost(call: Call) -> Any:
             if call.id != id:
                 raise TypeMismatch(f"middleware may change the input of {id.label}, but not the id of the call")
             final = tool.arguments(call.input) if tool else call.input
-            if consent:
-                await self._admit(app, scope, consent, call, final)
+            if self._is_guarded or consent.was_shown:
+                # In this order, waiting for an approval uses up no rate, and being refused by a rate no approval.
+                approved = consent.check(call, final)
+                await count_call(app, scope, id, self._limits)
+                if approved:
+                    await consent.use(final, *approved)
             return await self._output(start, final, scope)
 
         step: Next = innermost
-        for middleware in stack:
-            assert consent is not None
+        for middleware in middleware_of(scope):
             step = partial(consent.through, await aprovide(Position(scope), middleware), step)
-        output = await step(Call(id, input, scope.keeper.config, self._send is not None))
-        return await self._handover.keep(output) if type(output) in GENERATORS else output
+        return await step(Call(id, input, scope.keeper.config, self._send is not None))
 
-    async def _admit(self, app: App, scope: Scope, consent: Consent, call: Call, input: Any) -> None:
-        """In this order, waiting for an approval uses up no rate, and being refused by a rate no approval."""
-        approved = consent.check(call, input)
-        if self._limits:
-            await count_call(app, scope, call.id, self._limits)
-        if approved:
-            await consent.use(input, *approved)
-
-    async def _output(self, start: Callable[[Any], Awaitable[Any]], input: Any, scope: Scope) -> Any:
+    async def _output(self, start: Start, input: Any, scope: Scope) -> Any:
         output = await start(input)
         if self._send and type(output) in GENERATORS:
             return await drain(output, self._send, scope.threads)
@@ -192,7 +196,7 @@ class Invocation:
             return await collect(output, scope.threads)
         return output
 
-    def _starter(self, target: Any, scope: Scope) -> Callable[[Any], Awaitable[Any]]:
+    def _starter(self, target: Any, scope: Scope) -> Start:
         if self._send and hasattr(target, "stream_to"):
             return lambda input: target.stream_to(input, self._send, **self._options)
         fn = getattr(target, "ainvoke", None) or getattr(target, "invoke", None) or target
