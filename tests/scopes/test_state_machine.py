@@ -151,10 +151,20 @@ class Scopes(RuleBasedStateMachine):
                 return (None, say | {hidden}, None) if hidden else (override.specs[name], say | {override}, found)
         return found, say, found
 
+    def refuse_without_a_user_or_thread(self, spec):
+        """This comes before any other error of the arguments."""
+        place = self.stack[-1]
+        if (spec.lifetime, None) in (("user", place.user), ("thread", place.thread)):
+            raise ScopeError
+        for found in (self.find(name)[0] for name, how in spec.needs if how == "argument"):
+            if found and (found.lifetime != "tenant" or place.tenant):
+                self.refuse_without_a_user_or_thread(found)
+
     def expect(self, spec):
         """The tree, and the key under which the instance is shared."""
         place = self.stack[-1]
         ties = set()
+        self.refuse_without_a_user_or_thread(spec)
         if spec.lifetime == "tenant":
             if not place.tenant:
                 raise ScopeError
@@ -162,8 +172,6 @@ class Scopes(RuleBasedStateMachine):
         if spec.lifetime == "run":
             ties.add(place.runs[0])
         if spec.lifetime in ("user", "thread"):
-            if not (place.user if spec.lifetime == "user" else place.thread):
-                raise ScopeError
             member = place.tenant and place.tenant[1], place.user, place.thread if spec.lifetime == "thread" else None
             ties.add(self.members.setdefault(member, Layer({}, [spec.lifetime])))
         if spec.expires:

@@ -69,7 +69,8 @@ def test_a_child_run_may_name_another_thread_and_what_is_built_on_the_thread_fol
     desk.stores.register("draft", providers.Factory(Thing, Ref("store:notes")), lifetime="run")
     desk.stores.register("found", providers.Factory(lambda: Thing(desk.stores.get("notes"))), lifetime="run")
     one, two = (get(desk, "notes", thread_id=id) for id in "12")
-    for name in ("draft", "found"):
+    desk.stores.register("above", providers.Factory(lambda draft: draft, Ref("store:draft")), lifetime="app")
+    for name in ("draft", "found", "above") * 2:
         with desk.run(tenant="acme", user="ada", thread_id="1"):
             with desk.run(thread_id="2"):
                 assert desk.stores.get(name).parts == (two,)

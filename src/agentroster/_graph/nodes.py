@@ -71,6 +71,7 @@ class Node:
         recipe: Recipe | None,
         call: Call | None,
         needs: dict[str, tuple[Lookup, Node | None]],
+        level: int,
     ) -> None:
         self.definition, self.lifetime, self.recipe, self.call = definition, lifetime, recipe, call
         self.needs = needs
@@ -81,7 +82,7 @@ class Node:
         self.functions: dict[Any, dict[str, Any]] = {}  # what `builder` has generated for it
         self._reach: Reach | None = None
 
-        self.level: int = max(LEVELS[lifetime], definition.layer.level)
+        self.level = level
         self.is_async: bool = recipe is not None and recipe.is_async
         self.expires: bool = self.is_cached and "ttl" in definition.options
         """Whether it, or anything that it is built on, has a ttl."""
@@ -90,7 +91,6 @@ class Node:
         for lookup, node in needs.values():
             kinds.add(lookup.question.partition(":")[0])
             if node is not None:
-                self.level = max(self.level, lookup.level, node.level)
                 self.is_async |= node.is_async
                 self.expires |= node.expires
                 lifetimes |= node.lifetimes
@@ -104,7 +104,7 @@ class Node:
         """Whether its instance outlives the run."""
         kind = definition.id.kind
         is_followed = kind in ("credential", "listener") or (kind == "model" and not self.is_cached)
-        is_followed |= self.is_cached and ("thread" in lifetimes or "ttl" in definition.options)
+        is_followed |= self.is_cached and "ttl" in definition.options
         self.needs_record = self.is_shared or bool(self.fakes) or is_followed
         """Whether the registry must be able to find its instances again: to retire, redact, drain or know them."""
         self.constant = definition.value
@@ -162,7 +162,8 @@ def node_with(added: Arguments, definition: Definition, table: Table) -> Node:
     """A node for one call with further arguments. Nothing keeps it, or its instance."""
     recipe = definition.recipe()
     call = recipe.call(added)
-    return Node(definition, "call", recipe, call, _needs(call, table, set()))
+    needs = _needs(call, table, set())
+    return Node(definition, "call", recipe, call, needs, _level(definition, "call", needs, table))
 
 
 def forget_nodes(table: Table) -> None:
@@ -178,7 +179,7 @@ def _node(definition: Definition, table: Table, begun: set[Definition]) -> Node:
         return node
     if table.base and definition.id.kind in table.inherited:
         node = _node(definition, table.base, set())
-    if node is None or not node.kinds <= table.inherited:
+    if node is None or not node.kinds <= table.inherited or "thread" in node.lifetimes:
         node = _interned(definition, table, begun)
     table.graph[definition] = node
     return node
@@ -195,13 +196,24 @@ def _interned(definition: Definition, table: Table, begun: set[Definition]) -> N
         begun.add(definition)
         needs = _needs(call, table, begun)
         begun.remove(definition)
+    level = _level(definition, lifetime, needs, table)
     # The key holds ids, so that it keeps nothing alive. The node does, for as long as the key lasts.
-    key = (lifetime, id(definition), id(recipe), *(id(part) for need in needs.values() for part in need))
+    key = (lifetime, level, id(definition), id(recipe), *(id(part) for need in needs.values() for part in need))
     with table.names.lock:
         node: Node | None = table.names.nodes.get(key)
         if node is None:
-            node = table.names.nodes[key] = Node(definition, lifetime, recipe, call, needs)
+            node = table.names.nodes[key] = Node(definition, lifetime, recipe, call, needs, level)
     return node
+
+
+def _level(
+    definition: Definition, lifetime: Lifetime, needs: dict[str, tuple[Lookup, Node | None]], table: Table
+) -> int:
+    settled = [(lookup, node) for lookup, node in needs.values() if node is not None]
+    level = max(LEVELS[lifetime], definition.layer.level, *(each.level for need in settled for each in need))
+    if level >= RUN and (lifetime == "thread" or any("thread" in node.lifetimes for _, node in settled)):
+        return max([level, *(layer.level for layer in table.layers if layer.starts_thread)])
+    return level
 
 
 def _needs(call: Call, table: Table, begun: set[Definition]) -> dict[str, tuple[Lookup, Node | None]]:

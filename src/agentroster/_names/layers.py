@@ -125,7 +125,7 @@ class Layer:
 
     __slots__ = (
         "accepted", "aliases", "allow", "carried", "catalog", "closed", "deny", "derived", "edition", "entries",
-        "is_shared", "level", "lock", "policies", "releases", "removed", "resolver", "role", "serial",
+        "is_shared", "level", "lock", "policies", "releases", "removed", "resolver", "role", "serial", "starts_thread",
     )  # fmt: skip
 
     def __init__(
@@ -156,13 +156,15 @@ class Layer:
         self.accepted: dict[ComponentId, Definition] = {} if resolver else _NONE  # what the resolver has supplied
         self.serial = self.edition = next(_editions)
         self.closed = False
+        self.starts_thread = False
+        """Whether it is that of a child run which names another thread than its parent."""
         self.is_shared = False
         """Whether it has only slots, and serves all runs that bring their names. One that changes it takes a copy."""
         self.derived: WeakSet[Derived] | None = None
 
     def __bool__(self) -> bool:
         adds_names = self.entries or self.aliases or self.resolver or self.carried
-        return bool(adds_names or self.allow or self.deny or self.has_model_rules)
+        return bool(adds_names or self.allow or self.deny or self.has_model_rules or self.starts_thread)
 
     def __iter__(self) -> Iterator[Definition]:
         return (definition for versions in self.entries.values() for definition in versions)

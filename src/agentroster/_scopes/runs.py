@@ -30,6 +30,9 @@ from agentroster.errors import ScopeClosed, ScopeError
 _LAYERED = frozenset({"allow", "deny", "resolver", "model_policy", "_policies"})
 """The settings that change what a lookup finds."""
 
+_ANOTHER_THREAD = ("thread_id",)
+"""Among the `slot_names` of a child run that names one. All such runs share a table, like those that bring a value."""
+
 _get_span = SPAN.get
 
 
@@ -168,9 +171,10 @@ class Run(RunScope):
             pass
         elif (up := self.up) is not None:
             self.member = up.member
-            if up.member and up.member.thread_id not in (None, self.thread_id):
-                self.member = up.member.of_user
-                caches = self.member.caches + caches[RUN:]
+            if self.thread_id != up.thread_id:
+                self.slot_names += (_ANOTHER_THREAD,)
+                self.member = up.member and up.member.of_user
+                caches = (self.member or up.tenant or self.owner).caches + caches[RUN:]
         elif user := join(self, parent, self.user):
             caches = ((self.thread_id and join(self, user, self.thread_id)) or user).caches
         self.caches = caches + (self.cache,)  # noqa: RUF005 (unpacking would go through a list)
@@ -217,7 +221,9 @@ class Run(RunScope):
             refuse_label_clash([*parent.layers(), layer])
 
     def _with_slots(self, layer: Layer) -> Layer:
-        ids = (id for view, *names in self.slot_names for id in parse_sources(KINDS[view], dict.fromkeys(names)))
+        layer.starts_thread = _ANOTHER_THREAD in self.slot_names
+        groups = (group for group in self.slot_names if group is not _ANOTHER_THREAD)
+        ids = (id for view, *names in groups for id in parse_sources(KINDS[view], dict.fromkeys(names)))
         for slot, id in enumerate(ids):
             layer.put(Definition(id, layer, slot=slot))
         return layer
