@@ -17,6 +17,18 @@ SHORTEST_KEY = 32
 _FINGERPRINT = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{64})*")
 _TOKEN = re.compile(r"v1\.([A-Za-z0-9_=-]+)\.([0-9a-f]{64})")
 
+_process = os.urandom(8).hex()
+"""How the ids of the approvals that this process makes begin."""
+
+
+def _become_another_process() -> None:
+    global _process
+    _process = os.urandom(8).hex()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_become_another_process)
+
 
 class Approval:
     """Consent to one call: of that component, with those arguments, for that tenant and user.
@@ -29,8 +41,8 @@ class Approval:
     a queue, use `to_token`.
 
     It can be used once, within `expires_in` seconds. It is used up as the call starts, even if that call then fails.
-    Workers learn of each other's uses through the registry's `limit_storage`. Without that, each process knows only
-    its own.
+    To use it in another process than the one that made it, the registry needs a `limit_storage`, where all workers
+    note their uses. Without one, that call raises `LimitUnavailable`. A stored fingerprint serves anywhere.
 
     Raises `ValueError` for a value that cannot work.
     """
@@ -51,9 +63,8 @@ class Approval:
             raise ValueError("by must name the approver")
         if type(expires_in) not in (int, float) or not 0 < expires_in <= LONGEST_LIFE:
             raise ValueError(f"expires_in is a number of seconds, above 0 and up to a year, not {expires_in!r}")
-        self.__setstate__(
-            {"id": os.urandom(16).hex(), "fingerprint": fingerprint, "by": by, "expires_at": time.time() + expires_in}
-        )
+        id = _process + os.urandom(12).hex()
+        self.__setstate__({"id": id, "fingerprint": fingerprint, "by": by, "expires_at": time.time() + expires_in})
 
     def to_token(self, key: str | bytes) -> str:
         """The approval as text, signed with a secret `key` of at least 32 bytes. Its holder can read the approver."""
@@ -83,6 +94,10 @@ class Approval:
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name in Approval.__slots__:
             object.__setattr__(self, name, state[name])
+
+
+def is_made_here(approval: Approval) -> bool:
+    return approval.id.startswith(_process)
 
 
 def _checked(key: str | bytes) -> bytes:

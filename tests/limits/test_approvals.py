@@ -146,12 +146,47 @@ async def test_a_token_is_read_only_unchanged_and_with_its_key():
             approval.to_token(key)
 
 
-async def test_a_stored_fingerprint_and_token_of_version_1_still_serve(advance):
+async def test_a_stored_fingerprint_and_token_of_version_1_still_serve():
     sample, desk = json.loads(SAMPLE.read_text()), Desk()
-    assert (await desk.needed(sample["input"])).fingerprint == sample["fingerprint"]
+    approval = Approval.from_token(sample["token"], KEY)
+    assert (approval.by, approval.fingerprint) == ("a manager", sample["fingerprint"])
+    assert await desk.call(sample["input"], Approval(sample["fingerprint"], by="a manager")) == "paid"
+
+
+async def test_an_approval_from_another_process_serves_only_where_its_use_is_shared(redis_server, advance):
+    sample = json.loads(SAMPLE.read_text())
     approval = Approval.from_token(sample["token"], KEY)
     advance(approval.expires_at - 1 - time.time())
-    assert (approval.by, await desk.call(sample["input"], approval)) == ("a manager", "paid")
+    with pytest.raises(LimitUnavailable, match="made in another process"):
+        await Desk().call(sample["input"], approval)
+    desk = Desk(limit_storage=f"{redis_server.url}?socket_timeout={PATIENCE}")
+    async with desk.registry:
+        assert await desk.call(sample["input"], approval) == "paid"
+
+
+def test_a_forked_worker_cannot_use_what_its_parent_may_use_too():
+    program = """
+import os, anyio
+from agentroster import Registry
+registry = Registry(approve={"tools": ["*"]})
+registry.tools.register("refund", lambda: "paid")
+async def attempt(approval=None):
+    try:
+        return await registry.tools.invoke("refund", approval=approval)
+    except Exception as error:
+        return error
+approval = anyio.run(attempt).approve(by="a manager")
+if os.fork():
+    os.wait()
+print(type(anyio.run(attempt, approval)).__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["LimitUnavailable", "str"]
+
+
+async def test_two_registries_of_one_process_do_not_both_accept_an_approval():
+    approval = await Desk().approval({"order": 7})
+    await Desk().call({"order": 7}, approval)
+    assert "has been used" in str(await Desk().needed({"order": 7}, approval))
 
 
 def test_a_fingerprint_is_the_same_in_every_process():

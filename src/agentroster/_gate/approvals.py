@@ -103,7 +103,7 @@ class Consent:
     async def use(self, input: Any, digest: str, approvals: list[Approval]) -> None:
         """Use up the first of them that is still unused."""
         for approval in approvals:
-            if await self._app.limit_storage.use_once(f"approval:{approval.id}", approval.expires_at):
+            if await self._app.limit_storage.use_once(approval):
                 self._used += (digest,)
                 payload = {"approved_by": approval.by, "approval_id": approval.id}
                 self._app.report(self._scope, "approval.used", self._id, payload)

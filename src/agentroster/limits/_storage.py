@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
+from agentroster._approval import Approval, is_made_here
 from agentroster._system.extras import needs_extra
 from agentroster._system.forks import repair_after_fork
 from agentroster._system.threads import Slots, in_worker
@@ -45,8 +46,8 @@ class Storage(Protocol):
     async def count(self, windows: Sequence[Window]) -> Full | None:
         """Count a call in all the windows, or say which has no room for longest."""
 
-    async def use_once(self, key: str, expires_at: float) -> bool:
-        """Whether this is the first use of something that is good until then."""
+    async def use_once(self, approval: Approval) -> bool:
+        """Note its use, and say whether that is its first."""
 
     def close(self) -> None:
         """Let go of connections. It can still be used afterwards."""
@@ -62,6 +63,12 @@ class _Expiring(Generic[T]):
     def __init__(self) -> None:
         self.items: dict[str, tuple[T, float]] = {}
         self._due: list[tuple[float, str]] = []  # a heap, with one entry for each key
+        self._make_lock()
+        repair_after_fork(self, _Expiring._make_lock)
+
+    def _make_lock(self) -> None:
+        self.lock = threading.Lock()
+        """For its user to hold."""
 
     def put(self, key: str, value: T, until: float) -> None:
         if key not in self.items:
@@ -76,6 +83,10 @@ class _Expiring(Generic[T]):
                 heapq.heappush(self._due, (put_off_until, due))
 
 
+_USED = _Expiring[None]()
+"""The ids of this process's approvals that have been used, in any of its registries."""
+
+
 class InMemory:
     """Each window has a `MemoryStorage` to itself. A common one would never forget a key, and goes through all of them
     every hundredth of a second.
@@ -83,21 +94,20 @@ class InMemory:
 
     def __init__(self) -> None:
         self._windows = _Expiring["MemoryStorage"]()
-        self._used = _Expiring[None]()
-        self._make_lock()
-        repair_after_fork(self, InMemory._make_lock)
-
-    def _make_lock(self) -> None:
-        self._lock = threading.Lock()
 
     async def count(self, windows: Sequence[Window]) -> Full | None:
-        with self._lock:
+        with self._windows.lock:
             return _count(windows, self._storage_of)
 
-    async def use_once(self, key: str, expires_at: float) -> bool:
-        with self._lock:
-            is_first = key not in self._used.items
-            self._used.put(key, None, expires_at + CLOCK_SKEW)
+    async def use_once(self, approval: Approval) -> bool:
+        if not is_made_here(approval):
+            raise LimitUnavailable(
+                "the approval was made in another process, so nothing here can tell whether it has been used. Give the "
+                "registry a limit_storage, or store the fingerprint and make the Approval where the call is repeated"
+            )
+        with _USED.lock:
+            is_first = approval.id not in _USED.items
+            _USED.put(approval.id, None, approval.expires_at + CLOCK_SKEW)
         return is_first
 
     def close(self) -> None:
@@ -136,9 +146,9 @@ class InRedis:
     async def count(self, windows: Sequence[Window]) -> Full | None:
         return await self._ask(lambda: _count(windows, lambda window: self._storage))
 
-    async def use_once(self, key: str, expires_at: float) -> bool:
-        seconds = max(math.ceil(expires_at - time.time()), 0) + CLOCK_SKEW
-        return await self._ask(lambda: self._storage.incr(key, seconds) == 1)
+    async def use_once(self, approval: Approval) -> bool:
+        seconds = max(math.ceil(approval.expires_at - time.time()), 0) + CLOCK_SKEW
+        return await self._ask(lambda: self._storage.incr(f"approval:{approval.id}", seconds) == 1)
 
     def close(self) -> None:
         self._pool.disconnect(inuse_connections=False)
