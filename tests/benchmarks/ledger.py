@@ -41,6 +41,20 @@ async def requests(registry, tenant, count):
                 call.report({"input_tokens": 500, "output_tokens": 100})
 
 
+async def crowd(registry):
+    """One tenant's 50 runs keep the ledger busy, while another sends one request after the other."""
+    began, waits = time.perf_counter(), []
+    busy = asyncio.gather(*(requests(registry, "limited", PER_ROUND) for _ in range(50)))
+    while not busy.done():
+        sent = time.perf_counter()
+        await requests(registry, "free", 1)
+        waits.append(time.perf_counter() - sent)
+    await busy
+    each_second = 50 * PER_ROUND / (time.perf_counter() - began)
+    print(f"\n50 runs at once under budgets: {each_second:,.0f} requests a second")
+    print(f"Another tenant's request meanwhile, median: {statistics.median(waits) * 1000:.1f} ms")
+
+
 def grow(url, rows):
     """Copies a row, for 10,000 users, and gives each of them totals for a month."""
     engine = sa.create_engine(url)
@@ -100,13 +114,7 @@ def main():
             elapsed, used = (statistics.median(times[name]) * 1000 for times in (wall, cpu))
             print(f"  {name:<42}{elapsed:>7.3f} ms{used:>9.3f} ms")
 
-        async def together():
-            await asyncio.gather(*(requests(large, "limited", PER_ROUND) for _ in range(50)))
-
-        began = time.perf_counter()
-        runner.run(together())
-        each_second = 50 * PER_ROUND / (time.perf_counter() - began)
-        print(f"\n50 runs at once under budgets: {each_second:,.0f} requests a second")
+        runner.run(crowd(large))
         began = time.perf_counter()
         large.usage.report_sync(by=("tenant", "model"))
         print(f"A report of all rows by tenant and model: {time.perf_counter() - began:.2f} s")

@@ -6,7 +6,7 @@ from decimal import Decimal
 import anyio
 import pytest
 
-from agentroster import Registry
+from agentroster import Registry, Release
 from agentroster.errors import BudgetExceeded, InvalidDefinition, LedgerUnavailable, ScopeClosed, ScopeError
 from agentroster.limits import Budget
 from agentroster.testing import FakeModel
@@ -35,6 +35,24 @@ async def test_a_row_says_who_asked_what_and_holds_no_content(url):
     assert (row["component"], row["provider"], row["model_id"]) == ("model:priced", "lab", "priced-2027")
     assert (Decimal(row["cost"]), bool(row["estimated"])) == (Decimal("0.002"), False)
     assert json.loads(row["counts"])["cache_read_tokens"] == 400
+
+
+async def test_a_report_compares_the_versions_of_a_release_and_says_why_each_was_chosen(url):
+    async def support(question):
+        await finish(await begin(registry))
+
+    async with registry_on(url) as registry:
+        for version in ("1", "2"):
+            registry.agents.register(f"support@{version}", support)
+        for percent in (0, 100, 100):
+            registry.agents.register("support", Release("1", canary="2", percent=percent), replace=True)
+            async with registry.run(tenant="acme"):
+                await registry.agents.invoke("support", "hi")
+        lines = await registry.usage.report(by=("version", "releases"))
+    assert [(line.version, json.loads(line.releases), line.requests) for line in lines] == [
+        ("1", {"agent:support@1": "stable"}, 1),
+        ("2", {"agent:support@2": "canary"}, 2),
+    ]
 
 
 async def test_a_request_outside_any_agent_is_put_down_to_its_graph(sqlite):

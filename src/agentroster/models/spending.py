@@ -116,7 +116,7 @@ class Spend:
     version: str | None = None
     """That agent's version."""
     releases: str | None = None
-    """The releases that were in force, with the version that each chose and why."""
+    """The versions that releases had chosen for the run, and why, as JSON: `{"agent:support@2": "canary"}`."""
     run: str | None = None
     """The id of the root run."""
     requests: int

@@ -17,6 +17,9 @@ from agentroster.errors import InvalidDefinition
 from agentroster.integrations.sql.tables import Money
 from agentroster.models.spending import EXACT
 
+REPORT_TIMEOUTS = 10
+"""How many times the ledger's timeout a report may take."""
+
 # Each transaction is begun by a statement of our own, since no driver's way takes the lock that it needs.
 _OPTIONS: dict[str, Any] = {"isolation_level": "AUTOCOMMIT", "hide_parameters": True}
 
@@ -155,8 +158,10 @@ class PostgreSQL(Database):
 
 def _giving_up_after(timeout: float, url: sa.URL) -> dict[str, Any]:
     """Left to itself, a driver waits for many minutes for a server that has vanished."""
+    if url.get_driver_name() == "asyncpg":
+        return {"timeout": timeout, "command_timeout": timeout * REPORT_TIMEOUTS}
     if not url.get_driver_name().startswith("psycopg"):
-        return {"timeout": timeout}
+        return {}
     seconds = math.ceil(timeout)
     settings = {"connect_timeout": seconds, "keepalives_idle": seconds, "tcp_user_timeout": seconds * 1000}
     return {name: value for name, value in settings.items() if name not in url.query}

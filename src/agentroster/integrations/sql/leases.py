@@ -16,7 +16,7 @@ class Leases:
 
     def __init__(self, renew: Callable[[str | None, list[str]], None], every: float) -> None:
         self._renew, self._every = renew, every
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may end a request at any moment, in any thread
         self._holds: WeakValueDictionary[str, Hold] = WeakValueDictionary()
         self._is_running = False
 
@@ -42,7 +42,8 @@ class Leases:
     def _ids_by_tenant(self) -> dict[str | None, list[str]]:
         by_tenant = defaultdict(list)
         with self._lock:
-            for id, hold in self._holds.items():
-                by_tenant[hold.estimate.tenant].append(id)
+            for reference in self._holds.valuerefs():
+                if hold := reference():
+                    by_tenant[hold.estimate.tenant].append(hold.estimate.id)
             self._is_running = bool(by_tenant)
         return by_tenant

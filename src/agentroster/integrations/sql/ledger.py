@@ -22,7 +22,7 @@ from agentroster.events.failures import ThrottledLog, logger
 from agentroster.integrations.sql import tables
 from agentroster.integrations.sql.books import Books
 from agentroster.integrations.sql.connections import Link, Work, WritingLink
-from agentroster.integrations.sql.databases import database_at
+from agentroster.integrations.sql.databases import REPORT_TIMEOUTS, database_at
 from agentroster.integrations.sql.lanes import Job, Lanes
 from agentroster.integrations.sql.leases import Leases
 from agentroster.integrations.sql.reports import sum_up
@@ -165,7 +165,7 @@ class Ledger(LedgerStore):
         def read(connection: sa.Connection) -> T:
             return work(connection) if tables.have_been_made(connection) else without_tables
 
-        return self._answer(self._readers, Job(lane, read), self._timeout * 10)
+        return self._answer(self._readers, Job(lane, read), self._timeout * REPORT_TIMEOUTS)
 
     def _answer(self, lanes: Lanes, job: Job[T], timeout: float) -> Steps[T]:
         lanes.add(job)
@@ -189,7 +189,7 @@ class Ledger(LedgerStore):
 
     def _start_afresh(self) -> None:
         database, log = self._database, self._log
-        self._writers = Lanes(partial(WritingLink, database), threads=database.writers, jobs_per_turn=16, log=log)
+        self._writers = Lanes(partial(WritingLink, database), threads=database.writers, jobs_per_turn=8, log=log)
         self._readers = Lanes(partial(Link, database), threads=4, jobs_per_turn=1, log=log)
         self._lines = Lines()
         self._leases = Leases(self._renew, every=self._lease / 6)

@@ -26,7 +26,7 @@ Attempt = Callable[[], Awaitable[Standing | None]]
 
 class Lines:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._heads: dict[tuple[str, Allowance], Slots] = {}
         self._lengths: Counter[tuple[str, Allowance]] = Counter()
 
