@@ -50,6 +50,11 @@ def test_list_shows_what_a_tenant_sees(run):
     )
 
 
+def test_explain_names_the_layer_and_the_rule_that_deny_a_component(run):
+    printed = " ".join(run("explain", "refund", *DESK, "--tenant", "globex").split())
+    assert """denied by the tenant because the tenant's deny list has "refund\"""" in printed
+
+
 def test_describe_shows_schemas_and_no_secret(run):
     assert run("describe", "refund", *DESK, "--json")["metadata"]["schema"]["required"] == ["number"]
     assert "sample-key" not in run("describe", "credential:crm_key", *DESK, "--tenant", "acme")

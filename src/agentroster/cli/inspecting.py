@@ -16,7 +16,7 @@ from agentroster._values.ids import KINDS, VIEWS, ComponentId
 from agentroster._values.settings import did_you_mean
 from agentroster.cli.loading import Agents, App, Plugins, TenantId, load, load_and_warn
 from agentroster.cli.output import FOUND, AsJson, print_diff, print_json, print_table, say
-from agentroster.errors import ComponentNotFound, InvalidDefinition
+from agentroster.errors import ComponentNotFound, InvalidDefinition, InvalidName
 from agentroster.models.snapshots import read_json
 from agentroster.sources import Problem
 
@@ -92,9 +92,9 @@ def explain(
     tenant: TenantId = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say which layer supplies a component, who shares its instance, and why."""
+    """Say which layer supplies a component, in which version, and who shares it. Or say what denies it."""
     registry = load_and_warn(app, agents, plugin, tenant)
-    explanation = registry.explain(_with_kind(id, registry))
+    explanation = registry.explain(_with_kind(id, registry), denied=True)
     if as_json:
         return print_json(explanation)
     shadowed = f", in place of the {' and the '.join(explanation.shadows)}'s" if explanation.shadows else ""
@@ -102,22 +102,35 @@ def explain(
     rows = [
         ("component", " -> ".join([*explanation.aliases, explanation.id])),
         ("supplied by", f"the {explanation.layer}{shadowed}"),
-        ("shared by", who),
-        ("because", explanation.why),
     ]
+    if explanation.version:
+        rows.append(("version", f"{explanation.id.version}, as {explanation.version.why}"))
+    if explanation.refusal:
+        rows += [("denied by", f"the {explanation.refusal.layer}"), ("because", explanation.refusal.why)]
+    else:
+        rows += [("shared by", who), ("because", explanation.why)]
     return print_table(["", ""], rows, header=False)
 
 
 def _with_kind(id: str, registry: Registry) -> str:
     if ":" in id:
         return id
-    found = [ComponentId(id, kind) for view, kind in KINDS.items() if id in getattr(registry, view)]
+    found = [ComponentId(id, kind) for kind in VIEWS if _is_registered(f"{kind}:{id}", registry)]
     if len(found) > 1:
         raise InvalidDefinition(f"say which is meant: {' or '.join(found)}")
     if not found:
         names = (record.id.ref for record in registry.snapshot().components)
         raise ComponentNotFound(f'no component is called "{id}" here.{did_you_mean(id, names)}')
     return found[0]
+
+
+def _is_registered(ref: str, registry: Registry) -> bool:
+    """Even if it is denied here."""
+    try:
+        registry.explain(ref, denied=True)
+    except (ComponentNotFound, InvalidName):
+        return False
+    return True
 
 
 @commands.command()

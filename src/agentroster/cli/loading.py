@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import pkgutil
 import sys
@@ -36,6 +37,9 @@ class Loaded:
     problems: list[Problem]
 
 
+_NO_LOG = logging.NullHandler()  # the commands print a folder's problems themselves
+
+
 def load(app: str | None, agents: list[Path] | None, plugins: list[Path] | None, tenant: str | None) -> Loaded:
     if not (app or agents or plugins):
         raise InvalidDefinition("say what to look at, with --app, --agents or --plugin")
@@ -51,6 +55,7 @@ def load(app: str | None, agents: list[Path] | None, plugins: list[Path] | None,
             problems += error.problems
         except RegistryError as error:
             problems.append(Problem(file, None, str(error)))
+    logging.getLogger("agentroster.folders").addHandler(_NO_LOG)
     for directory in agents or ():  # trusted, since nothing is built here, and so no folder's code runs
         problems += AgentFolder(registry, directory, trusted=True).discover().problems
     if tenant is None:
