@@ -20,6 +20,7 @@ from agentroster.errors import ComponentNotFound, ScopeError
 
 NAMES = "abcd"
 TENANTS = ["acme", "globex"]
+REFUSED = "a fake that a filter hides"
 serials = itertools.count()
 
 
@@ -148,7 +149,7 @@ class Scopes(RuleBasedStateMachine):
                 say.add(layer)
         for override in reversed(place.overrides):
             if name in override.specs:
-                return (None, say | {hidden}, None) if hidden else (override.specs[name], say | {override}, found)
+                return (None, say | {hidden}, REFUSED) if hidden else (override.specs[name], say | {override}, found)
         return found, say, found
 
     def refuse_without_a_user_or_thread(self, spec):
@@ -212,7 +213,8 @@ class Scopes(RuleBasedStateMachine):
 
     def forget(self, name):
         """What was built while the name was absent may go, although the name may be absent again later."""
-        self.shared = {key: instance for key, instance in self.shared.items() if (name, None) not in key[1]}
+        absent = {(name, None), (name, REFUSED)}
+        self.shared = {key: instance for key, instance in self.shared.items() if absent.isdisjoint(key[1])}
 
     @precondition(lambda self: self.stack[-1].runs)
     @rule(spec=specs())
