@@ -62,12 +62,14 @@ async def test_a_draft_must_bring_what_the_app_leaves_to_tenants():
     assert '"key"' in str(misfit) and "sk-short" not in str(misfit)
 
 
-@pytest.mark.parametrize("data", [{"deny": {"tools": ["pay@7"]}}])
-async def test_a_version_that_is_not_registered_is_a_problem(data):
-    registry = desk()
+@pytest.mark.parametrize("data", [{"pins": {"tools": {"pay": "7"}}}, {"deny": {"tools": ["pay@7"]}}])
+async def test_a_version_that_is_not_registered_is_found_in_a_draft_and_at_load(data, caplog):
+    registry = desk(lambda id: Tenant.from_data(data))
     registry.tools.register("pay@1", lambda: "paid")
-    [problem] = await registry.tenants.check(Tenant.from_data(data))
+    [problem] = await registry.tenants.check(Tenant.from_data(data), "acme")
     assert "pay" in str(problem) and "7" in str(problem)
+    async with registry.run(tenant="acme"):
+        assert caplog.messages == [str(problem)]
 
 
 async def test_what_would_stop_the_tenant_from_loading_or_spending_is_a_problem():

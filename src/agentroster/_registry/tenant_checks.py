@@ -1,4 +1,4 @@
-"""The problems of one tenant: all of a draft's, and the lists that name nothing when it loads."""
+"""The problems of one tenant: all of a draft's, and the lists and pins that name nothing when it loads."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import cast
 
 from agentroster._app.app import App
 from agentroster._registry.listed_names import unknown_names
+from agentroster._registry.usability import release_problems
 from agentroster._registry.validation import problems_in, unknown_models
 from agentroster._scopes.context import within
 from agentroster._scopes.scope import TenantScope
@@ -41,6 +42,8 @@ def report_unknown_names(scope: TenantScope) -> None:
         problems: list[RegistryError] = [problem for _, problem in unknown_names(scope, scope, namespaces=True)]
         if scope.own().policies:
             problems += [problem for key, problem in unknown_models(scope) if isinstance(key, tuple) and scope in key]
+        for pin in scope.own().releases:
+            problems += release_problems(pin, scope.plain_table(), scope)
         for problem in problems:
             logger.warning("%s", problem)
         if problems:
