@@ -127,9 +127,10 @@ async def test_under_any_traffic_shares_are_fair_and_a_mirror_holds_what_the_log
         for tenant, held in Counter(entry.event.tenant for entry in entries).items():
             assert [entry.event.id for entry in entries if entry.event.tenant == tenant] == sent[tenant][-held:]
             assert held >= min(len(sent[tenant]), 27 // len(sent))
-        assert {cursor: each for events in (await mirror.runs()).values() for cursor, each in events.items()} == dict(
-            entries
-        )
+        index = await mirror.runs()
+        for tenant in sent:
+            held = index.find((tenant, None), tenant)
+            assert list(held.events() if held else ()) == [each for _, each in entries if each.tenant == tenant]
 
 
 async def test_a_cursor_that_is_not_this_logs_is_a_gap(new_log):

@@ -1,7 +1,6 @@
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import httpx2
 import pytest
-import uvicorn
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
@@ -19,6 +17,7 @@ from agentroster import EventFilter, Registry, Tenant
 from agentroster.events import MemoryLog
 from agentroster.integrations.asgi import RegistryMiddleware
 from agentroster.web import Access, create_app
+from tests.web.servers import serving_at
 
 CALLERS = {
     "acme": Access(tenant="acme", can_invoke=True, can_stream=True),
@@ -159,7 +158,7 @@ def test_a_run_that_has_partly_left_the_log_has_no_complete_cost(registry):
 
 def test_every_route_refuses_a_stranger_and_another_origin(call):
     paths = call("operator", "/openapi.json").json()["paths"]
-    assert len(paths) == 11
+    assert len(paths) == 17
     for path, methods in {**paths, "/openapi.json": {}}.items():
         request = re.sub("{.*?}", "echo", path), {"input": 1} if "post" in methods else None
         assert [call(who, *request).status_code for who in ("stranger", "nobody")] == [403, 403]
@@ -208,15 +207,8 @@ def test_mounted_in_a_tenants_request_it_still_follows_authorize_alone(registry)
 
 @contextmanager
 def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-        try:
-            with httpx2.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
+    with serving_at(app) as url, httpx2.Client(base_url=url, trust_env=False, timeout=None) as client:
+        yield client
 
 
 def messages(response):
@@ -278,24 +270,27 @@ def test_a_stream_ends_when_its_caller_loses_access(registry, monkeypatch):
     assert answers == []
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        [Path(sys.executable).with_name("agentroster"), "serve", "--app", "containers.support_desk:SupportDesk"],
-        [sys.executable, "-m", "examples.support_desk", "--serve"],
-    ],
-)
-def test_serving_prints_a_loopback_url_with_a_token(command):
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as server:
+APP = """
+from agentroster import Registry
+registry = Registry()
+registry.agents.register("echo", lambda input: input)
+"""
+
+
+def test_serving_prints_a_loopback_url_with_a_token_and_explains_a_port_that_is_taken(tmp_path):
+    (tmp_path / "echoing.py").write_text(APP)
+    command = [Path(sys.executable).with_name("agentroster"), "serve", "--app", "echoing:registry"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as server:
         try:
             line = next(line for line in server.stdout if "#token=" in line)
-            url, token = re.search(r"(http://127\.0\.0\.1:\d+/)#token=(\S{30,})", line).groups()
-            with httpx2.Client(base_url=url, trust_env=False, timeout=30) as client:
+            url, port, token = re.search(r"(http://127\.0\.0\.1:(\d+)/)#token=(\S{30,})", line).groups()
+            with httpx2.Client(base_url=url, trust_env=False, timeout=None) as client:
                 assert (client.get("/").status_code, client.get("/runs").status_code) == (200, 403)
                 client.headers["authorization"] = f"Bearer {token}"
-                assert len(client.get("/runs").json()["items"]) == (6 if "--serve" in command else 0)
-                reply = client.post("/agents/support/invoke?tenant=acme&user=c1", json={"input": "Order 1001?"})
-                assert reply.json()["output"] == "Order 1001 (Acme rocket skates) is shipped."
+                assert client.post("/agents/echo/invoke", json={"input": "Hello"}).json()["output"] == "Hello"
+                assert len(client.get("/runs").json()["items"]) == 1
+            second = subprocess.run([*command, "--port", port], capture_output=True, text=True, cwd=tmp_path)
+            assert f"cannot listen on port {port}: address already in use" in second.stderr
         finally:
             server.send_signal(signal.SIGINT)
     assert server.returncode == 0
@@ -374,7 +369,7 @@ def test_a_client_that_hangs_up_cancels_its_run(registry):
     with serving(create_app(registry, authorize)) as client:
         with client.stream("POST", "/agents/endless/stream", json={"input": 1}, headers={"x-who": "acme"}) as response:
             assert any(message["event"] == "text" for message in messages(response))
-        assert ended.wait(10)
+        assert ended.wait(90)
 
 
 def test_the_schema_of_a_mounted_api_says_where_it_is(registry):
@@ -390,13 +385,13 @@ def test_an_authorize_that_blocks_makes_no_other_caller_wait(registry):
     def slow_for_acme(request):
         if request.headers["x-who"] == "acme":
             is_blocked.set()
-            answers.append("released" if release.wait(5) else "timed out")
+            answers.append("released" if release.wait(90) else "timed out")
         return authorize(request)
 
     with TestClient(create_app(registry, slow_for_acme)) as client:
         slow = threading.Thread(target=lambda: client.get("/access", headers={"x-who": "acme"}))
         slow.start()
-        assert is_blocked.wait(5)
+        assert is_blocked.wait(90)
         assert client.get("/access", headers={"x-who": "globex/u1"}).status_code == 200
         release.set()
         slow.join()

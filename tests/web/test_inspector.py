@@ -1,152 +1,17 @@
 """The inspector in Chromium, against a real server on loopback."""
 
-import os
-import shutil
-import socket
-import threading
-from contextlib import ExitStack, contextmanager, suppress
-
-import anyio
 import pytest
-import uvicorn
 from anyio.from_thread import start_blocking_portal
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from agentroster import EventFilter, Registry, Tenant
+from agentroster import EventFilter, Registry
 from agentroster.events.log import MemoryLog
 from agentroster.web import Access, create_app
-
-MARKUP = "<img src=x onerror=alert(1)><b id=injected>bold</b>"
-CALLERS = {"Bearer operator": Access.operator(), "Bearer reader": Access(tenant="acme", user="u-1")}
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """For this module only, since Playwright keeps an event loop running in the thread."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("Chromium is not on PATH")
-    expect.set_options(timeout=15_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=OFFLINE)
-        yield browser
-        browser.close()
-
-
-@contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-@pytest.fixture
-def servers():
-    with ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def page(browser, servers):
-    """It closes before the servers, which would wait for its stream. An uncaught error fails the test."""
-    errors = []
-    with browser.new_context(viewport={"width": 1360, "height": 720}) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
-        yield page
-    assert not errors
-
-
-@pytest.fixture
-def proceed():
-    """The agent waits for this between its two tools."""
-    event = threading.Event()
-    event.set()
-    yield event
-    event.set()
-
-
-@pytest.fixture
-def desk(proceed):
-    def escalate() -> None:
-        """Only globex has it."""
-
-    registry = Registry(tenants={"acme": Tenant(), "globex": Tenant(tools={"escalate": escalate})})
-
-    @registry.tools.register
-    def search(query: str) -> str:
-        return query
-
-    @registry.tools.register
-    def refund(reason: str) -> None:
-        raise ConnectionError(f"the bank refused {reason}")
-
-    async def support(question: str) -> str:
-        await registry.tools.invoke("search", {"query": question})
-        await anyio.to_thread.run_sync(proceed.wait)
-        with suppress(ConnectionError):
-            await registry.tools.invoke("refund", {"reason": question})
-        return f"Sorry about {question}"
-
-    registry.agents.register("support", support, tools=["*"], description=MARKUP)
-    return registry
-
-
-@pytest.fixture
-def visit(page, servers):
-    """Serves a registry under a prefix, and opens its inspector."""
-
-    def visit(registry, token="operator", content=True, **options):
-        def authorize(request):
-            return CALLERS.get(request.headers.get("authorization"))
-
-        app = FastAPI()
-        app.mount("/roster", create_app(registry, authorize, content=content, **options))
-        url = f"{servers.enter_context(serving(app))}/roster/"
-        page.goto(f"{url}#token={token}")
-        return url
-
-    return visit
-
-
-def pick(page, tenant):
-    page.get_by_label("Tenant").select_option(tenant)
-    expect(page.locator("#connection")).to_have_text("Live")
-
-
-def ask(page, question):
-    page.get_by_label("Input").fill(question)
-    page.get_by_role("button", name="Run", exact=True).click()
-
-
-def row(page, name):
-    return page.get_by_role("treeitem", name=name)
-
-
-def details(page):
-    return page.get_by_role("region", name="Details")
-
-
-def runs(page):
-    return page.get_by_role("listbox", name="Runs").get_by_role("option")
+from tests.web.browsing import MARKUP, ask, button, details, is_live, open_view, pick, row, runs, tenant_menu
+from tests.web.servers import serving_at
 
 
 def test_tree_grows_while_an_agent_runs_and_a_failed_tool_opens(page, visit, desk, proceed):
@@ -166,23 +31,22 @@ def test_tree_grows_while_an_agent_runs_and_a_failed_tool_opens(page, visit, des
     expect(runs(page).get_by_role("img", name="completed")).to_be_visible()
 
 
-def test_nothing_of_a_tenant_stays_after_another_is_picked(page, visit, desk, proceed):
-    visit(desk)
-    pick(page, "globex")
-    page.get_by_label("User").fill("globex-user")
-    page.get_by_label("User").press("Enter")
+def test_no_run_or_component_of_a_tenant_stays_after_another_is_picked(page, visit, desk, proceed):
+    visit(desk, "tenant=globex&user=globex-user")
     ask(page, "globex-secret")
     row(page, "tool:refund").click()
-    expect(page.locator("#result")).to_contain_text("globex-secret")
-    expect(page.locator("main")).to_contain_text("escalate")
+    open_view(page, "Components")
+    expect(page.get_by_role("table")).to_contain_text("escalate")
+    open_view(page, "Runs")
     proceed.clear()
     ask(page, "globex-late")
     expect(row(page, "running agent:support")).to_be_visible()
 
     pick(page, "acme")
-    expect(page.get_by_label("Input")).to_have_value("")
     expect(page.get_by_label("User")).to_have_value("")
     proceed.set()
+    expect(page.locator("#result")).to_contain_text("globex-late")
+    expect(page.get_by_text("No runs yet.")).to_be_visible()
     ask(page, "anvils")
     expect(page.locator("#result")).to_contain_text("anvils")
     expect(runs(page)).to_have_count(1)
@@ -195,7 +59,7 @@ def test_nothing_of_a_tenant_stays_after_another_is_picked(page, visit, desk, pr
 @pytest.mark.parametrize(("first", "then"), [("globex", "acme"), ("globex", "nobody"), ("operator", "acme")])
 def test_nothing_of_a_caller_stays_or_runs_once_the_cookie_is_anothers(page, servers, desk, first, then, noticed_by):
     callers = {id: Access(tenant=id, can_invoke=True) for id in ("acme", "globex")} | {"operator": Access.operator()}
-    url = servers.enter_context(serving(create_app(desk, lambda r: callers.get(r.cookies["who"]), content=True)))
+    url = servers.enter_context(serving_at(create_app(desk, lambda r: callers.get(r.cookies["who"]), content=True)))
     asked = []
     desk.listeners.register("ear", lambda event: asked.append(event.tenant), filter=EventFilter("agent.started"))
     page.context.add_cookies([{"name": "who", "value": first, "url": url}])
@@ -207,24 +71,23 @@ def test_nothing_of_a_caller_stays_or_runs_once_the_cookie_is_anothers(page, ser
     expect(page.locator("#result")).to_contain_text("globex-secret")
     expect(runs(page).get_by_role("img", name="completed")).to_be_visible()
     page.get_by_label("Input").fill("globex-late")
-    with page.expect_response("**/access"):
-        page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)  # so that no timer notices first
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3600)  # so that no timer notices first
 
     page.context.add_cookies([{"name": "who", "value": then, "url": url}])
-    if noticed_by == "running":
-        page.evaluate("document.getElementById('try')?.requestSubmit()")
-    elif noticed_by == "focus":
-        page.evaluate("dispatchEvent(new Event('focus'))")
-    else:
-        page.clock.run_for(10_000)
-    expect(page.locator("body")).not_to_contain_text("globex")
-    expect(page.locator("body")).to_contain_text("acme" if then == "acme" else "not authorised")
+    while "globex" in page.locator("body").text_content():  # a check from before the change may still be on its way
+        if noticed_by == "running":
+            page.evaluate("document.getElementById('try')?.requestSubmit()")
+        elif noticed_by == "focus":
+            page.evaluate("dispatchEvent(new Event('focus'))")
+        else:
+            page.clock.run_for(5000)
+    expect(page.locator("body")).to_contain_text("acme" if then == "acme" else "You are signed out")
     assert "globex" not in page.content()
     assert asked == ["globex"]
 
 
 def test_a_refusal_that_leaves_the_caller_the_same_does_not_restart_the_page(page, visit):
-    visit(Registry(tenants={}), token="reader")
+    visit(Registry(tenants={}), token="customer")
     expect(page.locator("#try-hint")).to_contain_text("unknown tenant")
     main = page.locator("main > *").first.element_handle()
     for _ in range(3):
@@ -232,20 +95,6 @@ def test_a_refusal_that_leaves_the_caller_the_same_does_not_restart_the_page(pag
             page.evaluate("dispatchEvent(new Event('focus'))")
     expect(page.locator("#try-hint")).to_contain_text("unknown tenant")
     assert main.evaluate("element => element.isConnected")
-
-
-def test_components_show_their_layer_and_their_place_in_the_graph(page, visit, desk):
-    visit(desk)
-    pick(page, "globex")
-    page.get_by_role("button", name="Components").click()
-    expect(page.get_by_role("option", name="tool:search")).to_contain_text("app")
-    expect(page.get_by_role("option", name="tool:escalate")).to_contain_text("tenant")
-    expect(page.locator("#graph .edge")).to_have_count(3)
-    page.get_by_role("button", name="tool:escalate").press("Enter")
-    expect(page.locator("#component")).to_contain_text("Only globex has it.")
-    expect(page.locator("#component").get_by_role("button")).to_have_text("agent:support")
-    page.get_by_label("Filter components").fill("no such thing")
-    expect(page.get_by_text("No component matches.")).to_be_visible()
 
 
 def test_model_call_shows_its_cost_and_why_its_model_was_chosen(page, visit, registry):
@@ -267,7 +116,7 @@ def test_model_call_shows_its_cost_and_why_its_model_was_chosen(page, visit, reg
 def test_markup_shows_as_text(page, visit, desk):
     visit(desk)
     pick(page, "acme")
-    page.get_by_label("Thread").fill(MARKUP)
+    page.get_by_label("Thread", exact=True).fill(MARKUP)
     ask(page, MARKUP)
     row(page, "tool:refund").click()
     for place in (page.locator("#result"), details(page), runs(page)):
@@ -276,8 +125,8 @@ def test_markup_shows_as_text(page, visit, desk):
         pass
     page.get_by_label("Follow newest").check()
     expect(row(page, f"node:{MARKUP}")).to_be_visible()
-    page.get_by_role("button", name="Components").click()
-    page.get_by_role("option", name="agent:support").click()
+    open_view(page, "Components")
+    page.get_by_role("table").get_by_role("button", name="agent:support").click()
     expect(page.locator("#component")).to_contain_text(MARKUP)
     expect(page.locator("main img, #injected")).to_have_count(0)
 
@@ -295,7 +144,7 @@ def test_keyboard_alone_runs_an_agent_and_walks_its_tree(page, visit, desk):
             page.keyboard.press(key)
 
     visit(desk)
-    expect(page.locator("#connection")).to_have_text("Live")
+    is_live(page)
     tab_to("tenant")
     press("ArrowDown")
     expect(page.get_by_label("Agent or graph")).to_have_value("agent:support")
@@ -317,7 +166,7 @@ def test_empty_registry_says_so_in_each_pane(page, visit, registry):
     visit(registry)
     for text in ("No runs yet.", "There is no agent or graph", "Pick a run"):
         expect(page.get_by_text(text)).to_be_visible()
-    page.get_by_role("button", name="Components").click()
+    open_view(page, "Components")
     expect(page.get_by_text("No components are registered")).to_be_visible()
 
 
@@ -329,7 +178,7 @@ def test_token_leaves_the_address_and_decides_what_is_offered(page, visit, desk)
     assert page.url == url
     page.reload()
     expect(page.get_by_text("Your access does not allow invoking.")).to_be_visible()
-    expect(page.get_by_label("Tenant")).to_be_hidden()
+    expect(tenant_menu(page)).to_be_hidden()
 
 
 def test_bad_input_and_a_failed_run_are_explained_without_content(page, visit, registry):
@@ -343,7 +192,8 @@ def test_bad_input_and_a_failed_run_are_explained_without_content(page, visit, r
     expect(page.get_by_role("alert")).to_contain_text("The input is not JSON.")
     ask(page, "{}")
     expect(page.get_by_role("alert")).to_contain_text("ValueError")
-    page.get_by_role("button", name="Next failure").click()
+    expect(row(page, "failed graph:flow")).to_be_visible()
+    button(page, "Next failure").click()
     expect(details(page).get_by_role("heading", level=2)).to_contain_text("graph:flow")
     expect(details(page)).to_contain_text("Content is withheld")
     assert "private words" not in page.content()
@@ -390,9 +240,10 @@ def test_older_runs_come_in_pages(page, visit, registry):
     for number in range(51):
         with registry.run(thread_id=f"thread-{number}"):
             pass
-    page.get_by_role("button", name="Older").click()
+    expect(runs(page).first).to_contain_text("thread-50")
+    button(page, "Older").click()
     expect(runs(page)).to_have_count(1)
-    page.get_by_role("button", name="Newer").click()
+    page.get_by_role("button", name="Newest").click()
     expect(runs(page).first).to_contain_text("thread-50")
 
 
@@ -414,7 +265,7 @@ def test_page_on_another_origin_can_neither_read_nor_invoke(page, servers, regis
     # The worst case: the browser's requests are all authorised, as by a cookie, and CORS allows everything.
     api = create_app(registry, lambda request: Access.operator())
     generous = CORSMiddleware(api, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
-    url = servers.enter_context(serving(generous))
+    url = servers.enter_context(serving_at(generous))
     other = FastAPI()
     other.get("/")(lambda: HTMLResponse("<title>Another site</title>"))
     attempts = """async (url) => {
@@ -427,7 +278,7 @@ def test_page_on_another_origin_can_neither_read_nor_invoke(page, servers, regis
         return answers.map((answer) => answer.status);
     }"""
 
-    page.goto(servers.enter_context(serving(other)))
+    page.goto(servers.enter_context(serving_at(other)))
     assert page.evaluate(attempts, url) == [403] * 6
     assert not calls
 

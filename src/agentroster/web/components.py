@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+from typing import Literal
+
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
-from agentroster import Registry
-from agentroster._values.ids import ADDITIVE, KINDS, ComponentId
-from agentroster.adapters import ComponentRecord, known_tenants, quiet_run
-from agentroster.errors import ComponentNotFound, InvalidName
-from agentroster.web.access import Access, Caller, Served, fingerprint
-from agentroster.web.paging import Limit, Paged, first
+from agentroster._values.ids import KINDS, ComponentId
+from agentroster.adapters import ComponentRecord, has_tenants, known_tenants, quiet_run
+from agentroster.adapters.listing import Listing
+from agentroster.errors import InvalidName
+from agentroster.web.access import Access
+from agentroster.web.callers import Caller, Served, fingerprint
+from agentroster.web.discretion import tenants_record
+from agentroster.web.paging import Limit, Paged, first, following
 
 routes = APIRouter()
 
@@ -19,6 +24,8 @@ class Explained(ComponentRecord):
     shadows: tuple[str, ...]
     shared_by: str
     why: str
+    ttl: float | Literal["function"] | None
+    """After how many seconds an instance is built anew, or that a function of the instance says so."""
 
 
 class Standing(BaseModel):
@@ -26,6 +33,10 @@ class Standing(BaseModel):
     tenant: str | None
     user: str | None
     can_invoke: bool
+    can_stream: bool
+    can_approve: bool
+    has_tenants: bool
+    has_ledger: bool
     tenants: list[str]
     fingerprint: str
 
@@ -39,17 +50,26 @@ async def standing(service: Served, caller: Caller) -> Standing:
         tenant=caller.tenant,
         user=caller.user,
         can_invoke=caller.can_invoke,
+        can_stream=caller.can_stream,
+        can_approve=caller.can_approve,
+        has_tenants=has_tenants(service.registry),
+        has_ledger=service.registry.usage.has_ledger,
         tenants=tenants,
         fingerprint=fingerprint(caller),
     )
 
 
 @routes.get("/registry/components")
-async def components(service: Served, caller: Caller, after: str = "", limit: Limit = 200) -> Paged[ComponentRecord]:
-    """By id, without the hidden ones."""
+async def components(
+    service: Served, caller: Caller, kind: str | None = None, after: str = "", limit: Limit = 200
+) -> Paged[ComponentRecord]:
+    """By id, without the hidden ones. `kind` narrows them to one kind, such as `agent`."""
+    prefix = f"{KINDS.get(kind, kind)}:" if kind else ""
     async with quiet_run(service.registry, caller.tenant, caller.user) as view:
-        records = [r for r in _records(view, caller) if r.id > after and not r.metadata.get("hidden")]
-    return first(sorted(records, key=lambda record: str(record.id)), limit, lambda record: record.id)
+        listing = Listing(view)
+        ids = takewhile(lambda id: id.startswith(prefix), following(max(after, prefix), listing.ids))
+        records = (record_for(caller, listing, id) for id in ids)
+        return first(filter(None, records), limit, lambda record: record.id)
 
 
 @routes.get("/registry/components/{kind}/{name:path}")
@@ -57,23 +77,19 @@ async def component(service: Served, caller: Caller, kind: str, name: str) -> Ex
     """With the layers that it shadows, and who shares its instance."""
     async with quiet_run(service.registry, caller.tenant, caller.user) as view:
         try:
-            found = view.explain(ComponentId(name, KINDS.get(kind, kind)))
-        except (ComponentNotFound, InvalidName):
-            raise HTTPException(404, "no such component") from None
-        for record in _records(view, caller):
-            if record.id == found.id:
-                return Explained(**dict(record), shadows=found.shadows, shared_by=found.shared_by, why=found.why)
-    raise HTTPException(404, "no such component")
+            id = ComponentId(name, KINDS.get(kind, kind))
+            record = record_for(caller, Listing(view), id) if id.kind in KINDS.values() else None
+        except InvalidName:
+            record = None
+        if record is None:
+            raise HTTPException(404, "no such component")
+        found, ttl = view.explain(id), Listing(view).ttl(id)
+    return Explained(**dict(record), shadows=found.shadows, shared_by=found.shared_by, why=found.why, ttl=ttl)
 
 
-def _records(view: Registry, caller: Access) -> list[ComponentRecord]:
-    """The app's listeners and middleware are the operator's business: a filter, for one, may name other tenants."""
-    records = view.snapshot().components
-    if caller.is_operator:
-        return list(records)
-    known = {record.id.key for record in records}
-    return [
-        record.model_copy(update={"dependencies": tuple(id for id in record.dependencies if id.key in known)})
-        for record in records
-        if record.id.kind not in ADDITIVE
-    ]
+def record_for(caller: Access, listing: Listing, id: str) -> ComponentRecord | None:
+    """What the caller may know of a component, if its scope has it."""
+    record = listing.record(id)
+    if record is None or caller.is_operator:
+        return record
+    return tenants_record(record, listing)

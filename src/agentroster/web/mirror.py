@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 
+import anyio.lowlevel
+
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.log import EventLog, FairLog, Trimmed
+from agentroster.web.run_index import RunIndex
 
 _BATCH = 1000
-
-Runs = dict[str, dict[str, RegistryEvent]]
-"""By root run, the oldest first: its events, by cursor."""
 
 
 class Mirror:
@@ -20,15 +20,16 @@ class Mirror:
         self._log = log
         self._events: OrderedDict[str, RegistryEvent] = OrderedDict()
         self._tenants: dict[str | None, deque[str]] = {}
-        self._runs: Runs = {}
+        self._runs = RunIndex()
         self._cursor: str | None = None
         self._is_complete = False  # whether it has reached the end of the log since it last started from the oldest
         self._trims = 0
 
-    async def runs(self) -> Runs:
+    async def runs(self) -> RunIndex:
         """All that the log holds now. Read it before the next `await`."""
         await self._add_new()
         await self._drop_trimmed()
+        self._runs.settle()
         return self._runs
 
     async def _add_new(self) -> None:
@@ -37,7 +38,7 @@ class Mirror:
             if asked != self._cursor:
                 continue
             if page.gap and self._is_complete:  # the log may have lost what this holds
-                self._events, self._tenants, self._runs = OrderedDict(), {}, {}
+                self._events, self._tenants, self._runs = OrderedDict(), {}, RunIndex()
                 self._cursor, self._is_complete = None, False
                 continue
             for cursor, event in page.entries:
@@ -46,6 +47,8 @@ class Mirror:
             if len(page.entries) < _BATCH:
                 self._is_complete = True
                 return
+            self._runs.settle()
+            await anyio.lowlevel.checkpoint()  # a log in memory never waits, and others need the event loop
 
     async def _drop_trimmed(self) -> None:
         trims, newest = self._trims, next(reversed(self._events), None)  # what is added meanwhile is not too old
@@ -69,14 +72,10 @@ class Mirror:
             return
         self._events[cursor] = event
         self._tenants.setdefault(event.tenant, deque()).append(cursor)
-        if event.run:
-            self._runs.setdefault(event.run.root_run_id, {})[cursor] = event
+        self._runs.add(event)
 
     def _drop_oldest_of(self, tenant: str | None) -> None:
         cursor = self._tenants[tenant].popleft()
         if not self._tenants[tenant]:
             del self._tenants[tenant]
-        if run := self._events.pop(cursor).run:
-            del self._runs[run.root_run_id][cursor]
-            if not self._runs[run.root_run_id]:
-                del self._runs[run.root_run_id]
+        self._runs.drop(self._events.pop(cursor))

@@ -13,7 +13,8 @@ from sse_starlette import EventSourceResponse
 from agentroster.errors import LogUnavailable
 from agentroster.events.filters import EventFilter
 from agentroster.events.log import EventLog, FairLog, Page
-from agentroster.web.access import Access, Caller, Served, identify
+from agentroster.web.access import Access, as_shown
+from agentroster.web.callers import Caller, Served, identify
 
 routes = APIRouter()
 
@@ -61,7 +62,7 @@ async def stream(
                 yield {"event": "gap", "data": "{}"}
             for id, event in page.entries:
                 if caller.sees(event) and wanted(event):
-                    yield {"id": id, "data": event.model_dump_json()}
+                    yield {"id": id, "data": as_shown(event, caller).model_dump_json()}
                     await anyio.sleep(0)  # so that it learns when the client has gone
             if is_due or has_gap or not wait:  # not at each page, which would tell of other tenants' traffic
                 yield {"event": "position", "id": page.cursor, "data": "{}"}

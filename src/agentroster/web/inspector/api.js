@@ -1,30 +1,15 @@
 // Requests to the API, with the caller's token and the tenant and user that an operator picked.
 
+import { state } from "./state.js";
+import { token } from "./token.js";
+
 const ROOT = new URL("..", import.meta.url);
-const TOKEN_KEY = `agentroster token ${ROOT.pathname}`;
-let token = null;
 
-/** Moves a token out of the address, where history and screenshots would keep it. Says whether there was one. */
-export function takeToken() {
-  const given = /^#(?:.*&)?token=([^&]*)/.exec(location.hash)?.[1];
-  if (given) {
-    history.replaceState(null, "", location.pathname + location.search);
-    token = new URLSearchParams(`token=${given.replaceAll("+", "%2B")}`).get("token");
-  }
-  try {
-    if (given) sessionStorage.setItem(TOKEN_KEY, token);
-    else token ??= sessionStorage.getItem(TOKEN_KEY);
-  } catch {
-    // Where storage is blocked, the token lasts until the page is reloaded.
-  }
-  return Boolean(given);
-}
-
-class ApiError extends Error {
+export class ApiError extends Error {
+  /** The status is 0 if no answer came. */
   constructor(status, body) {
     super(typeof body?.detail === "string" ? body.detail : `The server answered ${status}.`);
-    this.status = status;
-    this.runId = body?.run_id;
+    Object.assign(this, { status, body });
   }
 
   get refused() {
@@ -33,24 +18,34 @@ class ApiError extends Error {
 }
 
 export class Api {
-  /** `signal` ends every request of this scope, and its stream. The server refuses anyone but `fingerprint`'s caller. */
-  constructor(signal, { scope, fingerprint, onRefused } = {}) {
-    Object.assign(this, { signal, scope, fingerprint, onRefused });
+  /** `signal` ends every request. The server refuses anyone but the caller that `access` describes. */
+  constructor(signal, { access, scope, checkAccess } = {}) {
+    Object.assign(this, { signal, access, scope, checkAccess });
+  }
+
+  /** The tenant and user that the address names. Only an operator has the choice. */
+  get picked() {
+    return this.access.operator ? { tenant: state.tenant, user: state.user } : {};
+  }
+
+  /** For requests as one tenant and user, which `signal` ends too. */
+  within(signal, scope = this.picked) {
+    return new Api(AbortSignal.any([this.signal, signal]), { ...this, scope });
   }
 
   async request(path, query = {}, { headers, ...options } = {}) {
     const url = new URL(path, ROOT);
-    for (const [name, value] of Object.entries({ ...this.scope, ...query })) {
-      if (value != null && value !== "") url.searchParams.set(name, value);
+    for (const [name, given] of Object.entries({ ...this.scope, ...query })) {
+      for (const value of [given].flat()) if (value != null && value !== "") url.searchParams.append(name, value);
     }
     if (token) headers = { ...headers, Authorization: `Bearer ${token}` };
-    if (this.fingerprint) headers = { ...headers, "Agentroster-Caller": this.fingerprint };
+    if (this.access) headers = { ...headers, "Agentroster-Caller": this.access.fingerprint };
     const response = await fetch(url, { ...options, headers, signal: this.signal, cache: "no-store" }).catch(() => {
       throw new ApiError(0, { detail: "The server cannot be reached." });
     });
     if (response.ok) return response;
     const error = new ApiError(response.status, await response.json().catch(() => null));
-    if (error.refused) this.onRefused?.();
+    if (error.refused) this.checkAccess?.();
     throw error;
   }
 
@@ -59,17 +54,46 @@ export class Api {
   }
 
   /** `json` is text, so that large integers reach the server as they were typed. */
-  async post(path, json) {
-    const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: json };
-    return (await this.request(path, {}, options)).json();
+  post(path, json) {
+    return this.request(path, {}, { method: "POST", headers: { "Content-Type": "application/json" }, body: json });
   }
 
-  async *pages(path, limit) {
+  async *pages(path, query) {
     let after = null;
     do {
-      const page = await this.get(path, { after, limit });
+      const page = await this.get(path, { ...query, after });
       yield page.items;
       after = page.next;
     } while (after != null);
+  }
+
+  /** The items of every page, and one more than `most` if there are more. */
+  async all(path, query, most) {
+    const found = [];
+    for await (const items of this.pages(path, query)) {
+      found.push(...items);
+      if (found.length > most) break;
+    }
+    return found.slice(0, most + 1);
+  }
+}
+
+/** A response's server-sent events. EventSource can send neither a token nor a body. */
+export async function* messagesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  let message = { data: [] };
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    const lines = (rest + chunk.value).split(/\r?\n/);
+    rest = lines.pop();
+    for (const line of lines) {
+      const [, field, value] = /^([^:]*):? ?(.*)$/s.exec(line);
+      if (field === "data") message.data.push(value);
+      else if (field === "id" || field === "event") message[field] = value;
+      else if (!line) {
+        if (message.data.length) yield { event: "message", ...message, data: JSON.parse(message.data.join("\n")) };
+        message = { data: [] };
+      }
+    }
   }
 }

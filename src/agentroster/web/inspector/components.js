@@ -1,102 +1,110 @@
-// The components that the scope sees: their list, and what is known of the one that is picked.
+// Components by tenant, as a table and a graph, with all that depends on the picked one highlighted.
 
+import { Answer } from "./answer.js";
+import { ComponentPane } from "./component.js";
+import { dependentsOf, edgesOf } from "./dependencies.js";
 import { fill, html } from "./dom.js";
-import { count, kindOf, nameOf, plain } from "./format.js";
-import { drawGraph, edgesOf } from "./graph.js";
-import { Rows } from "./rows.js";
-import { throttled } from "./throttle.js";
-import { code, empty, facts, label, problem, section } from "./widgets.js";
+import { count } from "./format.js";
+import { drawGraph } from "./graph.js";
+import { currentView } from "./header.js";
+import { bind, go, link, state } from "./state.js";
+import { TenantPages } from "./tenants.js";
+import { empty, label, notice, pending, standing } from "./widgets.js";
 
 const PAGE = 500;
 const MAX_COMPONENTS = 10_000;
-const MAX_LINKS = 100;
+const MAX_ROWS = 300;
 
-const layer = (name) => html("span", { class: "layer", "data-layer": name }, name);
+const pick = (component, of = "") => go({ component, of, pane: "details" });
 
-export class ComponentsPane {
-  #all = [];
-  #edges = [];
-  #cut = false;
-  refresh = throttled(() => this.#load(), 1000);
+export class ComponentsView {
+  #listed = null;
+  #graphed = null;
 
-  constructor(find, api, { onLoad }) {
-    Object.assign(this, { find, api, onLoad });
-    this.rows = new Rows(find("components"), {
-      height: 32,
-      draw: (item) => ({ cells: [label(item.id), layer(item.layer)], attributes: { title: item.id } }),
-      onSelect: (item) => this.#open(item.id),
-    });
-    fill(find("components-state"), empty("Loading…"));
-    find("filter").addEventListener("input", () => this.#list());
+  constructor(find, api) {
+    Object.assign(this, { find, api });
+    this.table = new Answer(api, { load: loadTable, onChange: () => this.#draw(), pauseMs: 1000 });
+    this.tenants = new TenantPages(find("table-tenants"), api);
+    this.details = new ComponentPane(find, api);
+    bind(find("filter"), "filter", api.signal, { typed: true });
+    new ResizeObserver(() => this.#draw()).observe(find("graph"));
+  }
+
+  render() {
+    this.table.ask(currentView() === "components" ? this.tenants.render() : null);
+    this.find("close-component").href = link({ pane: "" });
+    this.#draw();
+  }
+
+  refresh() {
+    this.table.refresh();
+    this.details.refresh();
   }
 
   hear({ kind }) {
-    if (kind.startsWith("registry.component_")) this.refresh();
+    if (/^registry\.component_(registered|replaced|removed)$/.test(kind)) this.refresh();
   }
 
-  async #load() {
-    const all = [];
-    try {
-      for await (const items of this.api.pages("registry/components", PAGE)) {
-        all.push(...items.map((item) => ({ ...item, key: item.id })));
-        if (all.length > MAX_COMPONENTS) break;
-      }
-    } catch (error) {
-      for (const id of ["components-state", "try-hint"]) fill(this.find(id), problem(error.message, this.refresh)).hidden = false;
-      return;
+  /** The table and the graph are made again only when they would differ, so that the focus and a click survive. */
+  #draw() {
+    const table = this.table.value;
+    const dependents = dependentsOf(state.component, table?.edges ?? []);
+    const listed = [table?.text, state.filter, this.table.error?.message].join("\n");
+    const graphed = [table?.text, state.component, this.find("graph").clientWidth].join("\n");
+    if (listed !== this.#listed) this.#list();
+    if (graphed !== this.#graphed) this.#graph(dependents);
+    [this.#listed, this.#graphed] = [listed, graphed];
+    for (const row of this.find("components").querySelectorAll("tbody tr")) {
+      row.ariaCurrent = row.dataset.id === state.component ? "true" : null;
+      row.dataset.dependent = dependents.has(row.dataset.id);
     }
-    this.#cut = all.length > MAX_COMPONENTS;
-    this.#all = all.slice(0, MAX_COMPONENTS);
-    this.#edges = edgesOf(this.#all);
-    this.#list();
-    this.#open(this.#all.find(({ id }) => id === this.rows.selected)?.id ?? null);
-    this.onLoad(this.#all);
+    this.details.show(table, dependents);
+  }
+
+  #graph(dependents) {
+    const table = this.table.value;
+    if (!table) return fill(this.find("graph"));
+    const standings = new Map(table.rows.map((row) => [row.id, overall(row)]));
+    drawGraph(this.find("graph"), { standings, edges: table.edges, picked: state.component, dependents, onPick: pick });
   }
 
   #list() {
-    const wanted = this.find("filter").value.trim().toLowerCase();
-    const matches = (item) => `${item.id} ${item.layer} ${item.metadata.description ?? ""}`.toLowerCase().includes(wanted);
-    this.rows.show(this.#all.filter(matches));
+    const { find } = this;
+    const { rows = [], tenants = [], isCut = false } = this.table.value ?? {};
+    const wanted = state.filter.toLowerCase();
+    const words = (row) => [row.id, row.description, ...row.cells.map((cell) => cell.standing)].join(" ").toLowerCase();
+    const matches = rows.filter((row) => words(row).includes(wanted));
+    const heading = (text) => html("th", { scope: "col", title: text }, text);
     fill(
-      this.find("components-state"),
-      this.#cut && html("p", { class: "notice" }, `Only the first ${count(MAX_COMPONENTS)} components are shown.`),
-      !this.rows.items.length && empty(this.#all.length ? "No component matches." : "No components are registered here."),
+      find("components"),
+      html("thead", {}, html("tr", {}, heading("Component"), tenants.map((tenant) => heading(tenant || "App")))),
+      html("tbody", {}, matches.slice(0, MAX_ROWS).map((row) => tableRow(row, tenants))),
+    ).hidden = !matches.length;
+    fill(
+      find("components-state"),
+      pending(this.table) || (!matches.length && empty(rows.length ? "No component matches." : "No components are registered here.")),
+      this.api.access.has_tenants && tenants[0] === "" && notice("No tenant has been loaded yet, so this is what the app alone has."),
+      isCut && notice(`Only the first ${count(MAX_COMPONENTS)} components are loaded.`),
+      matches.length > MAX_ROWS && notice(`Showing ${MAX_ROWS} of ${count(matches.length)}. Filter to find the others.`),
     );
   }
+}
 
-  async #open(id) {
-    const pane = this.find("component");
-    this.rows.selected = id;
-    this.rows.show();
-    drawGraph(this.find("graph"), this.#all, this.#edges, id, (other) => this.#open(other));
-    if (!id) return fill(pane, empty("Pick a component to see where it comes from."));
-    if (pane.contains(document.activeElement)) pane.focus(); // the link that has the focus is about to go
-    const shown = await this.api.get(`registry/components/${kindOf(id)}/${encodeURIComponent(nameOf(id))}`).then(
-      (record) => this.#describe(record),
-      (error) => problem(error.message, () => this.#open(id)),
-    );
-    if (id === this.rows.selected) fill(pane, html("h2", {}, label(id)), shown);
-  }
+async function loadTable(api, tenants) {
+  const found = await api.all("registry/table", { of: tenants, limit: PAGE }, MAX_COMPONENTS);
+  const rows = found.slice(0, MAX_COMPONENTS);
+  return { tenants, rows, edges: edgesOf(rows), isCut: found.length > rows.length, text: JSON.stringify([tenants, rows]) };
+}
 
-  #describe({ id, metadata: { description, ...metadata }, ...record }) {
-    const link = (other) => html("button", { type: "button", click: () => this.#open(other) }, label(other));
-    const links = (title, ids) =>
-      ids.length > 0 &&
-      section(title, html("p", { class: "links" }, ids.slice(0, MAX_LINKS).map(link), ids.length > MAX_LINKS && "…"));
-    return [
-      description && html("p", {}, plain(description)),
-      facts({
-        Layer: layer(record.layer),
-        Shadows: record.shadows.join(", "),
-        Lifetime: record.lifetime,
-        Required: record.required ? "yes" : null,
-        "Shared by": record.shared_by,
-        Why: record.why,
-        Emits: record.event_kinds.join(", "),
-      }),
-      links("Uses", this.#edges.filter(({ from }) => from === id).map(({ to }) => to)),
-      links("Used by", this.#edges.filter(({ to }) => to === id).map(({ from }) => from)),
-      Object.keys(metadata).length > 0 && section("Metadata", code(metadata)),
-    ];
-  }
+/** One word for a component, over all the tenants shown. What all of them inherit needs none. */
+function overall({ cells }) {
+  const words = new Set(cells.map((cell) => cell.standing));
+  if (words.size > 1) return "varies";
+  return cells[0].layer === "app" && !words.has("denied") ? "" : cells[0].standing;
+}
+
+function tableRow({ id, cells }, tenants) {
+  const cell = (each, place) =>
+    html("td", {}, html("button", { type: "button", title: each.why, click: () => pick(id, tenants[place]) }, standing(each)));
+  return html("tr", { "data-id": id }, html("th", { scope: "row" }, html("button", { type: "button", title: id, click: () => pick(id) }, label(id))), cells.map(cell));
 }

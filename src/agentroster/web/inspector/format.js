@@ -26,3 +26,17 @@ export function clock(time) {
   const today = date.toDateString() === new Date().toDateString();
   return today ? date.toLocaleTimeString([], { hourCycle: "h23" }) : date.toLocaleString([], { hourCycle: "h23" });
 }
+
+export const sentence = (clause) => `${clause[0].toUpperCase()}${clause.slice(1)}.`;
+export const shortId = (id) => id.slice(0, 8);
+
+/** A total, which is shown even if it is nothing. */
+export const total = (cost, complete) => money(cost, complete) || "$0";
+
+/** The address holds times in UTC, so that a link means the same everywhere. A form's control has local ones. */
+export const fromLocalTime = (text) => new Date(text).toJSON() ?? "";
+
+export function toLocalTime(time) {
+  const date = new Date(time);
+  return new Date(date - date.getTimezoneOffset() * 60_000).toJSON()?.slice(0, 16) ?? "";
+}

@@ -1,83 +1,87 @@
-// Starts the page: asks who the caller is, and opens a workspace for the tenant and user in the header.
+// Starts the page: asks who the caller is, keeps asking, and gives each caller a workspace of its own.
 
-import { Api, takeToken } from "./api.js";
+import { Api } from "./api.js";
+import { noteConnection } from "./connection.js";
 import { fill } from "./dom.js";
+import { showCaller, showTenants } from "./header.js";
+import { signInForm } from "./signin.js";
+import { NOTHING, followAddress, go, state } from "./state.js";
+import { keepToken, token, tokenIn } from "./token.js";
 import { empty, problem } from "./widgets.js";
-import { createWorkspace } from "./workspace.js";
+import { openWorkspace } from "./workspace.js";
 
-const RECHECK_MS = 10_000;
-const STATES = { connecting: "Connecting…", live: "Live", reconnecting: "Reconnecting…", refused: "Access refused" };
+const RECHECK_MS = 5000;
+const SILENT_AFTER_MS = 4000;
+const GIVE_UP_AFTER_MS = 30_000;
 
-const find = (id) => document.getElementById(id);
 const main = document.querySelector("main");
-const nav = document.querySelector("nav");
-let access = null;
-let current = new AbortController();
+let access; // null once the server has refused
+let lastCaller = null;
+let session = new AbortController();
+let checking = null;
 
-function showState(state) {
-  fill(find("connection"), STATES[state]).dataset.state = state;
+function begin(now) {
+  session.abort();
+  session = new AbortController();
+  access = now;
+  if (access && lastCaller && access.fingerprint !== lastCaller) go(NOTHING, { replace: true });
+  lastCaller = access?.fingerprint ?? lastCaller;
+  showCaller(access, session.signal);
+  noteConnection({ stream: access === null ? "refused" : "connecting" });
+  if (access) openWorkspace(main, new Api(session.signal, { access, checkAccess: check }));
+  else fill(main, empty("Loading…"));
 }
 
-function beginScope() {
-  current.abort();
-  current = new AbortController();
-  showState("connecting");
-  return current.signal;
+/** Notices a server that is away or frozen, and a caller who has changed, as when someone signs in in another tab. */
+async function check() {
+  if (checking) return;
+  const own = (checking = new AbortController());
+  const timers = [setTimeout(() => noteConnection({ server: "silent" }), SILENT_AFTER_MS), setTimeout(() => own.abort(), GIVE_UP_AFTER_MS)];
+  own.signal.addEventListener("abort", () => timers.forEach(clearTimeout));
+  const found = await new Api(own.signal).get("access").catch((error) => error);
+  if (own !== checking) return;
+  checking = null;
+  if (own.signal.aborted) return; // it stays silent
+  own.abort();
+  noteConnection({ server: [0, 502, 504].includes(found.status) ? "away" : "" });
+  if (found.refused) refuse(found);
+  else if (found instanceof Error) access ?? fill(main, problem(found.message, check));
+  else if (found.fingerprint !== access?.fingerprint) begin(found);
+  else showTenants(Object.assign(access, found));
 }
 
-function openWorkspace() {
-  const signal = beginScope();
-  const scope = access.operator ? { tenant: find("tenant").value, user: find("user").value.trim() } : {};
-  const onState = (state) => signal.aborted || showState(state);
-  const api = new Api(signal, { scope, fingerprint: access.fingerprint, onRefused: recheck });
-  fill(main, createWorkspace(api, { canInvoke: access.can_invoke, onState }));
+function refuse(error) {
+  if (access === null && main.querySelector("form")) return;
+  begin(null);
+  fill(main, signInForm(error, { hadToken: Boolean(token), onToken: signIn }));
 }
 
-async function start() {
-  const signal = beginScope();
-  access = null;
-  nav.hidden = find("scope").hidden = true;
-  find("user").value = "";
-  fill(find("tenant"));
-  fill(find("caller"));
-  fill(main, empty("Loading…"));
-  try {
-    access = await new Api(signal).get("access");
-  } catch (error) {
-    if (signal.aborted) return;
-    showState(error.refused ? "refused" : "");
-    fill(main, problem(error.message, start), error.refused && empty("If the server printed an address with #token=…, open that one."));
-    return;
-  }
-  nav.hidden = false;
-  find("scope").hidden = !access.operator;
-  fill(find("tenant"), new Option("All tenants", ""), access.tenants.map((id) => new Option(id, id)));
-  fill(find("caller"), !access.operator && [access.tenant, access.user].filter(Boolean).join(" · "));
-  openWorkspace();
+function signIn(given) {
+  keepToken(given);
+  checking?.abort();
+  checking = null;
+  begin(undefined);
+  check();
 }
 
-/** Starts again if the caller has changed, as when someone signs out or in in another tab. */
-async function recheck() {
-  const { signal } = current;
-  const now = await new Api(signal).get("access").catch((error) => (error.refused ? null : access));
-  if (!signal.aborted && now?.fingerprint !== access?.fingerprint) start();
+/** An address that brings only a token, as a restarted server prints it, leaves the page where it was. */
+function takeToken() {
+  const given = tokenIn(location.hash);
+  const bringsMore = location.hash.includes("&");
+  const before = state;
+  if (given) signIn(given);
+  followAddress();
+  if (given) go(bringsMore ? {} : before, { replace: true });
 }
 
-for (const button of nav.children) {
-  button.addEventListener("click", () => {
-    main.dataset.view = button.value;
-    for (const other of nav.children) other.setAttribute("aria-pressed", other === button);
-  });
-}
-find("tenant").addEventListener("change", () => {
-  find("user").value = ""; // a user belongs to one tenant
-  openWorkspace();
+document.getElementById("sign-out").addEventListener("click", () => {
+  signIn(null);
+  go(NOTHING, { replace: true });
 });
-find("user").addEventListener("change", openWorkspace);
-find("scope").addEventListener("submit", (event) => event.preventDefault());
-window.addEventListener("hashchange", () => takeToken() && start());
-window.addEventListener("focus", recheck);
-setInterval(recheck, RECHECK_MS);
+window.addEventListener("hashchange", takeToken);
+window.addEventListener("focus", check);
+setInterval(check, RECHECK_MS);
 
+begin(undefined);
 takeToken();
-start();
+check();

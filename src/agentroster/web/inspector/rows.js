@@ -19,7 +19,10 @@ export class Rows {
     box.append(this.canvas);
     box.addEventListener("scroll", () => this.#render());
     box.addEventListener("keydown", (event) => this.#press(event));
-    new ResizeObserver(() => this.#render()).observe(box);
+    new ResizeObserver(() => {
+      if (box.contains(document.activeElement)) this.#reveal(); // as when details open below it on a small screen
+      this.#render();
+    }).observe(box);
   }
 
   get index() {
@@ -33,15 +36,25 @@ export class Rows {
     this.#render();
   }
 
-  /** Selects a row as the user would, and scrolls to it. */
+  /** Selects a row as the user would. */
   pick(index, event) {
     const item = this.items[index];
     if (!item) return;
-    const top = index * this.height;
-    this.box.scrollTop = Math.min(top, Math.max(this.box.scrollTop, top + this.height - this.box.clientHeight));
-    this.selected = item.key;
-    this.#render();
+    this.select(item.key);
     this.onSelect(item, event);
+  }
+
+  /** Marks a row, and scrolls to it if it was not marked before. */
+  select(key) {
+    const isNew = key !== this.selected;
+    this.selected = key;
+    if (isNew) this.#reveal();
+    this.#render();
+  }
+
+  #reveal() {
+    const top = this.index * this.height;
+    if (top >= 0) this.box.scrollTop = Math.min(top, Math.max(this.box.scrollTop, top + this.height - this.box.clientHeight));
   }
 
   #press(event) {

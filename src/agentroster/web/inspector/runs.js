@@ -1,83 +1,109 @@
-// The list of runs: one page at a time, fetched again when the stream says that it changed.
+// The list of runs and its search: one page at a time, fetched again when the stream says that it changed.
 
-import { fill, span } from "./dom.js";
-import { clock, duration, money } from "./format.js";
+import { Answer } from "./answer.js";
+import { every, fill, span } from "./dom.js";
+import { clock, duration, fromLocalTime, money, shortId, toLocalTime } from "./format.js";
+import { currentView } from "./header.js";
 import { Rows } from "./rows.js";
-import { throttled } from "./throttle.js";
+import { bind, go, state } from "./state.js";
 import { empty, label, mark, problem } from "./widgets.js";
 
 const PAGE = 50;
+const RECHECK_MS = 5000;
+const NARROWING = ["status", "agent", "thread", "since", "until"];
 
 export class RunList {
-  #cursors = [];
-  #next = null;
-  refresh = throttled(() => this.#load(), 750);
+  constructor(find, api, { onLoad }) {
+    this.find = find;
+    this.page = new Answer(api, {
+      load: loadPage,
+      onChange: () => {
+        this.#draw();
+        onLoad();
+      },
+    });
+    this.rows = new Rows(find("runs"), {
+      height: 62,
+      draw,
+      onSelect: (run, click) => go({ run: run.key, span: "", pane: click ? "run" : "" }, { replace: !click }),
+      onKey: (key) => key === "Enter" && (go({ pane: "run" }), true),
+    });
+    const also = { before: "" };
+    for (const name of ["search", "agent", "thread"]) bind(find(`by-${name}`), name, api.signal, { also, typed: true });
+    for (const name of ["since", "until"]) bind(find(`by-${name}`), name, api.signal, { also, toField: fromLocalTime, toControl: toLocalTime });
+    bind(find("by-status"), "status", api.signal, { also });
+    find("narrowing").open = NARROWING.some((name) => state[name]);
+    find("search").addEventListener("submit", (event) => event.preventDefault());
+    find("older").addEventListener("click", () => go({ before: this.page.value.next, run: this.shown }));
+    find("newest").addEventListener("click", () => go({ before: "" }));
+    find("follow").addEventListener("change", ({ target }) => go(target.checked ? { run: "", span: "", before: "" } : { run: this.shown }));
+    // No event tells that a run's process has died, or that it was only frozen.
+    every(RECHECK_MS, api.signal, () => this.rows.items.some((run) => run.status === "running" || run.abandoned) && this.refresh());
+  }
 
-  constructor(find, api, { onOpen }) {
-    Object.assign(this, { find, api, onOpen });
-    this.rows = new Rows(find("runs"), { height: 48, draw, onSelect: (run) => this.open(run.key) });
-    this.rows.show();
-    fill(find("runs-state"), empty("Loading…"));
-    find("older").addEventListener("click", () => this.#next != null && this.#turn([...this.#cursors, this.#next]));
-    find("newer").addEventListener("click", () => this.#turn(this.#cursors.slice(0, -1)));
-    find("follow").addEventListener("change", () => find("follow").checked && this.#turn([]));
+  /** The run that the address names, or else the newest. */
+  get shown() {
+    return state.run || (this.page.value?.items[0]?.run_id ?? "");
+  }
+
+  render() {
+    const { search, status, agent, thread, since, until, before } = state;
+    const question = { search, status, agent, thread_id: thread, since, until, before };
+    if (this.page.ask(currentView() === "runs" ? question : null)) this.rows.box.scrollTop = 0;
+    this.#draw();
+  }
+
+  refresh() {
+    this.page.refresh();
   }
 
   hear({ run, kind, payload }) {
     if (run && (/^(run|agent|graph)\.(started|completed|failed)$/.test(kind) || payload.usage)) this.refresh();
   }
 
-  /** Opens a run, and stays on it when newer ones begin. */
-  open(runId) {
-    this.stay();
-    this.#select(runId);
-  }
-
-  stay() {
-    this.find("follow").checked = false;
-  }
-
-  #select(runId) {
-    this.rows.selected = runId;
-    this.rows.show();
-    this.onOpen(runId);
-  }
-
-  #turn(cursors) {
-    [this.#cursors, this.#next] = [cursors, null];
-    if (cursors.length) this.stay();
-    this.rows.box.scrollTop = 0;
-    this.refresh();
-  }
-
-  async #load() {
+  #draw() {
     const { find } = this;
-    const cursors = this.#cursors;
-    let page;
-    try {
-      page = await this.api.get("runs", { before: cursors.at(-1), limit: PAGE });
-    } catch (error) {
-      fill(find("runs-state"), problem(error.message, this.refresh));
-      return;
-    }
-    if (cursors !== this.#cursors) return;
-    this.#next = page.next;
-    this.rows.show(page.items.map((run) => ({ ...run, key: run.run_id })));
-    const none = cursors.length ? "No older runs." : "No runs yet. They appear here as they start.";
-    fill(find("runs-state"), !page.items.length && empty(none));
-    find("newer").disabled = !cursors.length;
-    find("older").disabled = page.next == null;
-    find("pages").hidden = !cursors.length && page.next == null;
-    if (find("follow").checked && page.items.length) this.#select(page.items[0].run_id);
+    const page = this.page.value;
+    const narrowed = NARROWING.filter((name) => state[name]).length;
+    this.rows.selected = this.shown;
+    this.rows.show(page?.items.map((run) => ({ ...run, key: run.run_id })) ?? []);
+    fill(find("runs-state"), this.#words(narrowed || state.search));
+    fill(find("narrowed"), narrowed > 0 && ` (${narrowed})`);
+    find("follow").checked = !state.run;
+    find("newest").disabled = !state.before;
+    find("older").disabled = page?.next == null;
+    find("pages").hidden = !state.before && page?.next == null;
+  }
+
+  #words(isSearch) {
+    const { value: page, error } = this.page;
+    if (error) return problem(error.message, this.page.refresh);
+    if (!page) return empty("Loading…");
+    if (page.items.length) return null;
+    if (isSearch) return empty("No run matches. Text is found only where the server keeps content.");
+    return empty(state.before ? "No older runs." : "No runs yet. They appear here as they start.");
   }
 }
 
+/** The server searches a bounded stretch of the log for each request, so a page may take several. */
+async function loadPage(api, question) {
+  const items = [];
+  let next = question.before;
+  do {
+    const page = await api.get("runs", { ...question, before: next, limit: PAGE - items.length });
+    items.push(...page.items);
+    next = page.next;
+  } while (next != null && items.length < PAGE);
+  return { items, next };
+}
+
 function draw(run) {
-  const about = [run.started && clock(run.started), run.tenant, run.user, run.thread_id].filter(Boolean).join(" · ");
+  const about = [clock(run.started), run.tenant, run.user, run.thread_id].filter(Boolean).join(" · ");
   const cells = [
     mark(run.status),
-    label(run.name ?? "run"),
-    span("time", duration(run.seconds == null ? null : run.seconds * 1000)),
+    span("headline", label(run.name), span("id", shortId(run.run_id))),
+    span("time", run.seconds == null ? run.status : duration(run.seconds * 1000)),
+    span("question", run.question ?? Object.keys(run.versions).join(", ")),
     span("about", about),
     span("cost", money(run.cost, run.cost_complete)),
   ];

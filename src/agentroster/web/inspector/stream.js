@@ -1,51 +1,46 @@
-// Follows the event stream, and resumes it after a break. EventSource cannot send a token, so this uses fetch.
+// Follows the event stream, and resumes it after a break.
+
+import { messagesOf } from "./api.js";
 
 const FIRST_WAIT_MS = 500;
-const LONGEST_WAIT_MS = 10_000;
+const LONGEST_WAIT_MS = 5000;
+const LONGEST_SILENCE_MS = 35_000; // the server tells its position at least every 20 seconds
 
-async function* messages(body) {
-  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  let message = { data: [] };
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
-    const lines = (rest + chunk.value).split(/\r?\n/);
-    rest = lines.pop();
-    for (const line of lines) {
-      const [, field, value] = /^([^:]*):? ?(.*)$/s.exec(line);
-      if (field === "data") message.data.push(value);
-      else if (field === "id" || field === "event") message[field] = value;
-      else if (!line) {
-        yield message;
-        message = { data: [] };
-      }
-    }
-  }
-}
-
-/** Runs until the API's scope ends or the server refuses. States are `live`, `reconnecting` and `refused`. */
+/** Runs until the API's scope ends. States are `live`, `reconnecting` and `refused`. */
 export async function follow(api, { onEvent, onGap, onState }) {
   let position = null;
   let wait = FIRST_WAIT_MS;
-  while (!api.signal.aborted) {
+
+  async function listen() {
+    const silence = new AbortController();
+    const watchdog = () => setTimeout(() => silence.abort(), LONGEST_SILENCE_MS);
+    let timer = watchdog();
+    let isLive = false;
     try {
-      const response = await api.request("events/stream", {}, { headers: position ? { "Last-Event-ID": position } : {} });
-      onState("live");
-      for await (const { id, event = "message", data } of messages(response.body)) {
+      const headers = position ? { "Last-Event-ID": position } : {};
+      const response = await api.within(silence.signal, api.scope).request("events/stream", {}, { headers });
+      for await (const { id, event, data } of messagesOf(response)) {
         if (api.signal.aborted) return;
-        wait = FIRST_WAIT_MS;
-        position = id ?? position;
+        clearTimeout(timer);
+        [timer, wait, position] = [watchdog(), FIRST_WAIT_MS, id ?? position];
+        if (!isLive) onState("live");
+        isLive = true;
         if (event === "gap") onGap();
-        else if (event === "message" && data.length) onEvent(JSON.parse(data.join("\n")));
+        else if (event === "message") onEvent(data);
       }
-    } catch (error) {
-      if (error.refused) return onState("refused");
-      if (position && (error.status === 400 || error.status === 422)) {
-        position = null; // the server no longer understands it
-        onGap();
-      }
+    } finally {
+      clearTimeout(timer);
     }
+  }
+
+  while (!api.signal.aborted) {
+    const error = await listen().catch((error) => error);
     if (api.signal.aborted) return;
-    onState("reconnecting");
+    if (position && [400, 422].includes(error?.status)) {
+      position = null; // the server no longer understands it
+      onGap();
+    }
+    onState(error?.refused ? "refused" : "reconnecting");
     await new Promise((resolve) => setTimeout(resolve, wait));
     wait = Math.min(wait * 2, LONGEST_WAIT_MS);
   }

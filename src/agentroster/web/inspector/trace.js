@@ -18,8 +18,8 @@ class Node {
   children = [];
   usage = { cost: 0, complete: true, input: 0, output: 0 };
 
-  constructor(key, first, started) {
-    Object.assign(this, { key, first, started });
+  constructor(key, first, started, abandoned) {
+    Object.assign(this, { key, first, started, abandoned });
   }
 
   get name() {
@@ -33,8 +33,9 @@ class Node {
   }
 
   get status() {
-    if (!this.ended) return this.started ? "running" : "unknown";
-    if (this.ended.kind.endsWith("completed")) return "completed";
+    if (!this.ended && !this.started) return "unknown";
+    if (!this.ended) return this.abandoned ? "lost" : "running";
+    if (this.ended.kind.endsWith("completed")) return this.ended.payload.interrupted === true ? "paused" : "completed";
     return this.ended.payload.cancelled ? "cancelled" : "failed";
   }
 
@@ -88,9 +89,10 @@ export class Trace {
     if (!this.full) this.events.set(event.id, { ...event, at: milliseconds(event.time) });
   }
 
-  tree() {
+  /** With `abandoned`, no process is left to end what is still open. */
+  tree({ abandoned = false } = {}) {
     const events = [...this.events.values()].sort((a, b) => a.at - b.at);
-    const nodes = new Map(events.filter(opens).map((event) => [event.id, new Node(event.id, event, event)]));
+    const nodes = new Map(events.filter(opens).map((event) => [event.id, new Node(event.id, event, event, abandoned)]));
     for (const event of events) {
       // Where an opening event is missing, the run's ids still give the place.
       for (const id of event.id === event.run.run_id ? [] : [event.run.run_id, event.parent]) {

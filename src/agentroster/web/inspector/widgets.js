@@ -4,7 +4,7 @@ import { html, span } from "./dom.js";
 import { clip, plain } from "./format.js";
 
 const MAX_TEXT = 50_000;
-const MARKS = { completed: "✓", failed: "✕", running: "●", cancelled: "–" };
+const MARKS = { completed: "✓", failed: "✕", running: "●", cancelled: "–", paused: "‖", lost: "!" };
 
 export const mark = (status) =>
   html("span", { class: "mark", "data-status": status, role: "img", "aria-label": status }, MARKS[status] ?? "?");
@@ -13,6 +13,14 @@ export const empty = (text) => html("p", { class: "empty" }, text);
 
 export const problem = (text, retry) =>
   html("div", { class: "problem", role: "alert" }, text, retry && html("button", { type: "button", click: retry }, "Retry"));
+
+export const notice = (text) => html("p", { class: "notice" }, text);
+
+/** What stands in for an `Answer` that has failed or has not come yet, or null. */
+export function pending({ value, error, refresh }) {
+  if (error) return problem(error.message, refresh);
+  return value ? null : empty("Loading…");
+}
 
 export const section = (title, ...content) => [html("h3", {}, title), content];
 
@@ -23,6 +31,8 @@ export function facts(values) {
 }
 
 export const code = (value) => html("pre", {}, clip(plain(value), MAX_TEXT));
+
+export const prose = (text) => html("p", { class: "prose" }, clip(plain(text), MAX_TEXT));
 
 export const folded = (title, value) => html("details", {}, html("summary", {}, title), code(value));
 
@@ -36,6 +46,10 @@ export function content(value) {
   const size = value.size == null ? "" : ` of size ${plain(value.size)}`;
   return html("p", { class: "hint" }, `${plain(value.type)}${size}. Content is withheld unless the server has content=True.`);
 }
+
+/** How a tenant stands with a component, and the version that it gets. */
+export const standing = ({ standing, version, rule }) =>
+  html("span", { class: "standing", "data-standing": standing }, standing, version && [" ", html("b", {}, `@${version}`)], ["canary", "pinned"].includes(rule) && ` ${rule}`);
 
 /** A component's id, with its kind in that kind's colour. */
 export function label(id) {

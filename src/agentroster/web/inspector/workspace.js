@@ -1,37 +1,54 @@
-// Wires the panes of one tenant and user to each other and to the event stream.
+// One caller's panes. They are made once, render the state when it changes, and hear the event stream.
 
-import { ComponentsPane } from "./components.js";
+import { ComponentsView } from "./components.js";
+import { noteConnection } from "./connection.js";
+import { fill } from "./dom.js";
+import { currentView } from "./header.js";
 import { TryBox } from "./invoke.js";
+import { RunPane } from "./run.js";
 import { RunList } from "./runs.js";
+import { state, watch } from "./state.js";
 import { follow } from "./stream.js";
-import { TreePane } from "./tree.js";
+import { UsageView } from "./usage.js";
 
-/** Each workspace has elements of its own, so a late answer for an earlier tenant has no way onto the screen. */
-export function createWorkspace(api, { canInvoke, onState }) {
+export function openWorkspace(main, api) {
   const root = document.importNode(document.getElementById("workspace").content, true);
   const elements = new Map([...root.querySelectorAll("[id]")].map((element) => [element.id, element]));
   const find = (id) => elements.get(id);
+  fill(main, root);
 
-  const tree = new TreePane(find, api, { onTouch: () => runs.stay() });
-  const runs = new RunList(find, api, { onOpen: (runId) => tree.open(runId) });
-  const tryBox = new TryBox(find, api, { allowed: canInvoke, onRun: (runId) => runs.open(runId) });
-  const components = new ComponentsPane(find, api, { onLoad: (all) => tryBox.offer(all) });
-  const reload = () => Promise.all([runs.refresh(), components.refresh(), tree.reload()]);
-
-  find("gap").querySelector("button").addEventListener("click", () => (find("gap").hidden = true));
-  reload();
-  follow(api, {
-    onEvent(event) {
-      for (const pane of [tryBox, runs, tree, components]) pane.hear(event);
-    },
+  const runs = new RunList(find, api, { onLoad: () => run.render() });
+  const run = new RunPane(find, api, { shown: () => runs.shown });
+  const panes = [new TryBox(find, api), runs, run, new ComponentsView(find, api), new UsageView(find, api)];
+  const refresh = () => panes.forEach((pane) => pane.refresh());
+  const handlers = {
+    onEvent: (event) => panes.forEach((pane) => pane.hear(event)),
     onGap() {
       find("gap").hidden = false;
-      reload();
+      refresh();
     },
-    onState(state) {
-      onState(state);
-      if (state === "live") reload(); // for what happened before the stream began
+    onState(stream) {
+      noteConnection({ stream });
+      if (stream === "live") refresh(); // for what happened before the stream began
+      else api.checkAccess(); // which finds out whether the server is away, or has a new token
     },
-  });
-  return root;
+  };
+
+  let listening = new AbortController();
+  let heard = null;
+  function listen() {
+    if (heard === JSON.stringify(api.picked)) return;
+    heard = JSON.stringify(api.picked);
+    listening.abort();
+    listening = new AbortController();
+    noteConnection({ stream: "connecting" });
+    follow(api.within(listening.signal), handlers);
+  }
+
+  find("gap").querySelector("button").addEventListener("click", () => (find("gap").hidden = true));
+  watch(() => {
+    Object.assign(main.dataset, { view: currentView(), pane: state.pane });
+    listen();
+    for (const pane of panes) pane.render();
+  }, api.signal);
 }
