@@ -7,6 +7,7 @@ from dependency_injector import providers
 
 import agentroster
 from agentroster._providers import private
+from agentroster._providers.overriding import OVERRIDING
 
 
 class Echo(private.CustomProvider):
@@ -43,6 +44,21 @@ def test_copy_overridings_gives_a_copy_its_own_overrides():
 def test_get_root_gives_the_configuration_of_an_option():
     config = providers.Configuration()
     assert private.root_of(config.a.b) is config
+
+
+def test_every_override_and_reset_takes_the_lock_that_is_counted():
+    config, service = providers.Configuration(), providers.Singleton(dict)
+    changes = [
+        lambda: service.override("fake"),
+        service.reset_last_overriding,
+        lambda: providers.Dependency().override(service),
+        service.reset_override,
+        lambda: config.a.override(1),
+    ]
+    for change in changes:
+        before = OVERRIDING.uses
+        change()
+        assert OVERRIDING.uses > before
 
 
 def test_no_other_file_uses_these_names():
