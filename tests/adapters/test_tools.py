@@ -10,6 +10,7 @@ from mcp.server.mcpserver import Context
 from pydantic import AfterValidator, TypeAdapter
 from pydantic_ai import RunContext
 
+from agentroster import adapters
 from agentroster.adapters import access_digest, call_tool, offered_tools
 from agentroster.errors import ToolFailed, TypeMismatch
 
@@ -99,3 +100,15 @@ def test_the_digest_of_access_follows_the_filters(registry):
             return access_digest(registry)
 
     assert digest() == digest(user="ann") != digest(deny={"tools": ["own"]}) == digest(deny={"tools": ["own"]})
+
+
+async def test_an_offer_is_read_again_once_the_layers_change_or_a_factory_has_a_say(registry):
+    offer = adapters.ToolOffer(registry, ["shop/*"])
+    registry.tools.register("shop/find", lambda: "")
+    first = await offer.current()
+    assert await offer.current() is first
+    async with registry.run(deny={"tools": ["shop/find"]}):
+        assert await offer.current() == {}
+    tools = iter([lambda old: "", lambda new: ""])
+    registry.tools.register_factory("shop/find", lambda: next(tools), replace=True)
+    assert [[*(await offer.current())["shop__find"].schema["properties"]] for _ in range(2)] == [["old"], ["new"]]

@@ -7,12 +7,14 @@ then answers. The adapted turn includes opening a tenant's run, choosing the mod
 
 import asyncio
 import gc
+import itertools
 import multiprocessing
 import statistics
 import sys
 import time
 import tracemalloc
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -23,6 +25,8 @@ from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
 from langgraph.prebuilt import ToolNode
 from pydantic_ai import Agent
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.models.wrapper import WrapperModel
 
 from agentroster import AgentModelPolicy, Registry, Tenant
 from agentroster.integrations.langgraph import adapt
@@ -40,6 +44,8 @@ class Size(NamedTuple):
 
 SIZES = {"small": Size(10, 3, 20), "large": Size(40_000, 40, 500)}
 LENGTHS = (500, 5000)
+NETWORK = ("asyncio/selector_events.py", "/anyio/_backends/", "/h11/", "/httpcore", "/httpx", "openai/_streaming.py")
+"""What is allocated there is the part of the response that has arrived and not been read, which depends on timing."""
 
 
 def _serve(connection):
@@ -77,24 +83,28 @@ def functions(count):
     return [make(number) for number in range(count)]
 
 
+def ignore(*args):
+    pass
+
+
 # Each gives the framework's own way to invoke and to stream the same agent.
 
 
 def bare_pydantic_ai(model, tools):
     agent = Agent(model, tools=tools)
 
-    async def stream(prompt):
+    async def stream(prompt, on_item=ignore):
         async with agent.run_stream_events(prompt) as events:
             async for _ in events:
-                pass
+                on_item()
 
     return agent.run, stream
 
 
 def bare_graph(graph):
-    async def stream(prompt):
+    async def stream(prompt, on_item=ignore):
         async for _ in graph.astream({"messages": prompt}, stream_mode="messages"):
-            pass
+            on_item()
 
     return lambda prompt: graph.ainvoke({"messages": prompt}), stream
 
@@ -112,9 +122,9 @@ def bare_langgraph(model, tools):
 def bare_openai_agents(model, tools):
     agent = FRAMEWORKS["OpenAI Agents"].sdk_agent(tools, model=model)
 
-    async def stream(prompt):
+    async def stream(prompt, on_item=ignore):
         async for _ in agents.Runner.run_streamed(agent, prompt).stream_events():
-            pass
+            on_item()
 
     return lambda prompt: agents.Runner.run(agent, prompt), stream
 
@@ -127,8 +137,16 @@ BARE = {
 }
 
 
-def adapted(framework, model, tools):
+async def pass_on(call, next):
+    return await next(call)
+
+
+def adapted(framework, model, tools, is_watched):
     registry = Registry(tenants={"acme": Tenant()})
+    if is_watched:
+        registry.credentials.register("key", "a secret that each piece is checked for")
+        registry.listeners.register("everything", ignore, content=True)
+        registry.middleware.register(pass_on)
     registry.models.register("main", model, provider="openai", model_id="gpt-4.1")
     for function in tools:
         registry.tools.register(function)
@@ -140,20 +158,20 @@ def adapted(framework, model, tools):
         async with registry.run(tenant="acme"):
             await view.invoke("desk", framework.input(prompt))
 
-    async def stream(prompt):
+    async def stream(prompt, on_item=ignore):
         async with registry.run(tenant="acme"), view.stream("desk", framework.input(prompt)) as items:
             async for _ in items.text():
-                pass
+                on_item()
 
     return invoke, stream
 
 
 @asynccontextmanager
-async def pairs(server, name, size):
+async def pairs(server, name, size, is_watched=False):
     """The bare and the adapted way to invoke, and then to stream."""
     framework, tools = FRAMEWORKS[name], functions(size.tools)
     async with framework.model(server, "openai", str(size.answer_words), "key") as model:
-        yield list(zip(BARE[name](model, tools), adapted(framework, model, tools), strict=True))
+        yield list(zip(BARE[name](model, tools), adapted(framework, model, tools, is_watched), strict=True))
 
 
 async def seconds(turn, prompt):
@@ -181,6 +199,25 @@ async def peak(turn, argument):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+async def held_for_each_piece(stream, length):
+    """How much more is alive near the end of one stream than near its start, in bytes for each piece between."""
+    counter, marks, held = itertools.count(), (length // 10, length * 9 // 10), []
+
+    def measure():
+        if next(counter) in marks:
+            gc.collect()
+            files = tracemalloc.take_snapshot().statistics("filename")
+            held.append(sum(each.size for each in files if not any(part in str(each.traceback) for part in NETWORK)))
+
+    await stream("hi")
+    tracemalloc.start()
+    try:
+        await stream("hi", measure)
+    finally:
+        tracemalloc.stop()
+    return (held[1] - held[0]) / (marks[1] - marks[0])
 
 
 def streams_without_a_model():
@@ -231,6 +268,14 @@ class EmptyHandler(BaseCallbackHandler):
         pass
 
 
+class EmptyCapability(AbstractCapability):
+    def get_ordering(self):
+        return CapabilityOrdering(position="innermost")
+
+    def get_wrapper_model(self, model):
+        return WrapperModel(model)
+
+
 async def report_langchains_floor(server, rounds):
     """What LangChain itself takes for a callback handler, by which the adapter checks and reports nodes."""
     size, tools = SIZES["small"], functions(SIZES["small"].tools)
@@ -240,17 +285,24 @@ async def report_langchains_floor(server, rounds):
     print(f"  LangChain alone, small, invoked, with an empty callback handler: {ratio:.2f} x")
 
 
+async def report_pydantic_ais_floor(server, rounds):
+    """What Pydantic AI itself takes for a run's capability and a wrapper around its model, which the gate needs."""
+    size, tools = SIZES["small"], functions(SIZES["small"].tools)
+    async with FRAMEWORKS["Pydantic AI"].model(server, "openai", str(size.answer_words), "key") as model:
+        agent = Agent(model, tools=tools)
+        *_, ratio = await compare(agent.run, partial(agent.run, capabilities=[EmptyCapability()]), "hi", rounds)
+    print(f"  Pydantic AI alone, small, invoked, with an empty capability: {ratio:.2f} x")
+
+
 async def report_memory(server, names):
     short, long = LENGTHS
     print(f"\nGrowth of a stream's peak memory from {short} to {long} pieces, in bytes for each piece")
     for name, stream in streams_without_a_model().items():
         print(f"  {name:<22}{(await peak(stream, long) - await peak(stream, short)) / (long - short):>8.0f}")
+    print(f"\nBytes held for each piece of a model's answer of {long}, with middleware and a listener for all events")
     for name in names:
-        peaks = []
-        for length in LENGTHS:
-            async with pairs(server, name, Size(1, 1, length)) as (_, streams):
-                peaks.append([await peak(stream, "hi") for stream in streams])
-        bare, ours = ((after - before) / (long - short) for before, after in zip(*peaks, strict=True))
+        async with pairs(server, name, Size(1, 1, long), is_watched=True) as (_, streams):
+            bare, ours = [await held_for_each_piece(stream, long) for stream in streams]
         print(f"  {name:<22}{ours:>8.0f} adapted{bare:>8.0f} bare")
 
 
@@ -258,6 +310,7 @@ async def main(server, rounds=41, *names):
     describe_machine("pydantic-ai-slim", "langchain", "langgraph", "openai-agents", "openai")
     await report_times(server, names or FRAMEWORKS, int(rounds))
     await report_langchains_floor(server, int(rounds))
+    await report_pydantic_ais_floor(server, int(rounds))
     await report_memory(server, names or FRAMEWORKS)
 
 

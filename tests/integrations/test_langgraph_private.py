@@ -58,7 +58,7 @@ def test_this_method_opens_the_response_of_anthropics_client():
 @pytest.mark.parametrize(
     ("caller", "name"),
     [
-        (function_calling.convert_to_openai_function, private.FORMAT_TOOL),
+        (function_calling.convert_to_openai_tool, private.FORMAT_TOOL),
         (ToolNode._inject_tool_args, private.FIND_INJECTED),
         (create_agent, "traceable"),
     ],

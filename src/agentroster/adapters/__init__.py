@@ -38,6 +38,7 @@ from agentroster.adapters.runs import (
 from agentroster.adapters.text import AnswerScrubber, scrub
 from agentroster.adapters.tools import (
     OfferedTool,
+    ToolOffer,
     call_tool,
     declare_pauses,
     in_thread,
@@ -70,6 +71,7 @@ __all__ = [
     "Send",
     "SpanBlock",
     "Streams",
+    "ToolOffer",
     "Turn",
     "Unnamed",
     "access_digest",

@@ -17,7 +17,7 @@ from agentroster._app.app import App
 from agentroster._app.describe import declared_interface, describe, interface_of
 from agentroster._gate.invoke import Invocation
 from agentroster._gate.tool_calls import Native
-from agentroster._names.tables import LIST, Lookup, listed
+from agentroster._names.tables import LIST, Lookup, Table, listed
 from agentroster._registry.registry import Registry
 from agentroster._registry.validation import any_layer_has, declared_by_tenants
 from agentroster._reporting.span_blocks import PAUSES
@@ -72,23 +72,47 @@ async def offered_tools(registry: Registry, names: Iterable[str] | None = None) 
 
     A tool that is asked for without a version is shown without one, so a release does not rename it for the model.
     """
-    position = locate(registry._app, registry._bound, "the tools to offer")
-    found: list[tuple[Lookup, bool]] = []
-    for name in ["*"] if names is None else freeze_strings("tools", names):
-        if "*" in name:
-            found += [(lookup, False) for lookup in _matching(parse_names([name]), position)]
-        elif (lookup := position.ask(id := ComponentId(name, "tool"))).definition:
-            found.append((lookup, id.version is not None))
-        else:
-            _warn_if_unknown(registry._app, position.untied, id)
-    tools = {}
-    for lookup, names_version in found:
-        if lookup.definition and not lookup.definition.required:
-            name, tool, schema = await _offer(registry, lookup)
-            # A framework may edit a schema in place, so each offer has a copy of its own.
-            copy = OfferedTool(tool.ref, tool.description, from_json(schema), tool.injected, tool.original)
-            tools[wire_name(tool.ref) if names_version else name] = copy
-    return tools
+    return await ToolOffer(registry, names).current()
+
+
+class ToolOffer:
+    """`offered_tools` for one invocation of an agent, which asks again at each step. Do not share one between runs."""
+
+    def __init__(self, registry: Registry, names: Iterable[str] | None = None) -> None:
+        self._registry, self._names = registry, ("*",) if names is None else freeze_strings("tools", names)
+        self._tools: dict[str, OfferedTool] = {}
+        self._table: Table | None = None
+        """The one that `_tools` was read from, unless a factory had a say in them."""
+
+    async def current(self) -> dict[str, OfferedTool]:
+        """The same objects as before, for as long as the scope's layers are the same."""
+        position = locate(self._registry._app, self._registry._bound, "the tools to offer")
+        table = position.untied.current_table()
+        if table is self._table and position.build is None:  # a build has to see each lookup
+            return self._tools
+        tools, is_fixed = {}, True
+        for lookup, names_version in self._find(position):
+            if lookup.definition and not lookup.definition.required:
+                offer = await _offer(self._registry, lookup)
+                ref, description, _, injected, original = offer.tool
+                # A framework may edit a schema in place, so each offer has a copy of its own.
+                copy = OfferedTool(ref, description, from_json(offer.schema), injected, original)
+                tools[wire_name(ref) if names_version else offer.name] = copy
+                is_fixed &= offer.is_fixed
+        self._tools, self._table = tools, table if is_fixed else None
+        return tools
+
+    def _find(self, position: Position) -> list[tuple[Lookup, bool]]:
+        """Each tool, and whether it was asked for with its version."""
+        found: list[tuple[Lookup, bool]] = []
+        for name in self._names:
+            if "*" in name:
+                found += [(lookup, False) for lookup in _matching(parse_names([name]), position)]
+            elif (lookup := position.ask(id := ComponentId(name, "tool"))).definition:
+                found.append((lookup, id.version is not None))
+            else:
+                _warn_if_unknown(self._registry._app, position.untied, id)
+        return found
 
 
 def _matching(patterns: tuple[str, ...], position: Position) -> Iterable[Lookup]:
@@ -111,6 +135,8 @@ class _Offer(NamedTuple):
     name: str
     tool: OfferedTool
     schema: bytes
+    is_fixed: bool
+    """Whether it is a plain tool, whose schema no factory can change."""
 
 
 async def _offer(registry: Registry, lookup: Lookup) -> _Offer:
@@ -130,8 +156,10 @@ async def _offer(registry: Registry, lookup: Lookup) -> _Offer:
         description, schema = description or own, interface.input_schema()
     original = interface.original if isinstance(interface, ForeignTool) else None
     tool = OfferedTool(id.ref, description, {}, interface.injected if interface else EMPTY, original)
-    offer = _Offer(wire_name(id.at(None)), tool, to_json(schema))
-    if declared.compile is None and metadata.schema is not None:
+    offer = _Offer(
+        wire_name(id.at(None)), tool, to_json(schema), declared.compile is None and metadata.schema is not None
+    )
+    if offer.is_fixed:
         declared.memo["offer"] = offer
     return offer
 

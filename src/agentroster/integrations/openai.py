@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-import genai_prices
 from pydantic_core import to_json
 
 from agentroster import Link, Media
@@ -24,7 +23,17 @@ __all__ = ["as_tool_output", "reporting_to"]
 _PARSE = "_process_response_data"
 """The client's private method that is given the JSON of each answer, and of each event of a stream."""
 
-_API_OF_OBJECT = {"response": "responses", "list": "embeddings"}
+_INPUT = (
+    "input_tokens",
+    {
+        "cached_tokens": "cache_read_tokens",
+        "cache_write_tokens": "cache_write_tokens",
+        "audio_tokens": "input_audio_tokens",
+    },
+)
+_OUTPUT = "output_tokens", {"reasoning_tokens": "output_reasoning_tokens", "audio_tokens": "output_audio_tokens"}
+_UNITS = {"prompt_tokens": _INPUT, "input_tokens": _INPUT, "completion_tokens": _OUTPUT, "output_tokens": _OUTPUT}
+"""For a count's name in either of OpenAI's APIs, the catalog's unit for it and for each of its details."""
 
 _METER: ContextVar[_Meter | None] = ContextVar("agentroster.openai.meter", default=None)
 
@@ -46,25 +55,28 @@ def reporting_to(call: ModelCall) -> Iterator[None]:
 class _Meter:
     def __init__(self, call: ModelCall) -> None:
         self._call = call
-        self._counts: dict[object, Mapping[str, int]] = {}
+        self._counts: dict[object, Counter[str]] = {}
         """By HTTP response, since some servers repeat the counts so far in each event of a stream."""
 
     def hear(self, data: Mapping[str, Any], response: object) -> None:
         answer = data.get("response", data)  # an event of the Responses API has the answer inside it
-        if not isinstance(answer, dict) or not answer.get("usage"):
+        if not isinstance(answer, dict) or not isinstance(usage := answer.get("usage"), dict):
             return
-        api = _API_OF_OBJECT.get(str(answer.get("object")), "chat")
-        try:
-            usage = genai_prices.extract_usage({"usage": answer["usage"]}, provider_id="openai", api_flavor=api).usage
-        except ValueError:  # a server that only resembles OpenAI's must not lose its answer over this
-            self._call.report(partial=True)
-            return
-        self._counts[response] = vars(usage)
-        total: Counter[str] = Counter()
-        for counts in self._counts.values():
-            total.update(counts)
+        self._counts[response] = _units_of(usage)
+        total = sum(self._counts.values(), Counter())
         tier = {"service_tier": answer.get("service_tier")}
         self._call.report(total, model_id=answer.get("model"), price_context=tier, response_id=answer.get("id"))
+
+
+def _units_of(usage: Mapping[str, Any]) -> Counter[str]:
+    """A server that only resembles OpenAI's may leave any count out, or send null for it."""
+    counts = {}
+    for name, (unit, detail_units) in _UNITS.items():
+        if name in usage:
+            counts[unit] = usage[name]
+            details = usage.get(f"{name}_details") or {}
+            counts |= {detail_unit: details.get(detail) for detail, detail_unit in detail_units.items()}
+    return Counter({unit: count for unit, count in counts.items() if isinstance(count, int)})
 
 
 def as_tool_output(result: Any) -> str | list[dict[str, str]]:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from agentroster import AgentModelPolicy, ComponentId, Registry
-from agentroster.adapters import ModelChoice, ModelGate, calling_registry, current_model_call, unbound
+from agentroster.adapters import ModelChoice, ModelGate, ToolOffer, calling_registry, current_model_call, unbound
 
 T = TypeVar("T")
 
@@ -33,6 +33,8 @@ class Invocation:
         self.has_ended = False
         self.tools: dict[str, Any] = {}
         """The LangChain tools that were made for registered ones, so that each step need not make them again."""
+        self.offers: dict[tuple[str, ...] | None, ToolOffer] = {}
+        """By the names that were asked for."""
         self._prompts: dict[ComponentId, str] = {}
         # Both are by run, because a node may open one that has other models.
         self._choosers: list[tuple[str, Policy, ModelGate]] = [(registry.config.run_id, policy, self.gate)]

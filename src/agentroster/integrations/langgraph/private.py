@@ -36,8 +36,8 @@ RUN_ONE_CALL = "_arun_one"
 EVENT_STREAM, ASYNC_EVENT_STREAM = "_iter_v2_events", "_aiter_v2_events"
 """The methods of a chat model that send the request of `stream_events(version="v3")`."""
 
-FORMAT_TOOL = "_format_tool_to_openai_function"
-"""The function by which every `bind_tools` converts a tool's schema."""
+FORMAT_TOOL = "convert_to_openai_function"
+"""The function by which every `bind_tools` converts a tool's schema, through `convert_to_openai_tool`."""
 
 FIND_INJECTED = "_get_all_injected_args"
 """The function by which a `ToolNode` reads the signature of a tool that it was not made with, at each call."""

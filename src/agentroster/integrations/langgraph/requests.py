@@ -24,6 +24,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 
 from agentroster.adapters import ModelCall, current_model_call
 from agentroster.integrations.langgraph.blocking import inside
+from agentroster.integrations.langgraph.events import GraphEvents
 from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, running_loop, setting
 from agentroster.integrations.langgraph.models import identify
 from agentroster.integrations.langgraph.private import model_params
@@ -59,7 +60,8 @@ class _Request(BaseCallbackHandler):
     def joined(self, callbacks: Any) -> Any:
         if isinstance(callbacks, BaseCallbackManager):
             callbacks = callbacks.copy()
-            callbacks.add_handler(self, inherit=False)
+            # The graph's own handler has nothing to do for a gated request, and would be visited for each token.
+            callbacks.handlers = [*(each for each in callbacks.handlers if type(each) is not GraphEvents), self]
             return callbacks
         if callbacks and not isinstance(callbacks[0], BaseCallbackHandler):  # a batch, with callbacks for each prompt
             return callbacks

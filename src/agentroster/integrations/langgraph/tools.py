@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 
 from agentroster import Registry
 from agentroster._values.frozen import freeze_strings
-from agentroster.adapters import OfferedTool, call_tool, check_type, offered_tools, permits, report_unoffered
+from agentroster.adapters import OfferedTool, ToolOffer, call_tool, check_type, permits, report_unoffered
 from agentroster.errors import ApprovalNeeded, DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.approvals import pause_for, pausing_node
@@ -39,9 +39,12 @@ async def scoped_tools(
     """
     check_type("registry", registry, Registry)
     invocation = current_invocation()
-    made = invocation.tools if invocation and invocation.registry is registry else {}
+    made, offers = (invocation.tools, invocation.offers) if invocation and invocation.registry is registry else ({}, {})
+    asked = None if names is None else freeze_strings("tools", names)
+    if asked not in offers:
+        offers[asked] = ToolOffer(registry, asked)
     tools: dict[str, BaseTool] = {}
-    for name, offered in (await offered_tools(registry, names)).items():
+    for name, offered in (await offers[asked].current()).items():
         if name not in made or made[name].offered != offered:
             made[name] = _Registered.of(name, offered, registry)
         tools[name] = made[name]
@@ -133,17 +136,17 @@ class _Traced(WithoutInjectedArguments, GatedTool):
         return await self.call()
 
 
-def formatted_once(format: Callable[[BaseTool], Any], tool: BaseTool) -> Any:
+def formatted_once(format: Callable[..., Any], /, function: Any, **options: Any) -> Any:
     """Stands in for LangChain's conversion of a schema. The scope's tools are bound anew for each request."""
-    if type(tool) is not _Registered:
-        return format(tool)
-    return from_json(_formatted(format, tool.name, tool.description, to_json(tool.args_schema)))
+    if type(function) is not _Registered:
+        return format(function, **options)
+    return from_json(_formatted(format, function.name, function.description, to_json(function.args_schema), **options))
 
 
 @lru_cache(maxsize=1024)
-def _formatted(format: Callable[[BaseTool], Any], name: str, description: str, schema: bytes) -> bytes:
+def _formatted(format: Callable[..., Any], name: str, description: str, schema: bytes, **options: Any) -> bytes:
     """The key is all that goes into the result, and each caller gets a copy. So tenants can share it."""
-    return to_json(format(GatedTool(name=name, description=description, args_schema=from_json(schema))))
+    return to_json(format(GatedTool(name=name, description=description, args_schema=from_json(schema)), **options))
 
 
 def injected_once(find: Callable[[BaseTool], Any], tool: BaseTool) -> Any:
