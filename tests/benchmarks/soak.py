@@ -1,12 +1,13 @@
 """Many runs over many tenants, from tasks and threads, while everything that can go wrong does.
 
-Run it with `uv run python -m tests.benchmarks.soak [asyncio|trio] [RUNS] [TENANTS]`.
+Run it with `uv run python -m tests.benchmarks.soak [asyncio|trio] [RUNS] [ORDINARY RUNS] [TENANTS]`.
 """
 
 import gc
 import logging
 import random
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -16,8 +17,12 @@ import anyio
 from dependency_injector import providers
 
 from agentroster import Component, EventFilter, Ref, Registry, RunConfig, Tenant
+from agentroster.integrations.sql import Ledger
+from tests.benchmarks import soak_chats
+from tests.ledger.kit import PATIENCE, PRICED
 
 TASKS = 16
+USERS = [f"u{number}" for number in range(10)]
 FAULTS = (
     "cross-tenant reads",
     "cross-user reads",
@@ -27,6 +32,7 @@ FAULTS = (
     "closed twice",
     "used after closing",
     "unpaired spans",
+    *soak_chats.FAULTS,
 )
 
 
@@ -42,13 +48,24 @@ class Resource:
         self.expires_at = None
 
 
+def profile(config: RunConfig):
+    return config.tenant, config.user
+
+
 class Soak:
-    def __init__(self, tenants):
+    def __init__(self, tenants, folder):
         self.counts, self.lock, self.random = Counter(), threading.Lock(), random.Random(0)
         self.versions, self.open, self.spans = {f"t{number}": 0 for number in range(tenants)}, set(), set()
         self.ids = list(self.versions)
+        self.busy = self.ids[:8]
+        ledger = Ledger(f"sqlite:///{folder}/usage.db", timeout=PATIENCE, max_wait=PATIENCE, lease=PATIENCE)
         self.registry = registry = Registry(
-            self.load, max_tenants=max(tenants // 10, 2), max_users=120, max_conversations=280
+            self.load,
+            max_tenants=max(tenants // 10, 2),
+            max_users=200,
+            max_conversations=280,
+            ledger=ledger,
+            catalog=[PRICED],
         )
         self.register_pool()
         registry.stores.register_factory("client", self.client_for(), lifetime="app")
@@ -60,16 +77,15 @@ class Soak:
         registry.stores.register("token", token, lifetime="user", ttl=lambda token: token.ttl)
         registry.stores.register("notes", notes, lifetime="thread")
         registry.tools.register("whose", self.whose)
-        spans = EventFilter(kinds=["run.*", "tool.started", "tool.completed", "tool.failed"])
-        registry.listeners.register("pairs", self.pair, filter=spans)
-        registry.listeners.register("flaky", lambda event: self.may_fail("listeners"), filter=spans)
+        registry.stores.register_factory("profile", profile, lifetime="user")
+        self.chats = soak_chats.Chats(self)
 
     def load(self, id):
-        return Tenant(credentials={"key": f"{id}:{self.versions[id]}"})
+        return Tenant(credentials={"key": f"{id}:{self.versions[id]}"}, limits=[soak_chats.BUDGET])
 
-    def count(self, what):
+    def count(self, what, times=1):
         with self.lock:
-            self.counts[what] += 1
+            self.counts[what] += times
 
     def may_fail(self, what):
         if self.random.random() < 0.005:
@@ -134,7 +150,7 @@ class Soak:
         return token
 
     async def converse(self, tenant, version):
-        user, thread_id = f"u{self.random.randrange(10)}", str(self.random.randrange(3))
+        user, thread_id = self.random.choice(USERS), str(self.random.randrange(3))
         if self.random.random() < 0.02:
             self.count("sign-outs")
             self.registry.tenants.invalidate(tenant, user=user, thread_id=self.random.choice([None, thread_id]))
@@ -165,7 +181,7 @@ class Soak:
                     self.count(fault)
 
     def in_thread(self, tenant, version):
-        with self.registry.run(tenant=tenant, user=f"u{self.random.randrange(10)}") as run:
+        with self.registry.run(tenant=tenant, user=self.random.choice(USERS)) as run:
             self.check(tenant, version, run.stores["session"], run.stores["pool"], self.get_token(run))
 
     async def in_task(self, tenant, version):
@@ -179,10 +195,25 @@ class Soak:
                 await anyio.sleep(0)
                 self.check(tenant, version, session, client)
 
-    async def work(self, numbers):
+    def ordinary(self, count):
+        """Requests as most are: a transaction, a user's profile and a released prompt, one after another."""
+        for _ in range(count):
+            tenant, user = self.random.choice(self.busy), self.random.choice(USERS)
+            version = self.versions[tenant]
+            try:
+                with self.registry.run(tenant=tenant, user=user) as run:
+                    self.check(tenant, version, run.stores["session"])
+                    if run.stores["profile"] != (tenant, user):
+                        self.count("cross-user reads")
+                    run.prompts.get("manner")
+            except* Planned:
+                self.count("failed runs")
+        self.count("runs", count)
+
+    async def work(self, numbers, ordinary):
         for number in numbers:
             # Most runs go to a few busy tenants, so that one tenant's runs overlap.
-            tenant = self.random.choice(self.ids if number % 7 == 0 else self.ids[:8])
+            tenant = self.random.choice(self.ids if number % 7 == 0 else self.busy)
             if number % 101 == 0:
                 self.versions[tenant] += 1
                 self.registry.tenants.invalidate(tenant)
@@ -190,38 +221,58 @@ class Soak:
             if number % 4999 == 0:
                 self.register_pool()
                 self.count("replacements")
+            if number % 499 == 0:
+                self.chats.release()
+                self.count("releases")
             self.count("runs")
             try:
                 if number % 10 == 0:
                     await anyio.to_thread.run_sync(self.in_thread, tenant, self.versions[tenant])
-                elif number % 10 < 4:
+                elif number % 10 == 1:
+                    await self.chats.read_one(tenant, self.versions[tenant])
+                elif number % 10 < 5:
                     await self.converse(tenant, self.versions[tenant])
                 else:
                     await self.in_task(tenant, self.versions[tenant])
             except* Planned:
                 self.count("failed runs")
+            self.ordinary(ordinary)
 
-    async def run(self, runs, stages=5):
-        """Returns the counts, and the number of allocated blocks after each stage."""
-        blocks = []
+    async def stage(self, numbers, ordinary):
+        async with anyio.create_task_group() as group:
+            for _ in range(TASKS):
+                group.start_soon(self.work, numbers, ordinary)
+
+    async def run(self, runs, ordinary=0, stages=5):
+        """Returns the counts, and the number of allocated blocks after each stage.
+
+        Half of each stage's `runs` have listeners. The other half have none, and share the `ordinary` ones among them.
+        """
+        blocks, half = [], runs // stages // 2
+        spans = EventFilter(kinds=["run.*", "tool.started", "tool.completed", "tool.failed"])
+        listeners = {"pairs": self.pair, "flaky": lambda event: self.may_fail("listeners")}
         try:
             async with self.registry:
-                for stage in range(stages):
-                    numbers = iter(range(runs * stage // stages, runs * (stage + 1) // stages))
-                    async with anyio.create_task_group() as group:
-                        for _ in range(TASKS):
-                            group.start_soon(self.work, numbers)
+                for start in range(0, 2 * half * stages, 2 * half):
+                    for name, listener in listeners.items():
+                        self.registry.listeners.register(name, listener, filter=spans)
+                    await self.stage(iter(range(start, start + half)), 0)
+                    for name in listeners:
+                        self.registry.listeners.remove(name)
+                    await self.stage(iter(range(start + half, start + 2 * half)), ordinary // (half * stages))
                     gc.collect()
                     blocks.append(sys.getallocatedblocks())
+                await self.chats.audit()
         except* Planned:  # a teardown, as the registry closes
             pass
         self.counts.update({"not closed": len(self.open), "unpaired spans": len(self.spans)})
         return self.counts, blocks
 
 
-def main(backend="asyncio", runs=200_000, tenants=10_000):
+def main(backend="asyncio", runs=100_000, ordinary=4_900_000, tenants=10_000):
     logging.disable()
-    counts, blocks = anyio.run(Soak(int(tenants)).run, int(runs), backend=backend)
+    with tempfile.TemporaryDirectory() as folder:
+        counts, blocks = anyio.run(Soak(int(tenants), folder).run, int(runs), int(ordinary), backend=backend)
     print(backend, {name: count for name, count in counts.items() if name not in FAULTS})
     print({name: counts[name] for name in FAULTS}, "Allocated blocks by stage:", blocks)
     return any(counts[name] for name in FAULTS)
