@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ToolRetryMiddleware
+from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import tools_condition
+from langgraph.prebuilt import ToolRuntime, tools_condition
 from langgraph.types import Command, interrupt
 from pydantic import ValidationError
 from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, Tool, ToolApproved
@@ -323,6 +324,32 @@ async def test_the_middleware_pauses_an_agent_that_is_not_adapted(desk):
         assert asked(await agent.ainvoke({"messages": "hi"}, config)) == [("refund", {"order": 7})]
         await agent.ainvoke(Command(resume=True), config)
     assert desk.ran == [("refund", 7)]
+
+
+@only("LangGraph")
+@pytest.mark.parametrize("streams", [False, True])
+async def test_an_agent_that_is_a_node_of_a_graph_pauses_that_graph(desk, streams):
+    agent = create_agent(gpt(desk.server), middleware=[ScopedMiddleware(desk.registry, NAMES)])
+    desk.registry.stores.register("threads", InMemorySaver())
+    desk.view.register("desk", langgraph.adapt(graph_of(agent), checkpointer="threads"), replace=True)
+    desk.calls(("refund", 1), ("look", 2), ("refund", 3))
+    paused = await desk.start(streams=streams)
+    assert sorted(arguments["order"] for _, arguments in asked(paused)) == [1, 3]
+    result = await desk.answer(paused, lambda question: question.arguments["order"] == 3, streams=streams)
+    assert (desk.framework.text(result), desk.ran) == (ANSWER, [("look", 2), ("refund", 3)])
+
+
+@only("LangGraph")
+async def test_a_command_that_another_call_has_returned_outlasts_the_pause(desk):
+    def note(order: int, runtime: ToolRuntime) -> Command:
+        """Note it."""
+        desk.ran.append(("note", order))
+        return Command(update={"messages": [ToolMessage("noted", tool_call_id=runtime.tool_call_id)]})
+
+    desk.build(note)
+    desk.calls(("note", 1), ("refund", 2))
+    await desk.answer(await desk.start(), lambda question: YES)
+    assert (desk.ran, desk.server.request(1).results) == ([("note", 1), ("refund", 2)], ["noted", "refund done"])
 
 
 @only("LangGraph")

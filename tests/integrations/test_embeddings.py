@@ -10,10 +10,12 @@ from pydantic_ai.embeddings import WrapperEmbeddingModel
 from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from agentroster import AgentModelPolicy
-from agentroster.errors import NoModelAvailable
+from agentroster import AgentModelPolicy, CatalogEntry, Prices, Registry
+from agentroster.errors import BudgetExceeded, NoModelAvailable
 from agentroster.events import Usage
 from agentroster.integrations import langgraph, pydantic_ai
+from agentroster.integrations.sql import Ledger
+from agentroster.limits import Budget
 from agentroster.testing import FakeCall, FakeModel
 from tests.integrations.frameworks import client
 from tests.integrations.lang import Refused, graph_of, listen
@@ -22,6 +24,7 @@ from tests.integrations.providers import serving
 pytestmark = pytest.mark.anyio
 
 SMALL = "text-embedding-3-small"
+FREE = {"provider": "local", "model_id": "free"}
 COST = Decimal("0.00002")  # of the server's 1,000 tokens
 
 
@@ -34,6 +37,12 @@ def anyio_backend():
 def server():
     with serving() as server:
         yield server
+
+
+@pytest.fixture
+async def registry(tmp_path):
+    async with Registry(ledger=Ledger(f"sqlite:///{tmp_path}/usage.db")) as registry:
+        yield registry
 
 
 def openai_embeddings(server, **options):
@@ -62,7 +71,8 @@ async def search(request, registry, server):
             async def look() -> int:
                 return len((await embedder.embed_query("refunds")).embeddings)
 
-            registry.models.register("chat", FakeModel(FakeCall("look"), "found"))
+            registry.models.register("chat", FakeModel(*[FakeCall("look"), "found"] * 2), **FREE)
+            registry.catalog.override(CatalogEntry(**FREE, context_window=1000, prices=Prices(input=0, output=0)))
             policy = AgentModelPolicy(default_model="chat")
             registry.agents.register("search", pydantic_ai.adapt(Agent(tools=[look]), model_policy=policy))
             yield lambda: registry.agents.invoke("search", "hi")
@@ -80,6 +90,15 @@ async def test_it_is_priced_once_by_the_providers_count(registry, search):
     await search()
     total = Usage(event for event in events if event.component != "model:chat").total
     assert (total.cost, total.tokens["input_tokens"], total.complete) == (COST, 1000, True)
+
+
+async def test_a_budget_counts_it(registry, server, search):
+    async with registry.run(limits=[Budget(usd=str(COST), per="month")]):
+        with pytest.raises(BudgetExceeded):  # at the next request, which may be the same agent's
+            await search()
+            await search()
+    (row,) = await registry.usage.report()
+    assert (row.cost, len(server.requests)) == (COST, 1)
 
 
 async def test_middleware_refuses_it_before_anything_is_sent(registry, server, search):

@@ -60,13 +60,15 @@ class _Progress:
                 self._ask(saved["position"], saved["request"])
                 return
 
-    async def run_next(self, run: Callable[[], Awaitable[Any]]) -> Any:
+    async def run_next(self, call: ToolCall, run: Callable[[], Awaitable[Any]]) -> Any:
         """For each call in turn: its result, or a stand-in that nobody will see if it waits for an approval."""
-        position = next(self._positions)
+        position = next(self._positions, None)
+        if position is None or self._calls[position]["id"] != call["id"]:  # a subclass has an order of its own
+            return await run()
         if self._results[position] is None:
             approvals = [approval_of(**each) for each in self._granted[position]]
             try:
-                with setting(_CALL, self._calls[position]["id"]), presenting(approvals):
+                with setting(_CALL, call["id"]), presenting(approvals):
                     self._results[position] = await run()
             except Waits as waits:
                 self._requests[position] = waits.request
@@ -116,13 +118,13 @@ async def pausing_node(run: Any, node: ToolNode, /, input: Any, *args: Any, **kw
     return output
 
 
-async def one_call(run: Any, node: ToolNode, /, *args: Any, **kwargs: Any) -> Any:
+async def one_call(run: Any, node: ToolNode, /, call: ToolCall, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the method by which a `ToolNode` runs each call. It starts them in their order."""
     current = _NODE.get()
     if current is None or current[0] is not node:
-        return await run(node, *args, **kwargs)
+        return await run(node, call, *args, **kwargs)
     with setting(_NODE, None):
-        return await current[1].run_next(lambda: run(node, *args, **kwargs))
+        return await current[1].run_next(call, lambda: run(node, call, *args, **kwargs))
 
 
 def pause_for(registry: Registry, needed: ApprovalNeeded, call_id: str | None) -> Exception:
