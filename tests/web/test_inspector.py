@@ -74,13 +74,16 @@ def test_nothing_of_a_caller_stays_or_runs_once_the_cookie_is_anothers(page, ser
     page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 3600)  # so that no timer notices first
 
     page.context.add_cookies([{"name": "who", "value": then, "url": url}])
-    while "globex" in page.locator("body").text_content():  # a check from before the change may still be on its way
+    for pause in range(50, 3000, 50):  # again and again, as a check from before the change may still be on its way
+        if "globex" not in page.locator("body").text_content():
+            break
         if noticed_by == "running":
             page.evaluate("document.getElementById('try')?.requestSubmit()")
         elif noticed_by == "focus":
             page.evaluate("dispatchEvent(new Event('focus'))")
         else:
             page.clock.run_for(5000)
+        page.wait_for_timeout(pause)
     expect(page.locator("body")).to_contain_text("acme" if then == "acme" else "You are signed out")
     assert "globex" not in page.content()
     assert asked == ["globex"]

@@ -73,12 +73,10 @@ def test_only_your_own_run_opens(page, visit, shop):
     url = visit(shop.registry, "tenant=acme")
     held = []
     page.route("**/agents/support/stream*", lambda route: held.append(route))
-    runs_before = invoke_elsewhere(url, "support", "An old one", tenant="acme")
-    runs(page).first.click()
     ask(page, "Mine", "agent:support")
     invoke_elsewhere(url, "support", "Another's", tenant="acme")
-    expect(runs(page)).to_have_count(2)
-    expect(page.locator("#run-id")).to_have_text(runs_before)
+    expect(runs(page)).to_contain_text("Another's")
+    expect(page.locator("#run-id")).to_be_empty()
 
     while not held:
         page.evaluate("0")  # routes are handed over only during a call

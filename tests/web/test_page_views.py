@@ -152,6 +152,7 @@ def test_on_a_phone_what_is_tapped_opens_on_the_screen_and_back_closes_it(page, 
     open_view(page, "Components")
     component(page, "tool:refund").click()
     expect(page.locator("#component").get_by_role("heading", name="tool:refund")).to_be_in_viewport(ratio=1)
+    expect(component(page, "tool:refund")).to_be_in_viewport()
 
 
 @pytest.mark.parametrize("width", [390, 1280])

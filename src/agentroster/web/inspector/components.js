@@ -15,7 +15,10 @@ const PAGE = 500;
 const MAX_COMPONENTS = 10_000;
 const MAX_ROWS = 300;
 
-const pick = (component, of = "") => go({ component, of, pane: "details" });
+function pick(component, of = "") {
+  go({ component, of, pane: "details" });
+  document.activeElement.scrollIntoView({ block: "nearest" }); // on a small screen, the details take half of its room
+}
 
 export class ComponentsView {
   #listed = null;

@@ -27,7 +27,7 @@ export class DetailsPane {
     this.#entry = entry;
     const question = entry && hasMessages(entry) ? { runId, ids: [entry.started.id, entry.ended?.id].filter(Boolean) } : null;
     if (this.messages.ask(question)) this.#speak();
-    const drawn = JSON.stringify([entry?.key, entry?.status, entry?.usage, (entry?.notes ?? entry?.events)?.length]);
+    const drawn = JSON.stringify([entry?.key, entry?.started?.id, entry?.status, entry?.usage, (entry?.notes ?? entry?.events)?.length]);
     if (drawn === this.#drawn) return;
     this.#drawn = drawn;
     if (!entry) fill(this.pane, empty("Pick a row of the tree to see its details."));

@@ -5,7 +5,7 @@ import { Call } from "./call.js";
 import { fill, html, say } from "./dom.js";
 import { unversioned } from "./format.js";
 import { questionsOf } from "./pause.js";
-import { go, link } from "./state.js";
+import { go, link, state } from "./state.js";
 import { code, problem, prose } from "./widgets.js";
 
 const MAX_TARGETS = 2000;
@@ -19,8 +19,8 @@ export class TryBox {
   #sent = null; // the draft that the call began with
   #offered = "";
 
-  constructor(find, api) {
-    Object.assign(this, { find, api });
+  constructor(find, api, { onStatus }) {
+    Object.assign(this, { find, api, onStatus });
     this.targets = new Answer(api, { load: loadTargets, onChange: () => this.#offer(), pauseMs: 1000 });
     find("try").addEventListener("submit", (event) => {
       event.preventDefault();
@@ -33,6 +33,11 @@ export class TryBox {
     find("cancel").addEventListener("click", () => this.#call.cancel());
     find("again").addEventListener("click", (event) => event.detail > 1 || this.#start());
     this.#offer();
+  }
+
+  /** Whether a call is under way whose run the server has not named yet. */
+  get awaitsItsRun() {
+    return this.#call?.status === "running" && !this.#call.runId;
   }
 
   render() {
@@ -127,12 +132,13 @@ export class TryBox {
     const onChange = () => {
       const { runId } = this.#call;
       const isInView = JSON.stringify(request.scope) === JSON.stringify(this.api.picked);
-      if (runId && !isNamed && isInView) go({ run: runId, span: "" });
+      if (runId && !isNamed && isInView && state.run !== runId) go({ run: runId, span: "" });
+      if (!isNamed) this.onStatus();
       isNamed = Boolean(runId);
       this.#showCall();
     };
     this.#call = new Call(this.api, { ...request, onChange });
-    this.#showCall();
+    onChange();
   }
 
   #showCall() {

@@ -13,8 +13,8 @@ const RECHECK_MS = 5000;
 const NARROWING = ["status", "agent", "thread", "since", "until"];
 
 export class RunList {
-  constructor(find, api, { onLoad }) {
-    this.find = find;
+  constructor(find, api, { onLoad, mayFollow }) {
+    Object.assign(this, { find, mayFollow });
     this.page = new Answer(api, {
       load: loadPage,
       onChange: () => {
@@ -43,7 +43,8 @@ export class RunList {
 
   /** The run that the address names, or else the newest. */
   get shown() {
-    return state.run || (this.page.value?.items[0]?.run_id ?? "");
+    const newest = this.mayFollow() && this.page.value?.items[0];
+    return state.run || (newest ? newest.run_id : "");
   }
 
   render() {

@@ -17,9 +17,11 @@ export function openWorkspace(main, api) {
   const find = (id) => elements.get(id);
   fill(main, root);
 
-  const runs = new RunList(find, api, { onLoad: () => run.render() });
+  // While the caller's own run has no id yet, the newest may be somebody else's, and must not open in its place.
+  const tryBox = new TryBox(find, api, { onStatus: () => [runs, run].forEach((pane) => pane.render()) });
+  const runs = new RunList(find, api, { onLoad: () => run.render(), mayFollow: () => !tryBox.awaitsItsRun });
   const run = new RunPane(find, api, { shown: () => runs.shown });
-  const panes = [new TryBox(find, api), runs, run, new ComponentsView(find, api), new UsageView(find, api)];
+  const panes = [tryBox, runs, run, new ComponentsView(find, api), new UsageView(find, api)];
   const refresh = () => panes.forEach((pane) => pane.refresh());
   const handlers = {
     onEvent: (event) => panes.forEach((pane) => pane.hear(event)),
