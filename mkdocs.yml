@@ -41,6 +41,7 @@ plugins:
             filters:
               - "!^_"
               - "!^(definition|held|inherit|is_shared|model_config|open_overrides|provide|related|stands_for)$"
+              - "!^(check_backlog|closing|release|standings|take_hold)$"
               - "!^(anchor|edition|find|follower|hears|instance_type|label|link|take|words|(un)?register_overrides)$"
 
 # docs/generate.py adds index.md, which is the README, and the pages under API.
@@ -49,12 +50,19 @@ nav:
   - tutorial.md
   - Guides:
       - guides/existing-app.md
+      - guides/new-tenant.md
+      - guides/tenants-in-sql.md
+      - guides/user-token.md
       - guides/transactions.md
       - guides/streaming-chat.md
+      - guides/sync-apps.md
+      - guides/background-jobs.md
       - guides/langgraph.md
       - guides/mcp.md
       - guides/agent-folders.md
       - guides/own-adapter.md
+      - guides/budgets.md
+      - guides/approvals.md
       - guides/several-workers.md
   - Reference:
       - reference/components.md

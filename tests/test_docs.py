@@ -1,8 +1,13 @@
 """A page's Python blocks run in order, as one program. A `text` block right after one is what it prints."""
 
+import ast
+import inspect
 import re
+import runpy
 import subprocess
 import sys
+import textwrap
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -81,3 +86,22 @@ def test_links_lead_somewhere(page):
 def test_every_event_kind_is_in_the_reference():
     text = (ROOT / "docs/reference/events.md").read_text("utf-8")
     assert [kind for kind in LEVELS if f"`{kind}`" not in text] == []
+
+
+def lacks_a_docstring(value):
+    """It reads the source, since a dataclass makes up a `__doc__`."""
+    if not (inspect.isclass(value) or inspect.isfunction(value)):
+        return False
+    [definition] = ast.parse(textwrap.dedent(inspect.getsource(value))).body
+    return ast.get_docstring(definition) is None
+
+
+def test_every_name_on_the_api_pages_has_a_docstring():
+    public_names = runpy.run_path(str(ROOT / "docs/generate.py"))["public_names"]()
+    assert "Registry" in public_names["agentroster"]
+    assert [
+        f"{module}.{name}"
+        for module, names in public_names.items()
+        for name in names
+        if lacks_a_docstring(getattr(import_module(module), name))
+    ] == []
