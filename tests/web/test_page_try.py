@@ -3,9 +3,13 @@
 import threading
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
 from playwright.sync_api import expect
 
 from agentroster import EventFilter
+from agentroster.integrations.langgraph import adapt
 from agentroster.web import create_app
 from tests.web.browsing import ask, button, draft, invoke_elsewhere, is_live, pick, result, row, runs, tenant_menu
 from tests.web.servers import authorize, serving_at
@@ -162,3 +166,23 @@ def test_a_budget_that_is_used_up_says_when_to_try_again(page, visit, shop):
     draft(page, "Where is it?", "agent:support")
     button(page, "Run").click()
     expect(result(page)).to_contain_text("the budget is used up. Try again in")
+
+
+def test_a_graphs_question_is_answered_and_its_run_reads_as_a_conversation(page, visit, registry):
+    def reply(state):
+        return {"messages": [("ai", f"Painted {interrupt('Which colour?')}.")]}
+
+    builder = StateGraph(MessagesState).add_node(reply).add_edge(START, "reply")
+    registry.graphs.register("paint", adapt(builder.compile(InMemorySaver())))
+    visit(registry)
+    page.get_by_label("Thread", exact=True).fill("t-1")
+    page.get_by_label("Parse as JSON").check()
+    ask(page, '{"messages": [["user", "Paint it"]]}')
+    expect(page.get_by_role("group", name="It asks")).to_contain_text("Which colour?")
+    expect(page.locator("#exchange").get_by_role("definition")).to_have_text(
+        ["Paint it", "Paused to ask: Which colour?"]
+    )
+    page.get_by_label("Your answer").fill("red")
+    button(page, "Answer").click()
+    expect(status(page)).to_have_text("Completed")
+    expect(page.locator("#exchange").get_by_role("definition")).to_have_text(['Resumed: "red"', "Painted red."])

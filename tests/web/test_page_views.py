@@ -178,3 +178,20 @@ def test_every_view_fits_and_can_be_read_in_both_themes(page, visit, shop, width
     open_view(page, "Usage")
     expect(page.get_by_role("table")).to_have_count(2)
     check(page.get_by_role("meter").first)
+
+
+def test_a_large_registry_shows_its_first_components_while_the_others_load(page, visit, registry):
+    held = []
+    for number in range(400):
+        registry.tools.register(f"step_{number:03}", lambda: None)
+    page.route("**/registry/table?*after=*", lambda route: held.append(route))
+    visit(registry, "view=components")
+    expect(component(page, "tool:step_000")).to_be_visible()
+    expect(page.get_by_text("The others are loading.")).to_be_visible()
+    while not held:
+        page.evaluate("0")  # routes are handed over only during a call
+    held[0].continue_()
+    expect(page.get_by_text("Showing 300 of 400.")).to_be_visible()
+    page.get_by_label("Filter components").fill("step_399")
+    component(page, "tool:step_399").click()
+    expect(page.locator("#graph .node")).to_have_count(1)

@@ -78,7 +78,7 @@ def test_a_bad_answer_is_refused_and_leaves_the_pause(post, shop):
     assert shop.refunds == []
 
 
-def test_a_graphs_own_question_takes_any_answer_from_whoever_may_invoke(post, shop):
+def test_a_graphs_own_question_takes_any_answer_from_one_who_may_approve(post, shop):
     class State(TypedDict):
         colour: str
 
@@ -86,7 +86,9 @@ def test_a_graphs_own_question_takes_any_answer_from_whoever_may_invoke(post, sh
     shop.registry.graphs.register("paint", adapt(builder.add_edge(START, "ask").compile(InMemorySaver())))
     pause = post("customer", "graphs/paint", input={"colour": ""}, thread_id="t").json()["pause"]
     assert pause["questions"][0]["value"] == "Which colour?"
-    assert post("customer", "graphs/paint", **approving(pause, "red")).json()["output"] == {"colour": "red"}
+    assert post("customer", "graphs/paint", **approving(pause, "red")).status_code == 403
+    answered = post("operator", "graphs/paint?tenant=acme&user=u-1", **approving(pause, "red"))
+    assert answered.json()["output"] == {"colour": "red"}
 
 
 def test_a_tenant_with_too_many_pauses_loses_only_its_own(post, shop):

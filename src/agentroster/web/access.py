@@ -23,8 +23,8 @@ class Access:
     tenants, `tenant=None` is refused. A hidden component is not listed, but can be fetched and invoked by name.
 
     `can_invoke` lets it run agents and graphs. `can_stream` lets it read an answer as it is made, before middleware can
-    edit or refuse it. `can_approve` lets it approve the calls at which its runs pause, so it is not for a user whose
-    requests are the ones that need approval. Events give the approver as `name`, or else as `user`.
+    edit or refuse it. `can_approve` lets it answer whatever its runs pause for, so it is not for a user whose requests
+    are the ones that need approval. Events give the approver as `name`, or else as `user`.
     """
 
     tenant: str | None = None

@@ -79,10 +79,10 @@ class Waiting:
 
 
 def _answer(question: Question, given: Any, caller: Access) -> Any:
+    if not caller.can_approve:  # a graph's own question may be an approval too, or stand for a tool's result
+        raise HTTPException(403, "this caller may not answer a pause")
     if question.tool is None:
         return given
-    if not caller.can_approve:
-        raise HTTPException(403, "this caller may not approve or refuse a call")
     try:
         verdict = Verdict.model_validate(given)
     except ValidationError:

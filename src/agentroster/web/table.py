@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 from typing import Literal
 
+import anyio.lowlevel
 from fastapi import APIRouter
 from pydantic import BaseModel
 
@@ -73,6 +74,7 @@ async def table(
             continue
         async with quiet_run(service.registry, tenant, caller.user) as view:
             _add_column(page.items, view, caller)
+        await anyio.lowlevel.checkpoint()  # a loaded tenant's run never waits, and others need the event loop
     return page
 
 

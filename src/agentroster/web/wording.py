@@ -19,13 +19,17 @@ def question_in(input: Any) -> str | None:
 
 
 def answer_in(output: Any) -> str | None:
-    """The assistant's last message, or else the output as JSON."""
+    """What it paused for, or the assistant's last message, or else the output as JSON."""
     if isinstance(output, Mapping) and output.keys() == {"output"}:  # as a Pydantic AI result is reported
         output = output["output"]
     match output:
         case {"calls": [*calls], "approvals": [*approvals]} if calls or approvals:  # its `DeferredToolRequests`
             tools = (str(call.get("tool_name")) for call in (*approvals, *calls) if isinstance(call, Mapping))
             return f"Paused before calling {', '.join(tools)}"
+        case {"__interrupt__": [{"value": {"tool": str(tool), "fingerprint": _}}, *_]}:
+            return f"Paused before calling {tool}"
+        case {"__interrupt__": [{"value": value}, *_]}:
+            return f"Paused to ask: {value if isinstance(value, str) else _as_text(value)}"
     return _text_of(output_messages(output, None)) or _as_text(output)
 
 

@@ -10,7 +10,7 @@ export class Answer {
   #current = new AbortController();
   #reload = null;
 
-  /** `load(api, question)` gives the value. `onChange` is called when it has, or has failed. */
+  /** `load(api, question, preview)` gives the value, and may `preview` a part while there is none. `onChange` is told of each, and of a failure. */
   constructor(api, { load, onChange, pauseMs = 750 }) {
     Object.assign(this, { api, load, onChange, pauseMs });
   }
@@ -33,9 +33,14 @@ export class Answer {
 
   async #fetch(api, question) {
     if (api.signal.aborted) return;
+    const preview = (part) => {
+      if (this.value !== null || api.signal.aborted) return;
+      this.value = part;
+      this.onChange();
+    };
     let outcome;
     try {
-      outcome = { value: await this.load(api, question), error: null };
+      outcome = { value: await this.load(api, question, preview), error: null };
     } catch (error) {
       outcome = { error };
     }

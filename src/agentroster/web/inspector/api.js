@@ -62,19 +62,19 @@ export class Api {
     let after = null;
     do {
       const page = await this.get(path, { ...query, after });
-      yield page.items;
+      yield page;
       after = page.next;
     } while (after != null);
   }
 
-  /** The items of every page, and one more than `most` if there are more. */
+  /** The items of every page, up to `most`. */
   async all(path, query, most) {
     const found = [];
-    for await (const items of this.pages(path, query)) {
+    for await (const { items } of this.pages(path, query)) {
       found.push(...items);
-      if (found.length > most) break;
+      if (found.length >= most) break;
     }
-    return found.slice(0, most + 1);
+    return found.slice(0, most);
   }
 }
 

@@ -11,7 +11,7 @@ import { bind, go, link, state } from "./state.js";
 import { TenantPages } from "./tenants.js";
 import { empty, label, notice, pending, standing } from "./widgets.js";
 
-const PAGE = 500;
+const PAGE = 250;
 const MAX_COMPONENTS = 10_000;
 const MAX_ROWS = 300;
 
@@ -73,7 +73,7 @@ export class ComponentsView {
 
   #list() {
     const { find } = this;
-    const { rows = [], tenants = [], isCut = false } = this.table.value ?? {};
+    const { rows = [], tenants = [], caveat } = this.table.value ?? {};
     const wanted = state.filter.toLowerCase();
     const words = (row) => [row.id, row.description, ...row.cells.map((cell) => cell.standing)].join(" ").toLowerCase();
     const matches = rows.filter((row) => words(row).includes(wanted));
@@ -87,16 +87,22 @@ export class ComponentsView {
       find("components-state"),
       pending(this.table) || (!matches.length && empty(rows.length ? "No component matches." : "No components are registered here.")),
       this.api.access.has_tenants && tenants[0] === "" && notice("No tenant has been loaded yet, so this is what the app alone has."),
-      isCut && notice(`Only the first ${count(MAX_COMPONENTS)} components are loaded.`),
+      caveat && notice(caveat),
       matches.length > MAX_ROWS && notice(`Showing ${MAX_ROWS} of ${count(matches.length)}. Filter to find the others.`),
     );
   }
 }
 
-async function loadTable(api, tenants) {
-  const found = await api.all("registry/table", { of: tenants, limit: PAGE }, MAX_COMPONENTS);
-  const rows = found.slice(0, MAX_COMPONENTS);
-  return { tenants, rows, edges: edgesOf(rows), isCut: found.length > rows.length, text: JSON.stringify([tenants, rows]) };
+async function loadTable(api, tenants, preview) {
+  const tableOf = (rows, caveat) => ({ tenants, rows, caveat, edges: edgesOf(rows), text: JSON.stringify([tenants, rows, caveat]) });
+  const rows = [];
+  for await (const { items, next } of api.pages("registry/table", { of: tenants, limit: PAGE })) {
+    rows.push(...items);
+    if (next == null) break;
+    if (rows.length >= MAX_COMPONENTS) return tableOf(rows, `Only the first ${count(rows.length)} components are loaded.`);
+    if (rows.length === items.length) preview(tableOf([...rows], `These are the first ${count(rows.length)} components. The others are loading.`));
+  }
+  return tableOf(rows);
 }
 
 /** One word for a component, over all the tenants shown. What all of them inherit needs none. */

@@ -15,8 +15,8 @@ export function questionsOf(pause, { canApprove, onAnswers }) {
       if (answers.size < pause.questions.length) return;
       onAnswers(`{${[...answers].map(([id, json]) => `${JSON.stringify(id)}: ${json}`).join(", ")}}`);
     };
-    if (tool == null) fill(controls, reply(answer));
-    else fill(controls, canApprove ? verdict(answer) : html("p", { class: "hint" }, "Your access does not allow answering this."));
+    if (!canApprove) fill(controls, html("p", { class: "hint" }, "Your access does not allow answering this."));
+    else fill(controls, tool == null ? reply(answer) : verdict(answer));
     const asked = tool == null ? value : given;
     const title = tool == null ? "It asks" : `Approve ${tool}?`;
     return html("div", { class: "asked", role: "group", "aria-label": title }, html("b", {}, title), asked != null && code(asked), controls);

@@ -64,7 +64,7 @@ export class RunPane {
 
   /** The events go into the trace a page at a time, beside those that the stream brings. */
   async #load(api, runId) {
-    for await (const events of api.pages(`${pathOf(runId)}/events`, { limit: PAGE })) {
+    for await (const { items: events } of api.pages(`${pathOf(runId)}/events`, { limit: PAGE })) {
       if (api.signal.aborted || this.#trace.full) break;
       for (const event of events) this.#trace.add(event);
       this.#redraw();
