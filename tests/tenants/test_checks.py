@@ -13,6 +13,11 @@ TYPOS = [
     ({"approve": {"tools": ["refnud"]}}, 'approve names tool "refnud"'),
     ({"limits": [Rate("1/day", on="tool:refnud")]}, 'a rate names tool "refnud"'),
     ({"deny": {"tools": ["cmr/*"]}}, 'deny names "cmr/*" for tenant "acme", which covers none of the tools'),
+    (
+        {"credentials": {"kye": "own"}},
+        'credential "kye" replaces nothing for tenant "acme", and no component takes it. D',
+    ),
+    ({"prompts": {"suport": "Be brief."}}, 'Did you mean "support"?'),
     ({"model_policy": ModelResolverPolicy(denied_models=["fsat"])}, 'names "fsat"'),
 ]
 
@@ -27,7 +32,14 @@ def desk(tenants=never, **options):
     registry.tools.register("crm/find", lambda: "found")
     registry.tools.alias("pay_back", "refund", reason="renamed")
     registry.models.register("fast", "a model")
+    registry.credentials.register("key", "the app's")
+    registry.prompts.register("support", "Be kind.")
     return registry
+
+
+async def test_a_credential_of_the_tenants_own_is_no_typo_if_it_is_used_or_like_no_other():
+    crm = providers.Factory(dict, key=Ref("credential:key2"))
+    assert await desk().tenants.check(Tenant(credentials={"key2": "a", "github": "b"}, stores={"crm": crm})) == []
 
 
 @pytest.mark.parametrize(("options", "says"), TYPOS)
@@ -51,7 +63,9 @@ async def test_a_sound_draft_has_no_problems_even_if_the_app_has():
 
 async def test_a_draft_must_bring_what_the_app_leaves_to_tenants():
     registry = desk()
-    registry.credentials.register("key", Component(Required(), schema={"type": "string", "minLength": 20}))
+    registry.credentials.register(
+        "key", Component(Required(), schema={"type": "string", "minLength": 20}), replace=True
+    )
     registry.stores.register("crm", providers.Factory(dict, token=Ref("credential:token")))
     missing = await registry.tenants.check(Tenant())
     assert {(type(each), each.id) for each in missing} == {

@@ -35,7 +35,8 @@ class Tenants:
 
             problems = await registry.tenants.check(Tenant.from_data(row))
 
-        It finds what `validate` would, and also a `namespace/*` that covers nothing and a budget without a ledger. It
+        It finds what `validate` would, and also a `namespace/*` that covers nothing, a budget without a ledger, and an
+        unused credential or prompt whose name is nearly that of one of the app's. It
         builds nothing, and never calls the `tenants` function. `id` names the tenant in the messages, which are for
         operators: they may name components that the tenant cannot see.
         """
