@@ -6,7 +6,10 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from flask import Flask, Response, got_request_exception, jsonify, request
+from agentroster._system.extras import needs_extra
+
+with needs_extra("flask"):
+    from flask import Flask, Response, got_request_exception, jsonify, request
 
 from agentroster.errors import BudgetExceeded, LimitUnavailable, RateLimited
 from agentroster.integrations.outcomes import OUTCOME, refusal_by_limit

@@ -5,16 +5,17 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
-from django.core.signals import got_request_exception
-from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
-from django.utils.deprecation import MiddlewareMixin
-from django.utils.module_loading import import_string
+from agentroster._system.extras import needs_extra
+
+with needs_extra("django"):
+    from django.conf import settings
+    from django.core.exceptions import ImproperlyConfigured
+    from django.core.signals import got_request_exception
+    from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+    from django.utils.deprecation import MiddlewareMixin
+    from django.utils.module_loading import import_string
 
 from agentroster.integrations.outcomes import OUTCOME, Outcome, RequestFailed, refusal_by_limit
-
-__all__ = ["PassOnExceptions"]
 
 
 class PassOnExceptions(MiddlewareMixin):
