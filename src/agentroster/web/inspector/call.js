@@ -52,7 +52,12 @@ export class Call {
     const { run_id: runId = null, pause = null, retry_after: wait } = body ?? {};
     if (pause) this.#change({ status: "paused", runId, pause });
     else if (status === 410) this.#change({ status: "refused" });
-    else this.#change({ status: "failed", runId, problem: wait ? `${message}. Try again in ${waitInWords(wait)}.` : message });
+    else
+      this.#change({
+        status: "failed",
+        runId,
+        problem: wait ? `${message}. Try again in ${waitInWords(wait)}.` : message,
+      });
   }
 
   #change(changes) {
@@ -63,6 +68,8 @@ export class Call {
 }
 
 function waitInWords(seconds) {
-  const [unit, length] = Object.entries({ day: 86_400, hour: 3600, minute: 60 }).find(([, length]) => seconds >= 2 * length) ?? ["second", 1];
+  const [unit, length] = Object.entries({ day: 86_400, hour: 3600, minute: 60 }).find(
+    ([, length]) => seconds >= 2 * length,
+  ) ?? ["second", 1];
   return Math.ceil(seconds / length).toLocaleString("en", { style: "unit", unit, unitDisplay: "long" });
 }

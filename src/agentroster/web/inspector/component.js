@@ -17,7 +17,8 @@ export class ComponentPane {
   constructor(find, api) {
     this.find = find;
     this.record = new Answer(api, {
-      load: (api, { id, tenant }) => api.get(`registry/components/${kindOf(id)}/${encodeURIComponent(nameOf(id))}`, { tenant }),
+      load: (api, { id, tenant }) =>
+        api.get(`registry/components/${kindOf(id)}/${encodeURIComponent(nameOf(id))}`, { tenant }),
       onChange: () => this.#draw(),
     });
   }
@@ -37,24 +38,48 @@ export class ComponentPane {
 
   #draw() {
     const { table, row, tenant } = this.#shown;
-    const drawn = [table?.text, state.component, tenant, JSON.stringify(this.record.value), this.record.error?.message].join("\n");
+    const drawn = [
+      table?.text,
+      state.component,
+      tenant,
+      JSON.stringify(this.record.value),
+      this.record.error?.message,
+    ].join("\n");
     if (drawn === this.#drawn) return;
     this.#drawn = drawn;
     const pane = this.find("component");
     if (pane.contains(document.activeElement)) pane.focus(); // the link that has the focus is about to go
     if (row) fill(pane, this.#describe());
-    else fill(pane, empty(table && state.component ? `There is no ${state.component} here.` : "Pick a component to see where it comes from, and what depends on it."));
+    else
+      fill(
+        pane,
+        empty(
+          table && state.component
+            ? `There is no ${state.component} here.`
+            : "Pick a component to see where it comes from, and what depends on it.",
+        ),
+      );
   }
 
   #describe() {
     const { table, row, tenant, dependents } = this.#shown;
-    const byTenant = (cell, place) => [html("dt", {}, table.tenants[place] || "App"), html("dd", {}, standing(cell), cell.why && html("p", {}, sentence(cell.why)))];
+    const byTenant = (cell, place) => [
+      html("dt", {}, table.tenants[place] || "App"),
+      html("dd", {}, standing(cell), cell.why && html("p", {}, sentence(cell.why))),
+    ];
     return [
       html("h2", {}, label(row.id)),
       row.description && html("p", {}, plain(row.description)),
       html("dl", { class: "by-tenant" }, row.cells.map(byTenant)),
-      tenant !== undefined && section(tenant ? `As ${tenant} sees it` : "As the app sees it", pending(this.record) || recordFacts(this.record.value)),
-      links("Uses", table.edges.filter(({ from }) => from === row.id).map(({ to }) => to)),
+      tenant !== undefined &&
+        section(
+          tenant ? `As ${tenant} sees it` : "As the app sees it",
+          pending(this.record) || recordFacts(this.record.value),
+        ),
+      links(
+        "Uses",
+        table.edges.filter(({ from }) => from === row.id).map(({ to }) => to),
+      ),
       links("Depends on it", [...dependents]),
       this.record.value && metadataOf(this.record.value),
     ];
@@ -81,5 +106,16 @@ function metadataOf({ metadata: { description, display_name, ...rest } }) {
 
 function links(title, ids) {
   const button = (id) => html("button", { type: "button", click: () => go({ component: id }) }, label(id));
-  return ids.length > 0 && section(title, html("p", { class: "links", role: "group", "aria-label": title }, ids.slice(0, MAX_LINKS).map(button), ids.length > MAX_LINKS && "…"));
+  return (
+    ids.length > 0 &&
+    section(
+      title,
+      html(
+        "p",
+        { class: "links", role: "group", "aria-label": title },
+        ids.slice(0, MAX_LINKS).map(button),
+        ids.length > MAX_LINKS && "…",
+      ),
+    )
+  );
 }

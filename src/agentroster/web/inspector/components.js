@@ -80,27 +80,52 @@ export class ComponentsView {
     const heading = (text) => html("th", { scope: "col", title: text }, text);
     fill(
       find("components"),
-      html("thead", {}, html("tr", {}, heading("Component"), tenants.map((tenant) => heading(tenant || "App")))),
-      html("tbody", {}, matches.slice(0, MAX_ROWS).map((row) => tableRow(row, tenants))),
+      html(
+        "thead",
+        {},
+        html(
+          "tr",
+          {},
+          heading("Component"),
+          tenants.map((tenant) => heading(tenant || "App")),
+        ),
+      ),
+      html(
+        "tbody",
+        {},
+        matches.slice(0, MAX_ROWS).map((row) => tableRow(row, tenants)),
+      ),
     ).hidden = !matches.length;
     fill(
       find("components-state"),
-      pending(this.table) || (!matches.length && empty(rows.length ? "No component matches." : "No components are registered here.")),
-      this.api.access.has_tenants && tenants[0] === "" && notice("No tenant has been loaded yet, so this is what the app alone has."),
+      pending(this.table) ||
+        (!matches.length && empty(rows.length ? "No component matches." : "No components are registered here.")),
+      this.api.access.has_tenants &&
+        tenants[0] === "" &&
+        notice("No tenant has been loaded yet, so this is what the app alone has."),
       caveat && notice(caveat),
-      matches.length > MAX_ROWS && notice(`Showing ${MAX_ROWS} of ${count(matches.length)}. Filter to find the others.`),
+      matches.length > MAX_ROWS &&
+        notice(`Showing ${MAX_ROWS} of ${count(matches.length)}. Filter to find the others.`),
     );
   }
 }
 
 async function loadTable(api, tenants, preview) {
-  const tableOf = (rows, caveat) => ({ tenants, rows, caveat, edges: edgesOf(rows), text: JSON.stringify([tenants, rows, caveat]) });
+  const tableOf = (rows, caveat) => ({
+    tenants,
+    rows,
+    caveat,
+    edges: edgesOf(rows),
+    text: JSON.stringify([tenants, rows, caveat]),
+  });
   const rows = [];
   for await (const { items, next } of api.pages("registry/table", { of: tenants, limit: PAGE })) {
     rows.push(...items);
     if (next == null) break;
-    if (rows.length >= MAX_COMPONENTS) return tableOf(rows, `Only the first ${count(rows.length)} components are loaded.`);
-    if (rows.length === items.length) preview(tableOf([...rows], `These are the first ${count(rows.length)} components. The others are loading.`));
+    if (rows.length >= MAX_COMPONENTS)
+      return tableOf(rows, `Only the first ${count(rows.length)} components are loaded.`);
+    if (rows.length === items.length)
+      preview(tableOf([...rows], `These are the first ${count(rows.length)} components. The others are loading.`));
   }
   return tableOf(rows);
 }
@@ -114,6 +139,15 @@ function overall({ cells }) {
 
 function tableRow({ id, cells }, tenants) {
   const cell = (each, place) =>
-    html("td", {}, html("button", { type: "button", title: each.why, click: () => pick(id, tenants[place]) }, standing(each)));
-  return html("tr", { "data-id": id }, html("th", { scope: "row" }, html("button", { type: "button", title: id, click: () => pick(id) }, label(id))), cells.map(cell));
+    html(
+      "td",
+      {},
+      html("button", { type: "button", title: each.why, click: () => pick(id, tenants[place]) }, standing(each)),
+    );
+  return html(
+    "tr",
+    { "data-id": id },
+    html("th", { scope: "row" }, html("button", { type: "button", title: id, click: () => pick(id) }, label(id))),
+    cells.map(cell),
+  );
 }

@@ -2,9 +2,16 @@
 
 import { say } from "./dom.js";
 
-const WORDS = { connecting: "Connecting…", live: "Live", reconnecting: "Reconnecting…", refused: "Access refused", silent: "Not answering" };
+const WORDS = {
+  connecting: "Connecting…",
+  live: "Live",
+  reconnecting: "Reconnecting…",
+  refused: "Access refused",
+  silent: "Not answering",
+};
 const ADVICE = {
-  silent: "The server is not answering. It may be frozen or overloaded, so what you see may be out of date. The page goes on by itself when it answers.",
+  silent:
+    "The server is not answering. It may be frozen or overloaded, so what you see may be out of date. The page goes on by itself when it answers.",
   away: `The server cannot be reached. Start it again at ${location.host}, and the page goes on by itself. If it now has another address, open that one.`,
 };
 

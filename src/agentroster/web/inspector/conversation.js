@@ -11,9 +11,15 @@ export function conversation(messages) {
   const parts = messages.flatMap((message) => message.parts);
   const tools = new Map(parts.filter((part) => part.type === "tool_call").map((call) => [call.id, call.name]));
   const turn = ({ role, parts }) =>
-    html("li", { "data-role": role }, html("b", {}, Object.hasOwn(SPEAKERS, role) ? SPEAKERS[role] : role), parts.map((part) => said(part, tools)));
+    html(
+      "li",
+      { "data-role": role },
+      html("b", {}, Object.hasOwn(SPEAKERS, role) ? SPEAKERS[role] : role),
+      parts.map((part) => said(part, tools)),
+    );
   return [
-    messages.length > LATEST_MESSAGES && html("p", { class: "hint" }, `The last ${LATEST_MESSAGES} of ${count(messages.length)} messages.`),
+    messages.length > LATEST_MESSAGES &&
+      html("p", { class: "hint" }, `The last ${LATEST_MESSAGES} of ${count(messages.length)} messages.`),
     html("ol", { class: "conversation", "aria-label": "Conversation" }, messages.slice(-LATEST_MESSAGES).map(turn)),
   ];
 }
@@ -31,6 +37,8 @@ function said(part, tools) {
     case "tool_call_response":
       return [aside(`${plain(tools.get(part.id) ?? "a tool")} returned`), code(part.response)];
     default:
-      return aside([part.modality ?? part.type, part.name, part.mime_type, part.uri].filter(Boolean).map(plain).join(" · "));
+      return aside(
+        [part.modality ?? part.type, part.name, part.mime_type, part.uri].filter(Boolean).map(plain).join(" · "),
+      );
   }
 }

@@ -1,7 +1,11 @@
 // Who depends on whom, among the rows of the table of components.
 
 function matcher(pattern) {
-  const escaped = pattern.replace(/[.+^${}()|\\]/g, "\\$&").replaceAll("*", ".*").replaceAll("?", ".").replaceAll("[!", "[^");
+  const escaped = pattern
+    .replace(/[.+^${}()|\\]/g, "\\$&")
+    .replaceAll("*", ".*")
+    .replaceAll("?", ".")
+    .replaceAll("[!", "[^");
   try {
     return new RegExp(`^${escaped}$`);
   } catch {

@@ -10,7 +10,8 @@ import { content, empty, facts, folded, isWithheld, label, mark, pending, sectio
 
 const LATEST_EVENTS = 50;
 
-const hasMessages = ({ started }) => started?.kind === "model.started" && started.payload.input != null && !isWithheld(started.payload.input);
+const hasMessages = ({ started }) =>
+  started?.kind === "model.started" && started.payload.input != null && !isWithheld(started.payload.input);
 
 export class DetailsPane {
   #entry = null;
@@ -25,20 +26,37 @@ export class DetailsPane {
   /** Redraws only what changes, so that text stays selected and sections stay open. */
   show(runId, entry) {
     this.#entry = entry;
-    const question = entry && hasMessages(entry) ? { runId, ids: [entry.started.id, entry.ended?.id].filter(Boolean) } : null;
+    const question =
+      entry && hasMessages(entry) ? { runId, ids: [entry.started.id, entry.ended?.id].filter(Boolean) } : null;
     if (this.messages.ask(question)) this.#speak();
-    const drawn = JSON.stringify([entry?.key, entry?.started?.id, entry?.status, entry?.usage, (entry?.notes ?? entry?.events)?.length]);
+    const drawn = JSON.stringify([
+      entry?.key,
+      entry?.started?.id,
+      entry?.status,
+      entry?.usage,
+      (entry?.notes ?? entry?.events)?.length,
+    ]);
     if (drawn === this.#drawn) return;
     this.#drawn = drawn;
     if (!entry) fill(this.pane, empty("Pick a row of the tree to see its details."));
-    else if (entry.notes) fill(this.pane, html("h2", {}, entry.first.kind), html("p", {}, inWords(entry.first)), whyThisModel(entry), events(entry.notes));
+    else if (entry.notes)
+      fill(
+        this.pane,
+        html("h2", {}, entry.first.kind),
+        html("p", {}, inWords(entry.first)),
+        whyThisModel(entry),
+        events(entry.notes),
+      );
     else fill(this.pane, describe(entry, this.#spoken));
   }
 
   /** An input in no known form of messages is shown as it is. */
   #speak() {
     const { value } = this.messages;
-    fill(this.#spoken, pending(this.messages) || (value.length ? conversation(value) : content(this.#entry.started.payload.input)));
+    fill(
+      this.#spoken,
+      pending(this.messages) || (value.length ? conversation(value) : content(this.#entry.started.payload.input)),
+    );
   }
 }
 
@@ -49,8 +67,11 @@ async function loadMessages(api, { runId, ids }) {
 
 function describe(node, spoken) {
   const { first, started, ended, usage } = node;
-  const streamed = node.events.filter((event) => event.kind === "model.delta" && typeof event.payload.delta === "string");
-  const sections = (parts) => Object.entries(parts).map(([title, value]) => value !== undefined && section(title, content(value)));
+  const streamed = node.events.filter(
+    (event) => event.kind === "model.delta" && typeof event.payload.delta === "string",
+  );
+  const sections = (parts) =>
+    Object.entries(parts).map(([title, value]) => value !== undefined && section(title, content(value)));
   const { output, response, update } = ended?.payload ?? {};
   const exchange = hasMessages(node)
     ? section("Conversation", folded("JSON", { input: started.payload.input, response, output }), spoken)
@@ -72,7 +93,8 @@ function describe(node, spoken) {
     }),
     whyThisModel(node),
     exchange,
-    node.status !== "completed" && sections({ "Streamed text": streamed.map((event) => event.payload.delta).join("") || undefined }),
+    node.status !== "completed" &&
+      sections({ "Streamed text": streamed.map((event) => event.payload.delta).join("") || undefined }),
     events([started, ...node.events, ended].filter(Boolean)),
   ];
 }
@@ -84,5 +106,8 @@ function failure({ error, error_message: message }) {
 
 function events(all) {
   const title = all.length > LATEST_EVENTS ? `Events (the last ${LATEST_EVENTS} of ${count(all.length)})` : "Events";
-  return section(title, all.slice(-LATEST_EVENTS).map(({ at, ...event }) => folded(event.kind, event)));
+  return section(
+    title,
+    all.slice(-LATEST_EVENTS).map(({ at, ...event }) => folded(event.kind, event)),
+  );
 }

@@ -32,7 +32,8 @@ function place(ids, edges, room) {
   const across = Math.max(1, Math.floor(inner / (NARROWEST + GAP)));
   const width = Math.min(WIDEST, inner / across - GAP);
   const places = new Map();
-  const pull = (id) => users.get(id).reduce((sum, user) => sum + (places.get(user)?.x ?? 0), 0) / (users.get(id).length || 1);
+  const pull = (id) =>
+    users.get(id).reduce((sum, user) => sum + (places.get(user)?.x ?? 0), 0) / (users.get(id).length || 1);
   let y = MARGIN;
   for (const level of levelsOf(ids, users)) {
     level.sort((a, b) => pull(a) - pull(b));
@@ -51,7 +52,10 @@ function arrow(start, end, width) {
   const between = STEP - HEIGHT;
   const bend = (fromX, fromY, toX, toY) => `C${fromX} ${(fromY + toY) / 2} ${toX} ${(fromY + toY) / 2} ${toX} ${toY}`;
   const gap = x1 < x2 ? end.x - GAP / 2 : end.x + width + GAP / 2;
-  const way = y2 - y1 > between ? `${bend(x1, y1, gap, y1 + between)}V${y2 - between}${bend(gap, y2 - between, x2, y2 - 6)}` : bend(x1, y1, x2, y2 - 6);
+  const way =
+    y2 - y1 > between
+      ? `${bend(x1, y1, gap, y1 + between)}V${y2 - between}${bend(gap, y2 - between, x2, y2 - 6)}`
+      : bend(x1, y1, x2, y2 - 6);
   return `M${x1} ${y1}${way}V${y2}m-3 -5l3 5l3 -5`;
 }
 
@@ -60,7 +64,8 @@ export function drawGraph(box, { standings, edges: allEdges, picked, dependents,
   const all = [...new Set([...standings.keys(), ...allEdges.map(({ to }) => to)])];
   const large = all.length > MAX_NODES;
   if (!all.length) return fill(box, empty("There is nothing to draw."));
-  if (large && !picked) return fill(box, empty(`${count(all.length)} components are too many to draw. Pick one to see its neighbours.`));
+  if (large && !picked)
+    return fill(box, empty(`${count(all.length)} components are too many to draw. Pick one to see its neighbours.`));
   const used = allEdges.filter(({ from }) => from === picked).map(({ to }) => to);
   const ids = large ? [...new Set([picked, ...dependents, ...used])].slice(0, MAX_NODES) : all;
   const drawn = new Set(ids);
@@ -69,7 +74,12 @@ export function drawGraph(box, { standings, edges: allEdges, picked, dependents,
   const { places, width, height } = place(ids, edges, room);
 
   const line = ({ from, to, built }) =>
-    svg("path", { class: "edge", d: arrow(places.get(from), places.get(to), width), "data-built": built, "data-dependent": to === picked || dependents.has(to) });
+    svg("path", {
+      class: "edge",
+      d: arrow(places.get(from), places.get(to), width),
+      "data-built": built,
+      "data-dependent": to === picked || dependents.has(to),
+    });
   const node = (id) =>
     svg(
       "g",
@@ -99,7 +109,12 @@ export function drawGraph(box, { standings, edges: allEdges, picked, dependents,
   const focused = box.contains(document.activeElement) && document.activeElement.ariaLabel;
   fill(
     box,
-    large && html("p", { class: "notice" }, `Showing ${count(ids.length)} of ${count(all.length)} components: this one, what it uses, and what depends on it.`),
+    large &&
+      html(
+        "p",
+        { class: "notice" },
+        `Showing ${count(ids.length)} of ${count(all.length)} components: this one, what it uses, and what depends on it.`,
+      ),
     svg("svg", { width: room, height, role: "group", "aria-label": "Dependencies" }, edges.map(line), ids.map(node)),
   );
   if (focused) [...box.querySelectorAll(".node")].find((each) => each.ariaLabel === focused)?.focus();

@@ -33,7 +33,10 @@ export function showTenants(access) {
   const menu = find("tenant");
   const ids = [...new Set(["", ...access.tenants, state.tenant])];
   if (ids.length === menu.length && ids.every((id, place) => id === menu[place].value)) return;
-  fill(menu, ids.map((id) => new Option(id || "All tenants", id, false, id === state.tenant)));
+  fill(
+    menu,
+    ids.map((id) => new Option(id || "All tenants", id, false, id === state.tenant)),
+  );
 }
 
 function showViews() {

@@ -11,7 +11,8 @@ import { code, problem, prose } from "./widgets.js";
 const MAX_TARGETS = 2000;
 const ENDINGS = {
   refused: "The call was refused, so nothing more runs.",
-  "cut off": "The connection ended before the answer. The run may have done some of its work: see the list before you run it again.",
+  "cut off":
+    "The connection ended before the answer. The run may have done some of its work: see the list before you run it again.",
 };
 
 export class TryBox {
@@ -42,7 +43,10 @@ export class TryBox {
 
   render() {
     this.targets.ask(this.api.access.can_invoke ? "agents and graphs" : null);
-    fill(this.find("try-as"), this.#lacksTenant() ? "Pick a tenant in the menu at the top to run it." : `Runs ${this.#whom(this.api.picked)}.`);
+    fill(
+      this.find("try-as"),
+      this.#lacksTenant() ? "Pick a tenant in the menu at the top to run it." : `Runs ${this.#whom(this.api.picked)}.`,
+    );
     if (!this.#lacksTenant()) this.find("needs-tenant").hidden = true;
     this.#showButton();
     this.#showLink();
@@ -73,7 +77,10 @@ export class TryBox {
     const { value: ids, error } = this.targets;
     if (ids && ids.join() !== this.#offered) {
       const picked = find("target").value;
-      fill(find("target"), ids.map((id) => new Option(id, id, false, id === picked)));
+      fill(
+        find("target"),
+        ids.map((id) => new Option(id, id, false, id === picked)),
+      );
       this.#offered = ids.join();
     }
     let hint = ids?.length === 0 && "There is no agent or graph here to try.";
@@ -86,7 +93,13 @@ export class TryBox {
 
   #draft() {
     const { find } = this;
-    return JSON.stringify([this.api.picked, find("target").value, find("thread").value, find("input").value, find("as-json").checked]);
+    return JSON.stringify([
+      this.api.picked,
+      find("target").value,
+      find("thread").value,
+      find("input").value,
+      find("as-json").checked,
+    ]);
   }
 
   /** Run sends a draft once, however soon its answer comes. Sending the same again takes another button. */
@@ -148,7 +161,10 @@ export class TryBox {
     find("call").hidden = false;
     find("call").dataset.status = call.status;
     find("cancel").hidden = call.status !== "running";
-    say(find("call-status"), call.status === "running" ? "Running…" : call.status[0].toUpperCase() + call.status.slice(1));
+    say(
+      find("call-status"),
+      call.status === "running" ? "Running…" : call.status[0].toUpperCase() + call.status.slice(1),
+    );
     fill(find("call-as"), `${call.id} ${this.#whom(call.scope)}`);
     fill(find("result"), this.#result(call)).ariaBusy = call.status === "running";
     this.#showButton();
@@ -173,11 +189,24 @@ export class TryBox {
         if (call.output == null) return streamed || note("It returned nothing.");
         return typeof call.output === "string" ? prose(call.output) : code(call.output);
       case "paused":
-        return [streamed, questionsOf(call.pause, { canApprove: this.api.access.can_approve, onAnswers: (answers) => this.#resume(call, answers) })];
+        return [
+          streamed,
+          questionsOf(call.pause, {
+            canApprove: this.api.access.can_approve,
+            onAnswers: (answers) => this.#resume(call, answers),
+          }),
+        ];
       case "failed":
         return [streamed, problem(call.problem)];
       case "cancelled":
-        return [streamed, note(call.streams ? "The server stops the run as soon as it notices. What it has done stays done." : "The page has stopped waiting, but the run goes on.")];
+        return [
+          streamed,
+          note(
+            call.streams
+              ? "The server stops the run as soon as it notices. What it has done stays done."
+              : "The page has stopped waiting, but the run goes on.",
+          ),
+        ];
       default:
         return [streamed, note(ENDINGS[call.status])];
     }
@@ -190,6 +219,8 @@ export class TryBox {
 
 /** A name without a version runs what a release chooses, as the app's own calls do. */
 async function loadTargets(api) {
-  const lists = await Promise.all(["agent", "graph"].map((kind) => api.all("registry/components", { kind, limit: 500 }, MAX_TARGETS)));
+  const lists = await Promise.all(
+    ["agent", "graph"].map((kind) => api.all("registry/components", { kind, limit: 500 }, MAX_TARGETS)),
+  );
   return [...new Set(lists.flat().flatMap(({ id }) => [unversioned(id), id]))];
 }

@@ -36,7 +36,10 @@ function begin(now) {
 async function check() {
   if (checking) return;
   const own = (checking = new AbortController());
-  const timers = [setTimeout(() => noteConnection({ server: "silent" }), SILENT_AFTER_MS), setTimeout(() => own.abort(), GIVE_UP_AFTER_MS)];
+  const timers = [
+    setTimeout(() => noteConnection({ server: "silent" }), SILENT_AFTER_MS),
+    setTimeout(() => own.abort(), GIVE_UP_AFTER_MS),
+  ];
   own.signal.addEventListener("abort", () => timers.forEach(clearTimeout));
   const found = await new Api(own.signal).get("access").catch((error) => error);
   if (own !== checking) return;

@@ -27,7 +27,11 @@ export function outline(roots, closed) {
     const inside = row.entry.notes ? [] : [...row.entry.children, ...notes(row.entry)];
     row.expanded = inside.length ? !closed.has(row.key) : null;
     rows.push(row);
-    if (row.expanded) queue(inside.sort((a, b) => a.first.at - b.first.at), row.depth + 1);
+    if (row.expanded)
+      queue(
+        inside.sort((a, b) => a.first.at - b.first.at),
+        row.depth + 1,
+      );
   }
   return rows;
 }

@@ -19,7 +19,13 @@ export function questionsOf(pause, { canApprove, onAnswers }) {
     else fill(controls, tool == null ? reply(answer) : verdict(answer));
     const asked = tool == null ? value : given;
     const title = tool == null ? "It asks" : `Approve ${tool}?`;
-    return html("div", { class: "asked", role: "group", "aria-label": title }, html("b", {}, title), asked != null && code(asked), controls);
+    return html(
+      "div",
+      { class: "asked", role: "group", "aria-label": title },
+      html("b", {}, title),
+      asked != null && code(asked),
+      controls,
+    );
   }
 
   const warning = "It cannot pause, so approving runs it again from its start.";
@@ -27,10 +33,14 @@ export function questionsOf(pause, { canApprove, onAnswers }) {
 }
 
 /** A second click of a double click must not decide what has only just appeared under the pointer. */
-const button = (text, act, style) => html("button", { type: "button", class: style, click: (event) => event.detail > 1 || act() }, text);
+const button = (text, act, style) =>
+  html("button", { type: "button", class: style, click: (event) => event.detail > 1 || act() }, text);
 
 function verdict(answer) {
-  return [button("Refuse", () => answer("Refused.", '{"approved": false}')), button("Approve", () => answer("Approved.", '{"approved": true}'), "primary")];
+  return [
+    button("Refuse", () => answer("Refused.", '{"approved": false}')),
+    button("Approve", () => answer("Approved.", '{"approved": true}'), "primary"),
+  ];
 }
 
 function reply(answer) {

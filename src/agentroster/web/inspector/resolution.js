@@ -17,7 +17,9 @@ function stepsFor(entry) {
   if (entry.started?.kind !== "model.started") return entry.events.filter(isStep);
   for (let node = entry; node; node = node.parent) {
     const steps = node.events.filter((event) => isStep(event) && (node === entry || event.at <= entry.started.at));
-    const last = steps.findLastIndex((event) => event.kind === "model.resolved" && event.component === entry.started.component);
+    const last = steps.findLastIndex(
+      (event) => event.kind === "model.resolved" && event.component === entry.started.component,
+    );
     if (last < 0) continue;
     return steps.slice(steps.slice(0, last).findLastIndex((event) => OUTCOMES.includes(event.kind)) + 1, last + 1);
   }
@@ -28,9 +30,15 @@ function step({ kind, component, payload }) {
   const chosen = kind === "model.resolved";
   const source = payload.source ? ` (${words(payload.source)})` : "";
   let text = `Passed over${source}: ${plain(payload.detail ?? payload.reason)}`;
-  if (chosen) text = `Chosen${source}${payload.model_id ? `: ${[payload.provider, payload.model_id].filter(Boolean).join("/")}` : ""}`;
+  if (chosen)
+    text = `Chosen${source}${payload.model_id ? `: ${[payload.provider, payload.model_id].filter(Boolean).join("/")}` : ""}`;
   if (kind === "model.resolution_failed") text = plain(payload.error);
-  return html("li", {}, mark(chosen ? "completed" : "cancelled"), html("div", {}, label(component ?? "No model"), html("p", {}, text)));
+  return html(
+    "li",
+    {},
+    mark(chosen ? "completed" : "cancelled"),
+    html("div", {}, label(component ?? "No model"), html("p", {}, text)),
+  );
 }
 
 export function whyThisModel(entry) {

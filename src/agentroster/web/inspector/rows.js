@@ -54,7 +54,8 @@ export class Rows {
 
   #reveal() {
     const top = this.index * this.height;
-    if (top >= 0) this.box.scrollTop = Math.min(top, Math.max(this.box.scrollTop, top + this.height - this.box.clientHeight));
+    if (top >= 0)
+      this.box.scrollTop = Math.min(top, Math.max(this.box.scrollTop, top + this.height - this.box.clientHeight));
   }
 
   #press(event) {
@@ -62,7 +63,14 @@ export class Rows {
     const { index } = this;
     const last = this.items.length - 1;
     const page = Math.floor(this.box.clientHeight / this.height);
-    const moves = { ArrowDown: index + 1, ArrowUp: index - 1, PageDown: index + page, PageUp: index - page, Home: 0, End: last };
+    const moves = {
+      ArrowDown: index + 1,
+      ArrowUp: index - 1,
+      PageDown: index + page,
+      PageUp: index - page,
+      Home: 0,
+      End: last,
+    };
     if (event.key in moves) this.pick(Math.max(0, Math.min(last, moves[event.key])));
     else if (index < 0 || !this.onKey?.(event.key, this.items[index])) return;
     event.preventDefault();
@@ -98,7 +106,11 @@ export class Rows {
       id: `${this.box.id}-${this.#made++}`,
       class: "row",
       role: this.box.getAttribute("role") === "tree" ? "treeitem" : "option",
-      click: (event) => this.pick(this.items.findIndex((item) => item.key === key), event),
+      click: (event) =>
+        this.pick(
+          this.items.findIndex((item) => item.key === key),
+          event,
+        ),
     });
     row.style.height = `${this.height}px`;
     this.#elements.set(key, row);

@@ -24,11 +24,16 @@ export class RunPane {
 
   constructor(find, api, { shown }) {
     Object.assign(this, { find, shown });
-    this.summary = new Answer(api, { load: (api, runId) => api.get(pathOf(runId)), onChange: () => this.#draw(), pauseMs: 300 });
+    this.summary = new Answer(api, {
+      load: (api, runId) => api.get(pathOf(runId)),
+      onChange: () => this.#draw(),
+      pauseMs: 300,
+    });
     this.events = new Answer(api, { load: (api, runId) => this.#load(api, runId), onChange: () => this.#draw() });
     this.details = new DetailsPane(find, api);
     this.rows = new TreeRows(find("tree"), {
-      onPick: (key, { opens }) => go({ run: this.#trace.runId, span: key, pane: opens ? "details" : state.pane }, { replace: !opens }),
+      onPick: (key, { opens }) =>
+        go({ run: this.#trace.runId, span: key, pane: opens ? "details" : state.pane }, { replace: !opens }),
     });
     find("next-failure").addEventListener("click", () => this.rows.pickNextFailure());
     const isRunning = () => [...this.#tree.nodes.values()].some((node) => node.status === "running");
@@ -102,9 +107,15 @@ export class RunPane {
     if (!this.#trace.runId) return empty("Pick a run to see its tree.");
     if (error && error.status !== 404) return problem(error.message, () => this.refresh());
     // A run that has only just begun may reach the stream before it reaches the history.
-    if (error && !hasRows) return empty("The server does not hold this run for this tenant and user. A log in memory ends with its server, and old runs leave any log.");
+    if (error && !hasRows)
+      return empty(
+        "The server does not hold this run for this tenant and user. A log in memory ends with its server, and old runs leave any log.",
+      );
     if (this.#isGone()) return notice("The server no longer holds this run. This is what the page had of it.");
-    if (this.#trace.full) return notice(`This run is too large to show whole. The tree and totals cover ${count(this.#trace.events.size)} events.`);
+    if (this.#trace.full)
+      return notice(
+        `This run is too large to show whole. The tree and totals cover ${count(this.#trace.events.size)} events.`,
+      );
     if (this.summary.value?.abandoned) return notice("The process that had this run died before it ended.");
     return !hasRows && !isLoaded && empty("Loading…");
   }
@@ -115,8 +126,14 @@ export class RunPane {
     const shown = JSON.stringify([question, answer, versions]);
     if (shown === this.#summarised) return;
     this.#summarised = shown;
-    const chosen = Object.entries(versions).map(([id, reason]) => html("span", { class: "chosen" }, label(id), ` (${reason})`));
-    const parts = { Question: question && prose(question), Answer: answer && prose(answer), Versions: chosen.length ? chosen : null };
+    const chosen = Object.entries(versions).map(([id, reason]) =>
+      html("span", { class: "chosen" }, label(id), ` (${reason})`),
+    );
+    const parts = {
+      Question: question && prose(question),
+      Answer: answer && prose(answer),
+      Versions: chosen.length ? chosen : null,
+    };
     fill(this.find("exchange"), Object.values(parts).some(Boolean) && facts(parts));
   }
 
@@ -127,7 +144,11 @@ export class RunPane {
     const totals = {
       Status: [mark(roots[0].status), roots[0].status],
       Time: duration(roots[0].ms) || "–",
-      Cost: money(sum("cost"), roots.every((root) => root.usage.complete)) || "–",
+      Cost:
+        money(
+          sum("cost"),
+          roots.every((root) => root.usage.complete),
+        ) || "–",
       "Tokens in / out": `${count(sum("input"))} / ${count(sum("output"))}`,
       Events: count(this.#trace.events.size) + (isLoading ? "…" : ""),
     };

@@ -30,15 +30,22 @@ export class RunList {
     });
     const also = { before: "" };
     for (const name of ["search", "agent", "thread"]) bind(find(`by-${name}`), name, api.signal, { also, typed: true });
-    for (const name of ["since", "until"]) bind(find(`by-${name}`), name, api.signal, { also, toField: fromLocalTime, toControl: toLocalTime });
+    for (const name of ["since", "until"])
+      bind(find(`by-${name}`), name, api.signal, { also, toField: fromLocalTime, toControl: toLocalTime });
     bind(find("by-status"), "status", api.signal, { also });
     find("narrowing").open = NARROWING.some((name) => state[name]);
     find("search").addEventListener("submit", (event) => event.preventDefault());
     find("older").addEventListener("click", () => go({ before: this.page.value.next, run: this.shown }));
     find("newest").addEventListener("click", () => go({ before: "" }));
-    find("follow").addEventListener("change", ({ target }) => go(target.checked ? { run: "", span: "", before: "" } : { run: this.shown }));
+    find("follow").addEventListener("change", ({ target }) =>
+      go(target.checked ? { run: "", span: "", before: "" } : { run: this.shown }),
+    );
     // No event tells that a run's process has died, or that it was only frozen.
-    every(RECHECK_MS, api.signal, () => this.rows.items.some((run) => run.status === "running" || run.abandoned) && this.refresh());
+    every(
+      RECHECK_MS,
+      api.signal,
+      () => this.rows.items.some((run) => run.status === "running" || run.abandoned) && this.refresh(),
+    );
   }
 
   /** The run that the address names, or else the newest. */

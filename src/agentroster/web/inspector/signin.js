@@ -5,7 +5,14 @@ import { tokenIn } from "./token.js";
 import { problem } from "./widgets.js";
 
 export function signInForm(error, { hadToken, onToken }) {
-  const given = { type: "password", required: "", autocomplete: "off", pattern: " *[!-~]+ *", "aria-label": "Token", placeholder: "Token or address" };
+  const given = {
+    type: "password",
+    required: "",
+    autocomplete: "off",
+    pattern: " *[!-~]+ *",
+    "aria-label": "Token",
+    placeholder: "Token or address",
+  };
   const input = html("input", given);
   const submit = (event) => {
     event.preventDefault();

@@ -46,7 +46,12 @@ export function watch(render, signal) {
 }
 
 /** Keeps a form's control and a field equal. What is being typed is left alone until the field itself changes. */
-export function bind(control, name, signal, { also = {}, typed = false, toField = (text) => text.trim(), toControl = String } = {}) {
+export function bind(
+  control,
+  name,
+  signal,
+  { also = {}, typed = false, toField = (text) => text.trim(), toControl = String } = {},
+) {
   let shown = null;
   watch(() => {
     const isTyped = document.activeElement === control && toField(control.value) === state[name];

@@ -10,8 +10,15 @@ export class TenantPages {
   #start = 0;
 
   constructor(box, api) {
-    const turn = (text, step) => html("button", { type: "button", click: () => go({ from: String(this.#start + step || "") }) }, text);
-    Object.assign(this, { box, api, words: html("span", { class: "hint" }), back: turn("Previous", -AT_ONCE), on: turn("Next", AT_ONCE) });
+    const turn = (text, step) =>
+      html("button", { type: "button", click: () => go({ from: String(this.#start + step || "") }) }, text);
+    Object.assign(this, {
+      box,
+      api,
+      words: html("span", { class: "hint" }),
+      back: turn("Previous", -AT_ONCE),
+      on: turn("Next", AT_ONCE),
+    });
     fill(box, this.back, this.words, this.on);
   }
 
@@ -25,7 +32,10 @@ export class TenantPages {
     this.box.hidden = all.length <= AT_ONCE;
     this.back.disabled = this.#start === 0;
     this.on.disabled = this.#start + AT_ONCE >= all.length;
-    fill(this.words, `Tenants ${count(this.#start + 1)} to ${count(this.#start + shown.length)} of ${count(all.length)}`);
+    fill(
+      this.words,
+      `Tenants ${count(this.#start + 1)} to ${count(this.#start + shown.length)} of ${count(all.length)}`,
+    );
     return shown.length ? shown : [""];
   }
 }

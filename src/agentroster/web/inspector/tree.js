@@ -74,7 +74,10 @@ export class TreeRows {
     head.style.paddingLeft = `${indentOf(depth)}px`;
     const cost = entry.usage && money(entry.usage.cost, entry.usage.complete);
     return {
-      cells: [head, !entry.notes && [span("track", this.#bar(entry)), span("time", duration(entry.ms)), span("cost", cost)]],
+      cells: [
+        head,
+        !entry.notes && [span("track", this.#bar(entry)), span("time", duration(entry.ms)), span("cost", cost)],
+      ],
       attributes: { "aria-level": depth + 1, "aria-expanded": expanded, "aria-posinset": position, "aria-setsize": of },
     };
   }

@@ -49,19 +49,27 @@ export class UsageView {
 
   #draw() {
     const { find, spend, budgets, versions } = this;
-    const missing = (answer, words = "There is no ledger.") => (this.api.access.has_ledger ? pending(answer) : empty(words));
+    const missing = (answer, words = "There is no ledger.") =>
+      this.api.access.has_ledger ? pending(answer) : empty(words);
     fill(find("by-day"), missing(spend, NO_LEDGER) || spendChart(spend.value.days));
     fill(find("by-model"), missing(spend) || spendTable(spend.value.lines));
-    fill(find("budgets"), missing(budgets) || (budgets.value.length ? budgets.value.map(budgetBar) : empty("No budget applies here.")));
+    fill(
+      find("budgets"),
+      missing(budgets) || (budgets.value.length ? budgets.value.map(budgetBar) : empty("No budget applies here.")),
+    );
     fill(find("versions"), pending(versions) || versionTables(versions.value));
   }
 }
 
 async function loadSpend(api, length) {
-  const dates = Array.from({ length }, (_, place) => new Date(Date.now() - (length - 1 - place) * DAY_MS).toJSON().slice(0, 10));
+  const dates = Array.from({ length }, (_, place) =>
+    new Date(Date.now() - (length - 1 - place) * DAY_MS).toJSON().slice(0, 10),
+  );
   const report = async (...by) => (await api.get("usage", { by, since: dates[0] })).items;
   const [byDay, lines] = await Promise.all([report("day"), report("tenant", "model")]);
-  const days = dates.map((day) => byDay.find((line) => line.day === day) ?? { day, known_cost: 0, unpriced: 0, requests: 0 });
+  const days = dates.map(
+    (day) => byDay.find((line) => line.day === day) ?? { day, known_cost: 0, unpriced: 0, requests: 0 },
+  );
   return { days, lines: lines.sort((a, b) => b.known_cost - a.known_cost) };
 }
 
@@ -69,7 +77,16 @@ async function loadSpend(api, length) {
 function table(title, headings, names, rows) {
   const cell = (value, place) => (place < names ? html("th", { scope: "row" }, value) : html("td", {}, value));
   const heading = (text, place) => html("th", { scope: "col", class: place < names ? null : "number" }, text);
-  return html("table", { class: "figures", "aria-label": title }, html("thead", {}, html("tr", {}, headings.map(heading))), html("tbody", {}, rows.map((row) => html("tr", {}, row.map(cell)))));
+  return html(
+    "table",
+    { class: "figures", "aria-label": title },
+    html("thead", {}, html("tr", {}, headings.map(heading))),
+    html(
+      "tbody",
+      {},
+      rows.map((row) => html("tr", {}, row.map(cell))),
+    ),
+  );
 }
 
 function spendTable(lines) {
@@ -83,8 +100,14 @@ function spendTable(lines) {
   ];
   const estimated = lines.reduce((sum, line) => sum + line.estimated, 0);
   return [
-    table("Spend by tenant and model", ["Tenant", "Model", "Requests", "Tokens", "Cost"], 2, lines.slice(0, MAX_LINES).map(row)),
-    lines.length > MAX_LINES && notice(`The ${MAX_LINES} largest of ${count(lines.length)}. Pick a tenant to see all of its own.`),
+    table(
+      "Spend by tenant and model",
+      ["Tenant", "Model", "Requests", "Tokens", "Cost"],
+      2,
+      lines.slice(0, MAX_LINES).map(row),
+    ),
+    lines.length > MAX_LINES &&
+      notice(`The ${MAX_LINES} largest of ${count(lines.length)}. Pick a tenant to see all of its own.`),
     estimated > 0 && html("p", { class: "hint" }, `Estimates among these requests: ${count(estimated)}.`),
   ];
 }

@@ -12,7 +12,12 @@ export const mark = (status) =>
 export const empty = (text) => html("p", { class: "empty" }, text);
 
 export const problem = (text, retry) =>
-  html("div", { class: "problem", role: "alert" }, text, retry && html("button", { type: "button", click: retry }, "Retry"));
+  html(
+    "div",
+    { class: "problem", role: "alert" },
+    text,
+    retry && html("button", { type: "button", click: retry }, "Retry"),
+  );
 
 export const notice = (text) => html("p", { class: "notice" }, text);
 
@@ -27,7 +32,11 @@ export const section = (title, ...content) => [html("h3", {}, title), content];
 /** A list of the facts that have a value. */
 export function facts(values) {
   const known = Object.entries(values).filter(([, value]) => value != null && value !== "");
-  return html("dl", {}, known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+  return html(
+    "dl",
+    {},
+    known.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]),
+  );
 }
 
 export const code = (value) => html("pre", {}, clip(plain(value), MAX_TEXT));
@@ -44,15 +53,29 @@ export function isWithheld(value) {
 export function content(value) {
   if (!isWithheld(value)) return code(value);
   const size = value.size == null ? "" : ` of size ${plain(value.size)}`;
-  return html("p", { class: "hint" }, `${plain(value.type)}${size}. Content is withheld unless the server has content=True.`);
+  return html(
+    "p",
+    { class: "hint" },
+    `${plain(value.type)}${size}. Content is withheld unless the server has content=True.`,
+  );
 }
 
 /** How a tenant stands with a component, and the version that it gets. */
 export const standing = ({ standing, version, rule }) =>
-  html("span", { class: "standing", "data-standing": standing }, standing, version && [" ", html("b", {}, `@${version}`)], ["canary", "pinned"].includes(rule) && ` ${rule}`);
+  html(
+    "span",
+    { class: "standing", "data-standing": standing },
+    standing,
+    version && [" ", html("b", {}, `@${version}`)],
+    ["canary", "pinned"].includes(rule) && ` ${rule}`,
+  );
 
 /** A component's id, with its kind in that kind's colour. */
 export function label(id) {
   const end = id.indexOf(":") + 1;
-  return span("name", html("span", { class: "kind", "data-kind": id.slice(0, end).replace(":", "") }, id.slice(0, end)), id.slice(end));
+  return span(
+    "name",
+    html("span", { class: "kind", "data-kind": id.slice(0, end).replace(":", "") }, id.slice(0, end)),
+    id.slice(end),
+  );
 }

@@ -31,7 +31,8 @@ export function openWorkspace(main, api) {
     },
     onState(stream) {
       noteConnection({ stream });
-      if (stream === "live") refresh(); // for what happened before the stream began
+      if (stream === "live")
+        refresh(); // for what happened before the stream began
       else api.checkAccess(); // which finds out whether the server is away, or has a new token
     },
   };
@@ -47,7 +48,9 @@ export function openWorkspace(main, api) {
     follow(api.within(listening.signal), handlers);
   }
 
-  find("gap").querySelector("button").addEventListener("click", () => (find("gap").hidden = true));
+  find("gap")
+    .querySelector("button")
+    .addEventListener("click", () => (find("gap").hidden = true));
   watch(() => {
     Object.assign(main.dataset, { view: currentView(), pane: state.pane });
     listen();
