@@ -36,9 +36,9 @@ class Tenants:
             problems = await registry.tenants.check(Tenant.from_data(row))
 
         It finds what `validate` would, and also a `namespace/*` that covers nothing, a budget without a ledger, and an
-        unused credential or prompt whose name is nearly that of one of the app's. It
-        builds nothing, and never calls the `tenants` function. `id` names the tenant in the messages, which are for
-        operators: they may name components that the tenant cannot see.
+        unused credential or prompt whose name is nearly that of one of the app's. It builds nothing, and never calls
+        the `tenants` function. `id` names the tenant in the messages, which are for operators: they may name components
+        that the tenant cannot see.
         """
         _check_ids(id, None, None)
         if not isinstance(tenant, Tenant):
