@@ -86,7 +86,7 @@ def test_a_secret_is_never_written(tmp_path):
         ('{"name": "two words"}', "not a valid"),
         ("[]", 'with a "name"'),
         ("[" * 5000 + "]" * 5000, "deeper than 100"),
-        ("[" * 200 + "]" * 200, "deeper than 100"),
+        ('{"name": "p", "a": ' + "[" * 200 + "]" * 200 + "}", "deeper than 100"),
         (" " * (definitions.MAX_BYTES + 1), "larger than 16 MB"),
     ],
     ids=lambda value: str(value)[:30],

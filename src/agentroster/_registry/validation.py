@@ -13,7 +13,7 @@ from agentroster._names.model_rules import names_in, provided_as, tags_of
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
 from agentroster._registry.listed_names import unknown_names
-from agentroster._registry.usability import release_problems, unusable
+from agentroster._registry.usability import broken_releases, unusable
 from agentroster._scopes.lookup import not_found, unfilled
 from agentroster._scopes.scope import Scope, TenantScope
 from agentroster._values.frozen import thaw
@@ -118,12 +118,10 @@ def problems_in(scope: Scope) -> _Found:
     for cycle in _cycles(graph):
         message = f"a cycle {scope.label}: {' -> '.join(cycle)}"
         yield frozenset(cycle), DependencyCycle(message, id=cycle[0], path=cycle[:-1], tenant=tenant)
-    for release in (each for layer in table.layers for each in layer.releases):
-        for problem in release_problems(release, table, scope):
-            yield (release, getattr(problem, "id", None)), problem
     yield from _dangling(scope)
     for owner in scope.chain():
         yield from unknown_names(owner, scope)
+        yield from broken_releases(owner, scope)
     yield from unknown_models(scope)
 
 

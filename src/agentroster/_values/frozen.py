@@ -74,6 +74,8 @@ def freeze_strings(name: str, value: Iterable[str] | None) -> tuple[str, ...]:
 
 def thaw(value: Any) -> Any:
     """A frozen value as fresh dicts and lists."""
+    if type(value) is str:
+        return value
     if isinstance(value, dict):
         return {key: thaw(item) for key, item in value.items()}
     return [thaw(item) for item in value] if isinstance(value, list | tuple) else value

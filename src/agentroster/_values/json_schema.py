@@ -93,10 +93,14 @@ class SchemaCheck:
     """A compiled schema. `name` is what errors call its owner. A schema that is unusable raises `InvalidSchema`."""
 
     def __init__(self, name: str, schema: Mapping[str, Any]) -> None:
-        if faults := schema_faults(schema):
-            raise InvalidSchema(f"{name} has an invalid schema: {faults[0]}")
+        self._name = name
         self._originals: dict[str, str] = {}
-        self._name, self._validator = name, _compile(schema, self._originals)
+        try:
+            if not isinstance(schema, Mapping | bool):
+                raise ValueError
+            self._validator = _compile(schema, self._originals)
+        except (ValueError, RecursionError):
+            raise InvalidSchema(f"{name} has an invalid schema: {schema_faults(schema)[0]}") from None
 
     def __call__(self, value: Any) -> None:
         """Raise pydantic's `ValidationError`, as a signature does. It names fields, and never shows a value."""
@@ -121,6 +125,8 @@ class SchemaCheck:
 def _as_json(value: Any) -> Any:
     """The value in the exact types that the library takes. Any other object counts as one without properties."""
     match value:
+        case str() if type(value) is str and value.isascii():
+            return value
         case None | bool() | Decimal():
             return value
         case Enum():
@@ -135,7 +141,7 @@ def _as_json(value: Any) -> Any:
             return float(value)
         case list() | tuple():
             return [_as_json(item) for item in value]
-        case Mapping():
+        case dict() | Mapping():
             return {_as_json(key if isinstance(key, str) else str(key)): _as_json(item) for key, item in value.items()}
     return {}
 

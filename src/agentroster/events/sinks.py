@@ -6,6 +6,7 @@ import codecs
 import json
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,10 @@ from agentroster.events.envelope import RegistryEvent
 from agentroster.events.tree import printable
 
 MAX_LINE = 16 * 2**20
+MAX_LINE_VALUES = 250_000
+"""An empty list takes 3 bytes in a line and 200 while it is read. A payload that the registry makes has 5,000."""
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 _LEVELS = {"trace": 5, "debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING, "error": logging.ERROR}
 
@@ -81,7 +86,7 @@ class JsonlListener:
 def read_events(path: str | os.PathLike[str]) -> Iterator[RegistryEvent]:
     """The events in a JSON Lines file. A line that a crash cut short is logged and skipped; other faults raise.
 
-    Any other bad line, or one over 16 MB, raises `InvalidDefinition` with the line's number.
+    Any other bad line, or one over 16 MB or 250,000 values, raises `InvalidDefinition` with the line's number.
     """
     with Path(path).expanduser().open("rb") as file:
         for number, raw in enumerate(iter(partial(file.readline, MAX_LINE + 1), b""), 1):
@@ -89,6 +94,8 @@ def read_events(path: str | os.PathLike[str]) -> Iterator[RegistryEvent]:
                 raise InvalidDefinition(f"{path}, line {number}: longer than {MAX_LINE} bytes")
             if not (line := raw.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
+            if _has_too_many_values(line):
+                raise InvalidDefinition(f"{path}, line {number}: more than {MAX_LINE_VALUES:,} values")
             try:
                 yield RegistryEvent.model_validate_json(line)
             except ValidationError as error:
@@ -100,3 +107,11 @@ def read_events(path: str | os.PathLike[str]) -> Iterator[RegistryEvent]:
                 raise InvalidDefinition(
                     f"{path}, line {number}: not an event of version 1, as one line of JSON in UTF-8 ({cause})"
                 ) from None
+
+
+def _has_too_many_values(line: bytes) -> bool:
+    """Tells without parsing. Each value but the outermost follows a comma or an opening bracket that is no text."""
+    if len(line) <= MAX_LINE_VALUES:
+        return False
+    bare, strings = _STRING.subn(b"", line, count=2 * MAX_LINE_VALUES)  # a value may have a key
+    return strings == 2 * MAX_LINE_VALUES or sum(map(bare.count, b",[{")) > MAX_LINE_VALUES

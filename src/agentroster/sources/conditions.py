@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from pydantic import ValidationError
 
 from agentroster._values.json_schema import SchemaCheck, schema_faults
+from agentroster.errors import InvalidSchema
 
 _BOUNDS = {"$gt": "exclusiveMinimum", "$gte": "minimum", "$lt": "exclusiveMaximum", "$lte": "maximum"}
 _GROUPS = {"$and": "allOf", "$or": "anyOf", "$nor": "anyOf"}
@@ -43,17 +46,20 @@ def _field(path: list[str], expected: Any, siblings: Mapping[str, Any]) -> dict[
     for name in path:
         declared = declared.get("properties", {}).get(name, {})
     # A field that is left out counts as its default or, as in MongoDB's queries, as null.
-    holds_if_absent = _fits(schema, declared.get("default", declared.get("const")))
+    holds_if_absent = _fits(json.dumps([schema, declared.get("default", declared.get("const"))]))
     for name in reversed(path):
         schema = {"properties": {name: schema}} | ({} if holds_if_absent else {"required": [name]})
     return schema
 
 
-def _fits(schema: Mapping[str, Any], value: Any) -> bool:
-    if faults := schema_faults(schema):
-        raise ValueError(f"its display condition is not well-formed: {faults[0]}")
+@lru_cache(maxsize=256)
+def _fits(pair: str) -> bool:
+    """Takes a schema and a value as JSON. A file repeats its conditions, and compiling one is slow."""
+    schema, value = json.loads(pair)
     try:
         SchemaCheck("a display condition", schema)(value)
+    except InvalidSchema:
+        raise ValueError(f"its display condition is not well-formed: {schema_faults(schema)[0]}") from None
     except ValidationError:
         return False
     return True

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from agentroster._system.files import write_whole
@@ -18,7 +19,7 @@ MAX_DEPTH = 100
 
 
 def read(file: Path) -> tuple[Any, str]:
-    """The JSON, and its text."""
+    """The JSON, which has yet to pass `plain`, and its text."""
     data = read_bytes(file, MAX_BYTES)
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def read(file: Path) -> tuple[Any, str]:
 
     try:
         text = data.decode(json.detect_encoding(data))
-        return plain(json.loads(text, object_pairs_hook=without_repeats), file), text
+        return json.loads(text, object_pairs_hook=without_repeats), text
     except UnicodeDecodeError as error:
         raise BadFile.at(file, data.count(b"\n", 0, error.start) + 1, "it is not text in UTF-8 or UTF-16") from None
     except json.JSONDecodeError as error:
@@ -52,18 +53,20 @@ def line_of(text: str, name: Any, section: str = "") -> int | None:
     return text.count("\n", 0, found.start()) + 1 if found else None
 
 
-def plain(value: Any, file: Path | None = None, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """A copy as JSON, without the functions. Anything else that is not JSON, such as a secret, is refused."""
-    if depth > MAX_DEPTH:
-        raise BadFile.at(file, None, f"it nests deeper than {MAX_DEPTH} levels")
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: plain(item, file, depth + 1) for key, item in value.items() if not callable(item)}
-    if isinstance(value, list | tuple):
-        return [plain(item, file, depth + 1) for item in value if not callable(item)]
-    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+    if type(value) is str:
         return value
+    if depth > MAX_DEPTH:
+        raise BadFile.at(None, None, f"it nests deeper than {MAX_DEPTH} levels")
+    if isinstance(value, (list, tuple)):
+        return [plain(item, depth + 1) for item in value if not callable(item)]
+    if isinstance(value, (str, int, NoneType)) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, (dict, Mapping)) and all(isinstance(key, str) for key in value):
+        return {key: plain(item, depth + 1) for key, item in value.items() if not callable(item)}
     what = value if isinstance(value, float) else f"a {type(value).__name__}"
-    raise BadFile.at(file, None, f"a definition is JSON, and cannot hold {what}")
+    raise BadFile.at(None, None, f"a definition is JSON, and cannot hold {what}")
 
 
 def write(file: Path, definition: Any) -> None:

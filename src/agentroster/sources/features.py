@@ -47,11 +47,11 @@ class Credential:
 def tool_source(
     id: ComponentId,
     feature: Mapping[str, Any],
+    parameters: Parameters,
     handler: Callable[..., Any] | None,
     credentials: Mapping[str, Credential],
     registry: Registry,
 ) -> Any:
-    parameters = Parameters(feature.get("parameters"))
     signature = signature_of(handler) if handler else None
     takes = signature.parameters.values() if signature else ()
     takes_credentials = any(p.name == "credentials" or p.kind is p.VAR_KEYWORD for p in takes)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import entry_points
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +23,8 @@ from agentroster.sources.properties import Parameters, misspelt
 
 FeatureType = Literal["credential", "model", "tool"]
 _TYPES: tuple[FeatureType, ...] = ("credential", "model", "tool")
+MAX_FEATURES = 20_000
+MAX_PROBLEMS = 100
 _ENTRY_POINTS = "agentroster.plugins"
 
 
@@ -54,6 +57,8 @@ class Plugin:
     - `file_ref`: `{"source": "mem" or "oss", "filename": ..., "content": ...}`;
     - `credential_id`, with a `credential_name`. It is left out of the schema, so a model cannot choose the credential.
 
+    A feature has at most 2,000 properties, at all depths together.
+
     A property may have `required`, `default`, `constant`, `enum`, `minimum`, `maximum`, `min_length`, `max_length`,
     `min_items`, `max_items` and `ai.llm_description`. One with `display` is required only while it is shown.
     `display.show` and `display.hide` compare other fields, or their defaults, by value or with `$eq`, `$ne`, `$in`,
@@ -65,7 +70,7 @@ class Plugin:
         """`metadata` is kept as it is. Lists under `credentials`, `models` and `tools` are registered."""
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+(/[\w.-]+)*", name, re.ASCII):
             raise InvalidDefinition(f'{name!r} is not a valid plugin name. Use ASCII letters, digits, "_", "-" and "."')
-        if typo := misspelt(metadata, [f"{type}s" for type in _TYPES]):
+        if typo := misspelt(metadata, tuple(f"{type}s" for type in _TYPES)):
             raise InvalidDefinition(f"the plugin has {typo}")
         self.name = name
         self._features: dict[str, dict[str, Feature]] = {type: {} for type in _TYPES}
@@ -86,9 +91,9 @@ class Plugin:
     def load(cls, path: str | os.PathLike[str]) -> Plugin:
         """Read a `definition.json`, bare or wrapped in `{"plugin": ...}`. It runs no code.
 
-        The file is UTF-8 or UTF-16, of at most 16 MB and 100 levels. Fractions are read as 64-bit floats. Unknown keys
-        and translations are kept for `save`, but a key that looks like a typo of a rule such as `required` is a
-        problem.
+        The file is UTF-8 or UTF-16, of at most 16 MB, 100 levels and 20,000 features of a type. Fractions are read as
+        64-bit floats. Unknown keys and translations are kept for `save`, but a key that looks like a typo of a rule
+        such as `required` is a problem.
         """
         file = Path(path).expanduser()
         data, text = definitions.read(file)
@@ -98,9 +103,10 @@ class Plugin:
             raise BadFile.at(file, 1, 'a plugin\'s definition is a JSON object with a "name"')
         try:
             plugin = cls(**body)
+            plugin._around = definitions.plain(data) if is_wrapped else None
         except (InvalidDefinition, DuplicateComponent, ValueError) as error:
             raise BadFile.at(file, None, str(error)) from None
-        plugin._file, plugin._text, plugin._around = file, text, data if is_wrapped else None
+        plugin._file, plugin._text = file, text
         return plugin
 
     @staticmethod
@@ -130,7 +136,9 @@ class Plugin:
             raise InvalidDefinition(f'{type} number {len(features) + 1} must be an object with a "name"')
         if name in features and not replace:
             raise DuplicateComponent(f'the {type} "{name}" is given twice')
-        data = definitions.plain(feature)
+        if name not in features and len(features) >= MAX_FEATURES:
+            raise InvalidDefinition(f"a plugin has at most {MAX_FEATURES:,} {type}s")
+        data = definitions.plain(feature, depth=2)  # in a list, in the plugin
         features[name] = Feature({key: data.get(key, value) for key, value in feature.items()})
 
     def resolve(self, type: FeatureType, name: str) -> Feature:
@@ -147,20 +155,26 @@ class Plugin:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `definition.json`: bare, as they are published, unless it was loaded with the wrapper."""
-        if secrets := [problem for problem in self.problems() if "is secret" in problem.message]:
+        if secrets := self._check({}, only="is secret"):
             raise BadFile(secrets)
         serialized = self.serialize()
         definitions.write(Path(path).expanduser(), serialized["plugin"] if self._around is None else serialized)
 
     def problems(self) -> list[Problem]:
-        """All that would keep it from being installed."""
+        """What would keep it from being installed. After 100 problems it looks no further."""
+        return self._check({})
+
+    def _check(self, converted: dict[tuple[str, str], Parameters], only: str = "") -> list[Problem]:
+        """The problems that say `only`. `converted` gets each feature's parameters, by its type and name."""
         ids: dict[ComponentId, str] = {}
-        return [
+        problems = (
             Problem(self._file, definitions.line_of(self._text, name, f"{type}s"), f'{type} "{name}": {fault}')
             for type in _TYPES
             for name, feature in self._features[type].items()
-            for fault in self._faults(type, feature, ids)
-        ]
+            for fault in self._faults(type, feature, ids, converted)
+            if only in fault
+        )
+        return list(islice(problems, MAX_PROBLEMS))
 
     def install(
         self,
@@ -178,7 +192,8 @@ class Plugin:
         - A model is what `models(definition)` returns. Without `models`, it is listed but never chosen. Its `pricing`
           is in `metadata.extra`, and is not used for costs, since files do not say what unit it is in.
         """
-        if problems := self.problems():
+        converted: dict[tuple[str, str], Parameters] = {}
+        if problems := self._check(converted):
             raise BadFile(problems)
         tools, handlers = self._features["tool"], handlers or {}
         for name, handler in handlers.items():
@@ -194,7 +209,8 @@ class Plugin:
             sources[self._id("model", name)] = model_source(self.name, definitions.plain(feature), models)
         for name, feature in tools.items():
             id, own = self._id("tool", name), handlers[name] if name in handlers else feature.get("invoke")
-            sources[id] = tool_source(id, feature, own if callable(own) else None, credentials, batches.registry)
+            function = own if callable(own) else None
+            sources[id] = tool_source(id, feature, converted["tool", name], function, credentials, batches.registry)
         batches.commit(sources)
         return sorted(sources)
 
@@ -206,7 +222,9 @@ class Plugin:
     def _id(self, type: str, name: str) -> ComponentId:
         return ComponentId(f"{self.name}/{name}", type)
 
-    def _faults(self, type: str, feature: Feature, ids: dict[ComponentId, str]) -> Iterator[str]:
+    def _faults(
+        self, type: str, feature: Feature, ids: dict[ComponentId, str], converted: dict[tuple[str, str], Parameters]
+    ) -> Iterator[str]:
         try:
             if (other := ids.setdefault(self._id(type, feature.name), feature.name)) != feature.name:
                 yield f'it has the same id as "{other}", once both are normalised'
@@ -214,8 +232,9 @@ class Plugin:
         except ValueError as error:
             yield str(error)
             return
-        if typo := misspelt(feature, ["parameters"]):
+        converted[type, feature.name] = parameters
+        if typo := misspelt(feature, ("parameters",)):
             yield f"it has {typo}"
         yield from schema_faults(parameters.schema)
-        for name in parameters.credentials.keys() - self._features["credential"].keys():
+        for name in (name for name in parameters.credentials if name not in self._features["credential"]):
             yield f'the plugin has no credential "{name}".{did_you_mean(str(name), self._features["credential"])}'

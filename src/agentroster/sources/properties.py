@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import lru_cache
+from types import NoneType
 from typing import Any
 
+from agentroster._values.frozen import thaw
 from agentroster._values.settings import did_you_mean
 from agentroster.sources.conditions import shown
 
 Schema = dict[str, Any]
+
+MAX_PROPERTIES = 2000
+"""In one feature. The time and memory that compiling a schema takes grow faster than the schema does."""
 
 _KEYWORDS = {
     "constant": "const",
@@ -32,17 +38,28 @@ _TYPES = (
 _CHECKED = (*_KEYWORDS, "required", "properties")
 
 
-def misspelt(fields: Mapping[str, Any], known: Collection[str]) -> str | None:
+def misspelt(fields: Mapping[str, Any], known: tuple[str, ...]) -> str | None:
     """Unknown keys are kept, but one that is a letter away from a missing one would silently switch a rule off."""
-    for key in fields.keys() - known:
-        if meant := get_close_matches(key, [name for name in known if name not in fields], 1, 0.85):
-            return f'the unknown key "{key}". Did you mean "{meant[0]}"?'
+    for key in fields:
+        for meant in _resembled(key[:64], known):
+            if meant not in fields:
+                return f'the unknown key "{key}". Did you mean "{meant}"?'
     return None
+
+
+@lru_cache(maxsize=1024)
+def _resembled(key: str, known: tuple[str, ...]) -> tuple[str, ...]:
+    """The closest first. A file repeats the same few keys, and comparing words is slow."""
+    letters = set(key)
+    near = [name for name in known if abs(len(name) - len(key)) <= 3 and len(letters.difference(name)) <= 3]
+    return tuple(get_close_matches(key, near, len(near), 0.85)) if near and key not in known else ()
 
 
 def text_of(value: Any) -> str | None:
     """A plain string, or the English or else the first of a map by locale."""
-    if isinstance(value, Mapping):
+    if value is None:
+        return None
+    if isinstance(value, (dict, Mapping)):
         value = value.get("en_US") or next(iter(value.values()), None)
     return value if isinstance(value, str) else None
 
@@ -52,22 +69,26 @@ class Parameters:
         """Raises `ValueError`, with the path to the property, if they are malformed."""
         self.credentials: dict[str, bool] = {}
         """The credentials that `credential_id` properties name, and whether each is required."""
+        self._properties = -1  # the outermost object is none
         is_schema = isinstance(parameters, Mapping) and parameters.get("type") == "object"
         root = parameters if is_schema else {"type": "object", "properties": parameters}
         self.schema = self._convert(root, "parameters")
         self.schema.setdefault("unevaluatedProperties" if "allOf" in self.schema else "additionalProperties", False)
 
     def _convert(self, prop: Any, path: str, *, closed: bool = True) -> Schema:
-        if not isinstance(prop, Mapping):
+        self._properties += 1
+        if self._properties > MAX_PROPERTIES:
+            raise ValueError(f"it has more than {MAX_PROPERTIES:,} properties")
+        if not isinstance(prop, (dict, Mapping)):
             raise ValueError(f"{path} must be an object with a type")
         if (kind := prop.get("type")) not in _TYPES:
             raise ValueError(f"{path} has the unknown type {kind!r}.{did_you_mean(str(kind), _TYPES)}")
         if typo := misspelt(prop, _CHECKED):
             raise ValueError(f"{path} has {typo}")
-        if not isinstance(prop.get("required"), bool | list | None):
+        if not isinstance(prop.get("required"), (bool, list, NoneType)):
             raise ValueError(f"{path} has required: {prop['required']!r}, which must be true or false, without quotes")
         default, low, high = (prop.get(key) for key in ("default", "minimum", "maximum"))
-        numbers = [each for each in (low, default, high) if isinstance(each, int | float)]
+        numbers = [each for each in (low, default, high) if isinstance(each, (int, float))]
         if numbers != sorted(numbers):
             raise ValueError(f"{path} has a minimum, default and maximum that contradict each other")
         try:
@@ -75,8 +96,8 @@ class Parameters:
             about = {"title": text_of(prop.get("display_name")), "description": _description(prop)}
         except (TypeError, AttributeError, LookupError) as error:
             raise ValueError(f"{path} is not a well-formed {kind} ({type(error).__name__}: {error})") from None
-        given = {keyword: prop.get(name) for name, keyword in _KEYWORDS.items() if prop.get(name) is not None}
-        return schema | {key: copy.deepcopy(value) for key, value in (about | given).items() if value is not None}
+        given = {keyword: prop[name] for name, keyword in _KEYWORDS.items() if name in prop and prop[name] is not None}
+        return schema | {key: thaw(value) for key, value in (about | given).items() if value is not None}
 
     def _of_type(self, kind: str, prop: Mapping[str, Any], path: str, closed: bool) -> Schema:
         match kind:
@@ -113,11 +134,11 @@ class Parameters:
     def _object(self, prop: Mapping[str, Any], path: str, closed: bool) -> Schema:
         declared = prop.get("properties") or []
         members = list(declared.items()) if isinstance(declared, Mapping) else [(p.get("name"), p) for p in declared]
-        listed = prop["required"] if isinstance(prop.get("required"), list) else []
+        listed = set(map(str, prop["required"])) if isinstance(prop.get("required"), list) else set()
         properties: Schema = {}
         required, unions, conditional = [], [], []
         for name, member in members:
-            kind = member.get("type") if isinstance(member, Mapping) else None
+            kind = member.get("type") if isinstance(member, (dict, Mapping)) else None
             if kind == "credential_id":  # the current tenant's is supplied at the call, and no model may choose it
                 is_required = bool(member.get("required")) and not member.get("display")
                 self.credentials[member["credential_name"]] = is_required
@@ -151,7 +172,7 @@ def _description(prop: Mapping[str, Any]) -> str | None:
 
 
 def _value(kind: str, required: Schema, optional: Schema) -> Schema:
-    properties = {"__type__": {"const": kind}, **required, **copy.deepcopy(optional)}
+    properties = {"__type__": {"const": kind}, **required, **thaw(optional)}
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
