@@ -276,6 +276,12 @@ async def test_a_budget_without_a_ledger_refuses():
     assert (refused.value.limit, model.calls) == (ONE_AT_A_TIME, [])
 
 
+def test_validation_reports_a_budget_without_a_ledger(sqlite):
+    (problem,) = Registry({"acme": Tenant(limits=[ONE_AT_A_TIME]), "initech": Tenant()}).validate()
+    assert 'for tenant "acme": the budget of 1,000 tokens' in str(problem)
+    assert registry_on(sqlite, ONE_AT_A_TIME).validate() == []
+
+
 async def test_dollars_need_a_price_and_tokens_do_not(sqlite):
     half = CatalogEntry(provider="lab", model_id="half", prices=Prices(input=1))
     async with registry_on(sqlite, ONE_AT_A_TIME, catalog=[half]) as registry:

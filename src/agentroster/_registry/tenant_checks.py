@@ -11,10 +11,9 @@ from agentroster._registry.usability import release_problems
 from agentroster._registry.validation import problems_in, unknown_models
 from agentroster._scopes.context import within
 from agentroster._scopes.scope import TenantScope
-from agentroster._values.budgets import Budget
 from agentroster._values.settings import did_you_mean
 from agentroster._values.tenant import Tenant
-from agentroster.errors import ComponentNotFound, LimitUnavailable, MissingDependency, RegistryError
+from agentroster.errors import ComponentNotFound, MissingDependency, RegistryError
 from agentroster.events.failures import log_failure, logger
 
 
@@ -28,10 +27,6 @@ def check_draft(app: App, id: str, draft: Tenant) -> list[RegistryError]:
     found = dict(problems_in(scope)) | dict(unknown_names(scope, scope, namespaces=True))
     problems = [problem for key, problem in found.items() if key not in of_app]
     problems += _misspelt(scope)
-    for limit in draft.settings.get("limits", ()):
-        if isinstance(limit, Budget) and app.ledger is None:
-            message = f"{limit} would refuse every request {scope.label}, since the registry has no ledger"
-            problems.append(LimitUnavailable(message, limit=limit, set_by="tenant"))
     return problems
 
 

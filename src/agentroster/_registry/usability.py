@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
@@ -60,14 +60,7 @@ def _takes(fn: Any, count: int) -> bool:
     return True
 
 
-def broken_releases(owner: Scope, scope: Scope) -> Iterator[tuple[Hashable, RegistryError]]:
-    """The problems that `scope` has with the releases in `owner`'s layer. Each has a key that all scopes share."""
-    for release in owner.own().releases:
-        for problem in _problems_of(release, scope.current_table(), scope):
-            yield (release, getattr(problem, "id", None)), problem
-
-
-def _problems_of(release: Definition, table: Table, scope: Scope) -> Iterator[RegistryError]:
+def release_problems(release: Definition, table: Table, scope: Scope) -> Iterator[RegistryError]:
     id, given = release.id, release.release
     assert given is not None
     meant = table.follow(id)[-1]
