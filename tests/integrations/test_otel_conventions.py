@@ -6,6 +6,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes as co
 from opentelemetry.trace import StatusCode
 from pydantic_ai import messages as pydantic
 
+from agentroster import Release
 from agentroster.integrations.otel import tracing
 from tests.integrations.traces import Traces, parsed
 
@@ -53,6 +54,14 @@ async def test_each_kind_has_its_operation_and_its_name_without_the_version(regi
         },
     }
     assert parsed(traces.one("invoke_workflow crm/find"), "agentroster.input") == {"text": "hi"}
+
+
+async def test_a_runs_span_has_the_versions_that_releases_chose(registry, traces):
+    registry.prompts.register("support@1", "Be brief.")
+    registry.prompts.register("support", Release("1"))
+    with registry.run():
+        pass
+    assert traces.one("run").attributes["agentroster.versions"] == ("prompt:support@1",)
 
 
 async def test_providers_have_the_conventions_names(registry, traces):

@@ -46,6 +46,13 @@ def test_a_tenants_own_version_comes_first_if_it_is_final(own, default):
         assert registry.prompts["support"] == default
 
 
+def test_a_tenants_hidden_version_still_replaces_the_apps_unversioned_entry():
+    registry = Registry({"acme": Tenant(credentials={"key@1": Component("acme's", hidden=True)})})
+    registry.credentials.register("key", "the app's")
+    with registry.run(tenant="acme"):
+        assert registry.credentials["key"] == "acme's"
+
+
 @pytest.mark.parametrize(
     ("lists", "visible"),
     [

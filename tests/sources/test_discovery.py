@@ -49,6 +49,11 @@ def test_another_file_with_an_id_and_a_name_is_named_and_stops_nothing(registry,
     assert (report.added, report.problems[-1].file.name) == (added, "greeter.yaml")
 
 
+def test_a_file_that_is_named_like_a_manifest_is_mentioned_even_if_it_is_empty(registry, tmp_path):
+    report = discover(registry, tmp_path, folder={"agent.py": CODE, "gaia-agent.yaml": ""})
+    assert [problem.file.name for problem in report.problems] == ["gaia-agent.yaml"]
+
+
 def test_an_agents_own_data_is_no_problem(registry, tmp_path):
     files = {"agent.py": CODE, "agent_settings.yaml": "retries: 3\n", "people.yaml": "- id: 1\n  name: Ada\n"}
     report = discover(registry, tmp_path, folder=files)

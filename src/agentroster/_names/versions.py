@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from agentroster._names.layers import TENANT, Definition, Layer, Role
+from agentroster._names.recipes import NOTHING
 from agentroster._names.search import KeysAt, keys_at
 from agentroster._values.access import names_version
 from agentroster._values.ids import ADDITIVE, ComponentId
@@ -41,7 +42,7 @@ class Pick(NamedTuple):
 class Draw:
     """A release of the app or a tenant whose outcome differs between one tenant's runs. Each root run draws it."""
 
-    __slots__ = ("answer", "ask", "by", "is_failing", "key", "percent", "picks", "rank", "salt")
+    __slots__ = ("ask", "by", "key", "last", "picks", "rank", "salt")
 
     def __init__(self, key: str, definition: Definition, layers: KeysAt, tenant: str | None) -> None:
         release = definition.release
@@ -52,11 +53,8 @@ class Draw:
         self.rank = rank(self.salt, tenant)
         """The tenant's."""
         self.ask = release.percent if callable(release.percent) else None
-        self.percent = 0.0 if callable(release.percent) else release.percent
-        """The last good answer of `ask`, if there is one to ask."""
-        self.answer: object = self
-        """What that was made from, so that the same answer is not checked again."""
-        self.is_failing = False
+        self.last: tuple[object, float] = NOTHING, 0.0 if callable(release.percent) else release.percent
+        """The last answer of `ask`, and the percentage in force. One pair, since threads replace it without a lock."""
 
 
 class Picks:
@@ -157,7 +155,10 @@ def _deciding(id: ComponentId, layers: KeysAt) -> KeysAt:
 def _pick(
     deciding: KeysAt, layers: KeysAt, subject: Subject, outside: Pick | None = None, owner: Layer | None = None
 ) -> Pick | None:
-    """What the innermost of `deciding` wants, else `outside`. One that has only unfinished versions comes last."""
+    """What the innermost of `deciding` wants, else `outside`.
+
+    A layer that has only unfinished versions gives way to a release or a final version further out.
+    """
     unfinished = None
     for layer, keys in reversed(deciding.items()):
         own = layer.release(keys)
@@ -169,10 +170,11 @@ def _pick(
         elif own.release:
             return _outcome(own, layers, is_canary=_is_in_canary(own, subject))
         elif own.is_final:
-            return Pick(own.id.version, "latest", layer.role)
+            outside = Pick(own.id.version, "latest", layer.role)
+            break
         else:
             unfinished = unfinished or Pick(own.id.version, "unfinished", layer.role)
-    if outside is None or (unfinished and outside.reason == "unfinished"):
+    if outside is None or (unfinished and (outside.version is None or outside.reason == "unfinished")):
         return unfinished
     return outside
 

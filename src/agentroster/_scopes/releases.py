@@ -7,11 +7,14 @@ from typing import Any
 
 from dependency_injector.providers import ConfigurationOption
 
+from agentroster._names.recipes import NOTHING
 from agentroster._names.versions import Draw
 from agentroster._scopes.context import NOWHERE, reset_current, set_current
 from agentroster._scopes.scope import RunScope
 from agentroster._values.releases import as_percent, rank
 from agentroster.events.failures import log_failure
+
+_FAILED = object()
 
 
 def draw(run: RunScope) -> None:
@@ -21,17 +24,18 @@ def draw(run: RunScope) -> None:
     """
     outcome = 0  # one bit for each draw, the first highest
     for each in run.picks.draws:
+        known, percent = each.last
         if (ask := each.ask) is not None:
             try:
                 answer = ask() if type(ask) is ConfigurationOption else _ask_as_tenant(ask, run)
-                if answer is not each.answer:
-                    _take(each, answer)
+                if answer is not known:
+                    percent = _take(each, answer)
             except Exception as error:
                 _note_failure(each, error)
         if each.by == "tenant":
-            outcome += outcome + (each.rank < each.percent)
+            outcome += outcome + (each.rank < percent)
         else:
-            outcome += outcome + (rank(each.salt, run.user if each.by == "user" else run.thread_id) < each.percent)
+            outcome += outcome + (rank(each.salt, run.user if each.by == "user" else run.thread_id) < percent)
 
     table = run.table
     if table.stale:  # it will make its own
@@ -52,15 +56,16 @@ def _ask_as_tenant(ask: Callable[[], Any], run: RunScope) -> Any:
         reset_current(token)
 
 
-def _take(draw: Draw, answer: Any) -> None:
-    draw.percent = 0.0 if answer is None else as_percent(answer)
-    draw.answer = answer if isinstance(answer, int | float | str | None) else draw  # others may change in place
-    draw.is_failing = False
+def _take(draw: Draw, answer: Any) -> float:
+    percent = 0.0 if answer is None else as_percent(answer)
+    can_change_in_place = not isinstance(answer, int | float | str | None)
+    draw.last = NOTHING if can_change_in_place else answer, percent
+    return percent
 
 
 def _note_failure(draw: Draw, error: Exception) -> None:
     """Once for each outage, and not for each run."""
-    draw.answer = draw
-    if not draw.is_failing:
-        draw.is_failing = True
-        log_failure(f"the percent of the release of {draw.key}, which stays at {draw.percent:g},", error)
+    known, percent = draw.last
+    if known is not _FAILED:
+        draw.last = _FAILED, percent
+        log_failure(f"the percent of the release of {draw.key}, which stays at {percent:g},", error)

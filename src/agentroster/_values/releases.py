@@ -33,8 +33,9 @@ class Release:
     agent of one name move together. The ids are the root run's. One that has none gets the canary only at 100.
 
     `percent` may be a sync provider or function, which is called as each root run opens, so it must be quick. `None`
-    from it counts as 0. If it raises or gives no percentage, that is logged and its last good answer for the
-    tenant stands.
+    from it counts as 0, as it does outside a run. If it raises or gives no percentage, that is logged, and its last
+    good answer for the tenant stands until the tenant is reloaded or a layer changes. In a run's or an override's own
+    release it is called once, and may raise.
 
     A root run keeps its versions when a release changes, and so do the jobs that continue its `RunConfig`. If one of
     them has been removed, getting it raises `ComponentNotFound`. `name@version` always means that version.

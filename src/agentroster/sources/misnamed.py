@@ -14,6 +14,7 @@ _SNIFFED_BYTES = 2**16
 
 _NEARLY_NAMED = re.compile(r"manifest(?!.*\.(?:py|in)$)|.*\.ya?ml\.txt$|agent\.ya?ml", re.IGNORECASE)
 _SAYS_AGENT = re.compile(r".*(?:agent|manifest).*\.(?:ya?ml|json|toml)$", re.IGNORECASE)
+_ENDS_LIKE_ONE = re.compile(r".*(?:agent|manifest)\.ya?ml$", re.IGNORECASE)
 _YAML = re.compile(r".*\.ya?ml$", re.IGNORECASE)
 _TOP_KEY = re.compile(r"""^["']?(id|name)["']?[ \t]*[:=]""", re.MULTILINE)
 _JSON_KEY = re.compile(r'"(id|name)"\s{0,9}:')
@@ -27,9 +28,10 @@ def meant_as_manifest(folder: Path, names: Iterable[str]) -> list[Problem]:
 
 
 def unread_manifests(folder: Path, names: Iterable[str]) -> list[Problem]:
-    """Those with a manifest's two required keys. They may be the agent's own data, so they do not stop it."""
+    """Those with a manifest's ending or its two required keys. They may be data, so they do not stop the agent."""
     others = (n for n in names if n not in MANIFESTS and not n.startswith("."))
-    found = (n for n in others if (_YAML.match(n) or _SAYS_AGENT.match(n)) and _keys(folder / n) == {"id", "name"})
+    suspects = (n for n in others if _YAML.match(n) or _SAYS_AGENT.match(n))
+    found = (n for n in suspects if _ENDS_LIKE_ONE.match(n) or _keys(folder / n) == {"id", "name"})
     message = f"it looks like a manifest, but only {', '.join(MANIFESTS[:-1])} or {MANIFESTS[-1]} is read"
     return [Problem(folder / name, None, message) for name in sorted(found)]
 
