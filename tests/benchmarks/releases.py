@@ -38,6 +38,7 @@ def main():
         "one version": requests(Release("1")),
         "a canary": requests(Release("1", canary="2", percent=50)),
         "a canary from configuration": requests(Release("1", canary="2", percent=config.canary)),
+        "a canary from a function": requests(Release("1", canary="2", percent=lambda: 50)),
     }
     report("By tenant", interleaved(by_tenant, rounds=301), "no release")
     users = [f"user-{number}" for number in range(100)]
