@@ -133,7 +133,14 @@ def test_check_prints_every_problem_with_file_and_line_and_runs_no_code(run, tmp
     assert 'manifest.yaml:4: "hiden" is not a key of a manifest. Did you mean "hidden"?' in run(*arguments, code=1)
     assert not (tmp_path / "ran").exists()
     assert "No problems" in run("check", *LIBRARY)
-    assert "is required" in run("check", *DESK, "--plugin", SAMPLES / "definition.json", code=1)
+    assert "is required" in run("check", *DESK, "--tenant", "acme", "--plugin", SAMPLES / "definition.json", code=1)
+
+
+def test_check_says_when_it_could_list_no_tenant(run, tmp_path):
+    code = "from agentroster import Registry, Tenant\napp = Registry(lambda id: Tenant())\n"
+    (tmp_path / "loads_tenants.py").write_text(code)
+    assert "No tenant was checked" in run("check", "--app", "loads_tenants:app")
+    assert run("check", "--app", "loads_tenants:app", "--tenant", "acme") == "No problems.\n"
 
 
 def test_graph_snapshot_and_diff(run):

@@ -14,6 +14,7 @@ from agentroster._system.files import write_whole
 from agentroster._values.faults import word_faults
 from agentroster._values.ids import KINDS, VIEWS, ComponentId
 from agentroster._values.settings import did_you_mean
+from agentroster.adapters import has_tenants, known_tenants
 from agentroster.cli.loading import Agents, App, Plugins, TenantId, load, load_and_warn
 from agentroster.cli.output import FOUND, AsJson, print_diff, print_json, print_table, say
 from agentroster.errors import ComponentNotFound, InvalidDefinition, InvalidName
@@ -147,6 +148,8 @@ def check(
         for problem in problems:
             say(problem)
         say(f"Problems: {len(problems)}." if problems else "No problems.", style="red" if problems else "green")
+        if app and tenant is None and has_tenants(loaded.registry) and not known_tenants(loaded.registry):
+            say("No tenant was checked, since the app lists none. Name one with --tenant.", style="yellow")
     raise typer.Exit(FOUND if problems else 0)
 
 
