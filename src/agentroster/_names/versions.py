@@ -42,16 +42,16 @@ class Pick(NamedTuple):
 class Draw:
     """A release of the app or a tenant whose outcome differs between one tenant's runs. Each root run draws it."""
 
-    __slots__ = ("ask", "by", "key", "last", "picks", "rank", "salt")
+    __slots__ = ("ask", "bit", "by", "key", "last", "picks", "rank", "salt")
 
-    def __init__(self, key: str, definition: Definition, layers: KeysAt, tenant: str | None) -> None:
+    def __init__(self, bit: int, key: str, definition: Definition, layers: KeysAt, tenant: str | None) -> None:
         release = definition.release
         assert release is not None and release.percent is not None
-        self.key, self.by = key, release.by
+        self.bit, self.key, self.by = bit, key, release.by
         self.picks = _outcome(definition, layers, is_canary=False), _outcome(definition, layers, is_canary=True)
         self.salt = salt(definition.id.path, tenant)
-        self.rank = rank(self.salt, tenant)
-        """The tenant's."""
+        self.rank = rank(self.salt, tenant) if release.by == "tenant" else None
+        """The tenant's, if that is what counts."""
         self.ask = release.percent if callable(release.percent) else None
         self.last: tuple[object, float] = NOTHING, 0.0 if callable(release.percent) else release.percent
         """The last answer of `ask`, and the percentage in force. One pair, since threads replace it without a lock."""
@@ -78,9 +78,9 @@ class Picks:
         return cls(draws)
 
     def drawn(self, outcome: int) -> Picks:
-        """These picks with the `draws` settled. Each has a bit in `outcome`, the last lowest, and 1 is the canary."""
+        """These picks with the `draws` settled. `outcome` has the `bit` of each that gives the canary."""
         drawn = Picks()
-        drawn._noted = {draw.key: draw.picks[outcome >> bit & 1] for bit, draw in enumerate(reversed(self.draws))}
+        drawn._noted = {draw.key: draw.picks[bool(outcome & draw.bit)] for draw in self.draws}
         drawn._undrawn = self
         return drawn
 
@@ -218,14 +218,14 @@ def _stand_ins(id: ComponentId, pick: Pick, layers: KeysAt) -> list[ComponentId]
 
 
 def _draws(layers: Sequence[Layer], tenant: str | None) -> Iterator[Draw]:
-    for definition in (each for layer in layers for each in layer.releases):
+    for number, definition in enumerate(each for layer in layers for each in layer.releases):
         release = definition.release
         if release and release.canary and (release.by != "tenant" or callable(release.percent)):
             id = _renamed(definition.id, layers)
             everywhere = keys_at(layers, id.key)
             pick = _pick(_deciding(id, everywhere), everywhere, Subject(tenant))
             if pick and pick.release is release and pick.layer == definition.layer.role:
-                yield Draw(id.key, definition, everywhere, tenant)
+                yield Draw(1 << number, id.key, definition, everywhere, tenant)
 
 
 def _renamed(id: ComponentId, layers: Sequence[Layer]) -> ComponentId:

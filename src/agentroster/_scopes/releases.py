@@ -22,7 +22,7 @@ def draw(run: RunScope) -> None:
 
     Runs with the same outcome share a variant of that table, so their lookups are as warm as without a release.
     """
-    outcome = 0  # one bit for each draw, the first highest
+    outcome = 0  # the bits of the draws that give the canary
     for each in run.picks.draws:
         known, percent = each.last
         if (ask := each.ask) is not None:
@@ -32,19 +32,24 @@ def draw(run: RunScope) -> None:
                     percent = _take(each, answer)
             except Exception as error:
                 _note_failure(each, error)
-        if each.by == "tenant":
-            outcome += outcome + (each.rank < percent)
-        else:
-            outcome += outcome + (rank(each.salt, run.user if each.by == "user" else run.thread_id) < percent)
+        place = each.rank
+        if place is None:
+            place = rank(each.salt, run.user if each.by == "user" else run.thread_id)
+        if place < percent:
+            outcome += each.bit
 
     table = run.table
     if table.stale:  # it will make its own
         run.picks = run.picks.drawn(outcome)
         return
-    if (variant := table.variants.get(outcome)) is None:
+    try:
+        variant = table.variants[outcome]
+    except KeyError:
         with run.owner.lock:
             variant = table.variants.get(outcome) or table.add_drawn(outcome, run.picks.drawn(outcome))
-    run.table, run.nodes, run.picks = variant, variant.nodes, variant.picks
+    run.table = variant
+    run.nodes = variant.nodes
+    run.picks = variant.picks
 
 
 def _ask_as_tenant(ask: Callable[[], Any], run: RunScope) -> Any:
