@@ -1,62 +1,66 @@
-"""The desk's CRM: one SQLite database for all tenants, in which an API key opens one account.
+"""A stand-in for the tenants' CRM. A tenant's key opens its account, and a customer's token opens their orders.
 
-The tenants have the same order numbers and customer ids, so the wrong key would give a wrong answer and no error.
+The accounts have the same order numbers and customer ids, so the wrong key would give a wrong answer and no error.
 """
 
-import sqlite3
-from collections.abc import Iterator
-from contextlib import closing
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from dataclasses import dataclass, field
 
-KEYS = {"acme": "sample-key-for-acme", "globex": "sample-key-for-globex"}
-"""Sample data. A real app keeps these in a vault."""
+import sqlalchemy as sa
+from pydantic import BaseModel
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
-_SCHEMA = """
-PRAGMA journal_mode = WAL;
-CREATE TABLE accounts (name TEXT PRIMARY KEY, key TEXT UNIQUE);
-CREATE TABLE orders (account TEXT, number INT, customer TEXT, item TEXT, status TEXT, PRIMARY KEY (account, number));
-CREATE TABLE faq (account TEXT, topic TEXT, answer TEXT);
-CREATE TABLE escalations (account TEXT, number INT, PRIMARY KEY (account, number));
-"""
-_ITEMS = {"acme": ["Acme anvil", "Acme rocket skates"], "globex": ["Globex hammock", "Globex solar panel"]}
-_FAQ = [
-    ("acme", "ship", "Acme ships within two days."),
-    ("acme", "hours", "Acme answers from 9 to 17, Berlin time."),
-    ("globex", "ship", "Globex ships on Mondays."),
-    ("globex", "hours", "Globex answers around the clock."),
-]
+from agentroster import RunConfig
+from examples.support_desk.database import read, table
+
+accounts = table("accounts", "name", name=sa.Text, key=sa.Text)
+customers = table("customers", "account id", account=sa.Text, id=sa.Text, token=sa.Text)
+faq = table("faq", "account topic", account=sa.Text, topic=sa.Text, answer=sa.Text)
+orders = table("orders", "token number", token=sa.Text, number=sa.BigInteger, item=sa.Text, status=sa.Text)
 
 
-def create_database() -> Iterator[Path]:
-    """A temporary database. Each account has orders 1001 to 1100, and order 1000 + n is customer `c<n % 10>`'s."""
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "crm.sqlite")
-        orders = [
-            (account, 1000 + n, f"c{n % 10}", items[n % 2], "shipped" if n % 3 else "delivered")
-            for account, items in _ITEMS.items()
-            for n in range(1, 101)
-        ]
-        with closing(sqlite3.connect(path)) as db, db:
-            db.executescript(_SCHEMA)
-            db.executemany("INSERT INTO accounts VALUES (?, ?)", KEYS.items())
-            db.executemany("INSERT INTO orders VALUES (?, ?, ?, ?, ?)", orders)
-            db.executemany("INSERT INTO faq VALUES (?, ?, ?)", _FAQ)
-        yield path
+class Order(BaseModel):
+    number: int
+    item: str
+    status: str
 
 
-def connect(path: Path) -> Iterator[sqlite3.Connection]:
-    """One connection for a run. Its tools take turns with it, in worker threads."""
-    with closing(sqlite3.connect(path, check_same_thread=False, timeout=30)) as db:
-        yield db
-
-
+@dataclass
 class Crm:
-    """A client that has signed in to one account."""
+    """A client that has signed in to one tenant's account."""
 
-    def __init__(self, key: str, database: Path) -> None:
-        with closing(sqlite3.connect(database, timeout=30)) as db:
-            row = db.execute("SELECT name FROM accounts WHERE key = ?", [key]).fetchone()
-        if row is None:
-            raise PermissionError("the CRM does not know this key")
-        self.account: str = row[0]
+    engine: AsyncEngine
+    account: str
+
+    async def search(self, question: str) -> str | None:
+        rows = await read(self.engine, faq.select().where(faq.c.account == self.account))
+        return next((row.answer for row in rows if row.topic in question.lower()), None)
+
+
+async def sign_in(engine: AsyncEngine, key: str) -> Crm:
+    for row in await read(engine, accounts.select().where(accounts.c.key == key)):
+        return Crm(engine, row.name)
+    raise PermissionError("the CRM does not know this key")
+
+
+async def load_token(crm: Crm, config: RunConfig) -> str:
+    """The token of the run's customer. One whom the CRM does not know gets a token that opens nothing."""
+    rows = await read(crm.engine, customers.select().filter_by(account=crm.account, id=config.user))
+    return str(rows[0].token) if rows else "guest"
+
+
+@dataclass
+class Orders:
+    """A client that acts as one customer."""
+
+    engine: AsyncEngine
+    token: str = field(repr=False)
+
+    async def find(self, number: int) -> Order | None:
+        for row in await read(self.engine, orders.select().filter_by(token=self.token, number=number)):
+            return Order(number=number, item=row.item, status=row.status)
+        return None
+
+    async def mark(self, transaction: AsyncSession, number: int, status: str) -> bool:
+        """Whether the order took the status. A refunded one takes no other."""
+        change = orders.update().filter_by(token=self.token, number=number).where(orders.c.status != "refunded")
+        return await transaction.scalar(change.values(status=status).returning(orders.c.number)) is not None

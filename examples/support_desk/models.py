@@ -9,6 +9,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCall
 from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
 
 from agentroster import CatalogEntry, Prices
+from examples.support_desk.crm import Order
 
 PROVIDER = "offline-stand-in"
 
@@ -35,11 +36,19 @@ def scripted(name: str) -> FunctionModel:
 
 
 async def _respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
-    parts = [part for message in messages for part in message.parts]
-    ticket = next(str(part.content) for part in parts if isinstance(part, UserPromptPart))
-    results = {part.tool_name: part.content for part in parts if isinstance(part, ToolReturnPart)}
-    step = _next_step(ticket, results, {tool.name for tool in info.function_tools})
-    return ModelResponse([TextPart(step) if isinstance(step, str) else step])
+    questions: list[str] = []
+    results: dict[str, Any] = {}
+    for part in (part for message in messages for part in message.parts):
+        if isinstance(part, UserPromptPart):
+            questions.append(str(part.content))
+            results = {}
+        elif isinstance(part, ToolReturnPart):
+            results[part.tool_name] = part.content
+    step = _next_step(questions, results, {tool.name for tool in info.function_tools})
+    if isinstance(step, ToolCallPart):
+        return ModelResponse([step])
+    thanks = "Thank you for writing. " if "Thank the customer" in (info.instructions or "") else ""
+    return ModelResponse([TextPart(thanks + step)])
 
 
 async def _stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[str | DeltaToolCalls]:
@@ -50,21 +59,27 @@ async def _stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterato
         yield word
 
 
-def _next_step(ticket: str, results: dict[str, Any], tools: set[str]) -> str | ToolCallPart:
-    if not (mention := _ORDER.search(ticket)):
+def _next_step(questions: list[str], results: dict[str, Any], tools: set[str]) -> str | ToolCallPart:
+    ticket = questions[-1]
+    about = questions if _WANTS_REFUND.search(ticket) else [ticket]  # "Refund it" means the order that was named last
+    numbers = [number for question in about for number in _ORDER.findall(question)[:1]]
+    if not numbers:
         if "search_faq" not in results:
             return ToolCallPart("search_faq", {"question": ticket})
         return results["search_faq"] or "I can help with an order, if you give me its number."
-    which = {"number": int(mention[1])}
+    which = {"number": int(numbers[-1])}
     if "lookup_order" not in results:
         return ToolCallPart("lookup_order", which)
-    if (order := results["lookup_order"]) is None:
+    if results["lookup_order"] is None:
         return f"I cannot find order {which['number']} in your account."
+    order = Order.model_validate(results["lookup_order"])  # after a pause, it comes back as JSON
     named = f"Order {order.number} ({order.item})"
     if not _WANTS_REFUND.search(ticket) or _DECLINES.search(ticket):
         return f"{named} is {order.status}."
+    if order.status == "refunded" or results.get("refund") is False:
+        return f"{named} was refunded earlier."
     if "refund" in results:
-        return f"{named} is now refunded." if results["refund"] else f"{named} was refunded earlier."
+        return f"{named} is now refunded." if results["refund"] is True else f"{named}: our staff declined the refund."
     if "escalate" in results:
         return f"{named}: I cannot pay it back myself, so I have passed it to our staff."
     tool = next((name for name in ("refund", "escalate") if name in tools), None)

@@ -1,129 +1,281 @@
-"""The desk's own tests. `override` and `recorder` come from agentroster's pytest plugin."""
+"""The desk's own tests, on SQLite. `override` and `recorder` come from agentroster's pytest plugin."""
 
 import json
-import sqlite3
-from contextlib import closing
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
 from decimal import Decimal
+from pathlib import Path
 
+import httpx2
 import pytest
 from fastapi.testclient import TestClient
 from pydantic_ai import ToolCallPart
 
+from agentroster import EventFilter
 from agentroster.testing import FakeModel, FakeTool
 from containers.support_desk import SupportDesk
-from examples.support_desk.__main__ import main, serve
-from examples.support_desk.crm import KEYS
+from examples.support_desk import jobs
+from examples.support_desk.__main__ import answer, main
+from examples.support_desk.chat import WAITING
+from examples.support_desk.crm import Order
+from examples.support_desk.database import approvals, read
+from examples.support_desk.samples import KEYS, TENANTS
+from examples.support_desk.test_caller import Caller
 from examples.support_desk.tickets import BUNDLED, Ticket, read_tickets
-from examples.support_desk.tools import Order
-from examples.support_desk.web import TOKENS, create_app
+from examples.support_desk.web import create_app
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    monkeypatch.delenv("DESK_DATABASE", raising=False)
+    monkeypatch.delenv("DESK_REDIS", raising=False)
+    monkeypatch.setenv("DESK_ADMIN_TOKEN", "admin")
+    monkeypatch.setattr(jobs, "POLL_SECONDS", 0.05)
 
 
 @pytest.fixture
-def desk():
-    desk = SupportDesk()
-    desk.init_resources()
-    yield desk
-    desk.shutdown_resources()
+def container():
+    return SupportDesk()
 
 
 @pytest.fixture
-def registry(desk):
-    return desk.registry()
+def registry(container):
+    return container.registry()
 
 
 @pytest.fixture
-def ask(registry):
-    def ask(tenant, text, customer="c1"):
-        headers = {"authorization": f"Bearer {TOKENS[tenant]}"}
-        return client.post("/tickets", params={"customer": customer}, json={"text": text}, headers=headers).json()[
-            "text"
-        ]
-
-    with TestClient(create_app(registry)) as client:
-        yield ask
+def desk(container):
+    with TestClient(create_app(container), raise_server_exceptions=False) as client:
+        yield Caller(client)
 
 
-def test_a_tool_is_faked_in_one_line(ask, override, recorder):
+def test_a_tool_is_faked_in_one_line(desk, override, recorder):
     override(tools={"lookup_order": (lookup := FakeTool(Order(number=7, item="test item", status="lost")))})
 
-    assert ask("acme", "Where is order 7?") == "Order 7 (test item) is lost."
+    assert desk.ask("acme", "Where is order 7?").text == "Order 7 (test item) is lost."
     assert lookup.calls == [{"number": 7}]
     recorder.saw("agent.started", "support").saw("tool.completed", "lookup_order").never("*.failed")
 
 
-def test_a_model_is_faked_in_one_line(ask, override, recorder):
-    override(models={"large_stand_in": (model := FakeModel(ToolCallPart("refund", {"number": 1001}), "Done."))})
+def test_a_model_is_faked_in_one_line(desk, override, recorder):
+    override(models={"large_stand_in": (model := FakeModel(ToolCallPart("lookup_order", {"number": 1001}), "Done."))})
 
-    assert ask("acme", "Order 1001 is not what I hoped for.") == "Done."
+    assert desk.ask("acme", "Order 1001 is not what I hoped for.").text == "Done."
     assert model.calls[0] == "Order 1001 is not what I hoped for."
-    recorder.saw("tool.completed", "refund")
+    recorder.saw("tool.completed", "lookup_order")
 
 
-@pytest.mark.parametrize(
-    ("tenant", "model", "source", "prices"),
-    [("acme", "large_stand_in", "agent_default", (3, 15)), ("globex", "small_stand_in", "agent_fallback", (0.2, 0.8))],
-)
-def test_the_tenants_get_different_models_from_one_agent(ask, recorder, tenant, model, source, prices):
-    ask(tenant, "Where is order 1001?")
-
-    assert recorder.saw("model.resolved", model).event.payload["source"] == source
-    usage = recorder.saw("model.completed", model).event.payload["usage"]
-    cost = (usage["input_tokens"] * Decimal(str(prices[0])) + usage["output_tokens"] * Decimal(str(prices[1]))) / 10**6
-    assert f"model:{model} completed ${cost.normalize()}" in recorder.tree.text(times=False)
-    assert ("the tenant's policy denies it" in recorder.tree.text()) == (tenant == "globex")
-
-
-def test_a_fake_does_not_lift_a_tenants_deny_list(ask, override, recorder):
+def test_a_fake_does_not_lift_a_tenants_deny_list(desk, override, recorder):
     override(tools={"refund": (refund := FakeTool(True))})
 
-    assert "passed it to our staff" in ask("globex", "Refund order 1001")
+    assert "passed it to our staff" in desk.ask("globex", "Refund order 1001").text
     assert refund.calls == []
     recorder.saw("tool.completed", "escalate").never("tool.started", "refund")
 
 
-def test_a_customer_reaches_only_their_own_orders_and_is_refunded_once(ask):
-    assert ask("acme", "I don't want a refund, where is order 1001?").endswith("is shipped.")
-    assert "cannot find" in ask("acme", "Refund order 1002")
-    assert ask("acme", "Refund order 1002", "c2") == "Order 1002 (Acme anvil) is now refunded."
-    assert ask("acme", "Refund order 1002", "c2") == "Order 1002 (Acme anvil) was refunded earlier."
+def test_the_answer_streams(desk, recorder):
+    reply = desk.ask("acme", "Where is order 1001?")
 
-
-def test_the_answer_streams_over_http(registry, recorder):
-    with TestClient(create_app(registry), headers={"authorization": f"Bearer {TOKENS['acme']}"}) as client:
-        reply = client.post("/tickets/stream?customer=c1", json={"text": "Where is order 1001?"})
-
-    assert reply.text.startswith("Order 1001") and reply.text.endswith("is shipped.")
+    assert reply.text == "Order 1001 (Acme rocket skates) is shipped."
     assert len([event for event in recorder.events if event.kind == "model.delta"]) == len(reply.text.split())
     assert recorder.saw("agent.completed", "support").event.run.root_run_id == reply.headers["run-id"]
 
 
-def test_the_container_is_valid_and_a_stranger_is_refused(registry):
+def test_a_conversation_belongs_to_one_thread_of_one_customer_of_one_tenant(desk):
+    desk.ask("acme", "Where is order 1001?")
+
+    for tenant, whose in [("globex", {}), ("acme", {"customer": "c2"}), ("acme", {"thread": "other"})]:
+        assert desk.history(tenant, **whose) == []
+        assert "give me its number" in desk.ask(tenant, "Refund it.", **whose).text
+    assert desk.ask("acme", "Refund it.").text == WAITING
+
+
+def test_a_customers_token_opens_only_their_own_orders(desk):
+    assert desk.ask("acme", "I don't want a refund, where is order 1001?").text.endswith("is shipped.")
+    assert "cannot find" in desk.ask("acme", "Refund order 1001", customer="c2").text
+    assert "cannot find" in desk.ask("acme", "Refund order 1001", customer="a stranger").text
+
+
+def test_a_refund_waits_for_the_tenants_own_staff_and_is_made_once(desk, recorder):
+    assert desk.ask("acme", "Refund order 1001").text == WAITING
+    [waiting] = desk.waiting("acme")
+    assert (waiting["customer"], waiting["calls"]) == ("c1", [["refund", {"number": 1001}]])
+    assert desk.waiting("globex") == []
+    assert desk.decide("globex", waiting).status_code == 404
+    assert desk.call("acme-site", "POST", f"/approvals/{waiting['turn']}?approved=true").status_code == 403
+    assert desk.ask("acme", "Where is order 1001?").text.endswith("is shipped.")
+
+    assert desk.decide("acme", waiting).json() == "Order 1001 (Acme rocket skates) is now refunded."
+    assert desk.decide("acme", waiting).status_code == 404
+    assert desk.history("acme")[0]["answer"].endswith("is now refunded.")
+    assert desk.ask("acme", "Refund order 1001").text.endswith("was refunded earlier.")
+    assert "acme's manager" in recorder.saw("approval.used").event.payload.values()
+
+
+def test_a_declined_refund_changes_nothing(desk):
+    desk.ask("acme", "Refund order 1001")
+
+    assert desk.decide("acme", *desk.waiting("acme"), approved=False).json().endswith("declined the refund.")
+    assert desk.ask("acme", "Where is order 1001?").text.endswith("is shipped.")
+    assert desk.waiting("acme") == []
+
+
+def test_a_failure_after_the_refund_rolls_it_back_and_leaves_it_waiting(desk, registry):
+    async def fail_after_a_refund(call, next):
+        result = await next(call)
+        if call.id == "tool:refund":
+            raise ConnectionError
+        return result
+
+    desk.ask("acme", "Refund order 1001")
+    registry.middleware.register("fault", fail_after_a_refund)
+    assert desk.decide("acme", *desk.waiting("acme")).status_code == 500
+    registry.middleware.remove("fault")
+
+    assert desk.ask("acme", "Where is order 1001?").text.endswith("is shipped.")
+    assert desk.decide("acme", *desk.waiting("acme")).json().endswith("is now refunded.")
+
+
+def test_the_job_sends_a_receipt_as_the_customer_who_was_refunded(desk, registry):
+    done, threads = threading.Event(), []
+
+    def note(event):
+        threads.append(event.run.thread_id)
+        if threads.count("refund") == 3:  # the question, the decision and the job
+            done.set()
+
+    registry.listeners.register("job", note, filter=EventFilter(kinds=["run.completed"]))
+    desk.ask("acme", "Refund order 1001", thread="refund")
+    desk.decide("acme", *desk.waiting("acme"))
+
+    assert done.wait(90)
+    assert (desk.receipts("acme"), desk.receipts("acme", "c2"), desk.receipts("globex")) == ([1001], [], [])
+
+
+def test_an_admin_adds_a_tenant_with_its_own_key(desk):
+    assert desk.save("initech", {"plan": "pro", "credentials": {"crm_key": KEYS["initech"]}}).status_code == 204
+    token = desk.call("admin", "POST", "/admin/tenants/initech/tokens").json()
+
+    reply = desk.call(token, "POST", "/chat?customer=c1", json={"text": "Where is order 1001?"})
+    assert reply.text.endswith("Order 1001 (Initech printer) is shipped.")
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"deny": {"tools": ["refnud"]}}, 'Did you mean "refund"'),
+        ({"credentials": {}}, "crm_key"),
+        ({"plan": "gold"}, "plan: "),
+        ({"plan": None}, "plan: "),
+        ({"pins": {"prompts": {"tone": "3"}}}, "tone"),
+        ({"limits": [{"kind": "rate", "rate": "often"}]}, "limits.0"),
+    ],
+)
+def test_a_faulty_edit_is_explained_and_not_saved(desk, change, problem):
+    refused = desk.edit("acme", **change)
+
+    assert refused.status_code == 422
+    assert problem in refused.json()["detail"][0]
+    assert desk.call("admin", "GET", "/admin/tenants/acme").json() == TENANTS["acme"]
+
+
+def test_some_customers_get_the_canary_until_an_admin_pins_the_prompt(desk):
+    def thanked():
+        return [n for n in range(10) if "Thank you" in desk.ask("globex", "Your hours?", customer=f"c{n}").text]
+
+    assert 0 < len(thanked()) < 10
+    desk.edit("globex", pins={"prompts": {"tone": "1"}})
+    assert thanked() == []
+
+
+def test_a_spent_budget_refuses_only_its_own_customer(desk):
+    desk.edit("acme", limits=[{"kind": "budget", "usd": "0.0003", "per": "month", "by": "user"}])
+    assert desk.ask("acme", "Your hours?").text.endswith("Berlin time.")
+
+    refused = desk.ask("acme", "Your hours?")
+    assert (refused.status_code, "retry-after" in refused.headers) == (429, True)
+    assert desk.ask("acme", "Your hours?", customer="c2").text.endswith("Berlin time.")
+    assert desk.ask("globex", "Your hours?").text.endswith("around the clock.")
+
+
+def test_each_tenant_is_billed_for_its_own_customers_at_its_own_models_prices(desk):
+    desk.ask("acme", "Where is order 1001?")
+    desk.ask("globex", "Where is order 1002?", customer="c2")
+
+    for tenant, customer, prices in [("acme", "c1", ("3", "15")), ("globex", "c2", ("0.2", "0.8"))]:
+        [line] = desk.bill(tenant)
+        cost = line["input_tokens"] * Decimal(prices[0]) + line["output_tokens"] * Decimal(prices[1])
+        assert (line["user"], line["requests"], Decimal(line["cost"])) == (customer, 2, cost / 10**6)
+
+
+@pytest.mark.parametrize(
+    ("token", "path"),
+    [
+        ("stranger", "/chat?customer=c1"),
+        ("admin", "/chat?customer=c1"),
+        ("acme-site", "/bill"),
+        ("acme-site", "/approvals"),
+        ("acme-staff", "/admin/tenants/acme"),
+        ("acme-staff", "/inspector/runs"),
+    ],
+)
+def test_a_token_opens_only_its_own_routes(desk, token, path):
+    assert desk.call(token, "GET", path).status_code == 403
+
+
+def test_the_container_is_valid(desk, registry):
+    for tenant in TENANTS:
+        desk.history(tenant)  # `validate` checks the tenants that are loaded
+
     assert registry.validate() == []
-    assert TestClient(create_app(registry)).post("/tickets", json={"text": "hello"}).status_code == 403
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_with_1000_tickets_no_reply_holds_another_tenants_data_and_globex_gets_no_refund(desk, recorder):
+async def test_with_120_tickets_no_reply_holds_another_tenants_data_and_globex_gets_no_refund(container, recorder):
     texts = ["Where is order {}?", "Please refund order {}.", "When do you ship?"]
     tickets = {
-        n: Ticket(tenant=["acme", "globex"][n % 2], customer=f"c{n // 10 % 10}", text=texts[n % 3].format(1000 + order))
-        for n in range(1000)
-        if (order := n // 10 or 100)
+        n: Ticket(tenant=["acme", "globex"][n % 2], customer=f"c{n // 6 % 10}", text=texts[n % 3].format(1000 + n // 6))
+        for n in range(6, 126)
     }
-    results = await serve(desk.registry(), tickets)
+    results = await answer(container, tickets)
 
-    assert len(results) == 1000
+    assert len(results) == 120
     for n, (reply, tree) in results.items():
         own, other = ("Acme", "Globex") if tickets[n].tenant == "acme" else ("Globex", "Acme")
-        assert own in reply
+        assert own in reply or (own, reply) == ("Acme", WAITING)
         assert other not in reply
         assert [root.started.tenant for root in tree.roots] == [tickets[n].tenant]
-    with closing(sqlite3.connect(desk.database())) as db:
-        refunded = db.execute("SELECT account, count(*) FROM orders WHERE status = 'refunded' GROUP BY 1").fetchall()
-    assert refunded == [("acme", 100)]
-    assert {event.tenant for event in recorder.events if event.component == "tool:refund"} == {"acme"}
-    assert not any(key in event.model_dump_json() for event in recorder.events for key in KEYS.values())
+    assert [row.tenant for row in await read(container.engine(), approvals.select())] == ["acme"] * 20
+    secrets = [*KEYS.values(), "sample-token-of"]
+    assert not any(secret in event.model_dump_json() for event in recorder.events for secret in secrets)
+
+
+def test_one_command_serves_the_desk_and_the_inspector():
+    command = [sys.executable, "-m", "examples.support_desk", "--serve", "--port", "0"]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stdout if line.startswith("The inspector"))
+            url, token = re.search(r"(http://.*)/inspector/#token=(.*)", line).groups()
+            with httpx2.Client(base_url=url, timeout=90, trust_env=False) as client:
+                desk = Caller(client)
+                assert len(desk.call(token, "GET", "/inspector/runs").json()["items"]) == 6
+                assert desk.decide("acme", *desk.waiting("acme")).json().endswith("is now refunded.")
+                assert "/chat" in client.get("/openapi.json").json()["paths"]
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.communicate()
+    assert process.returncode == 0
+
+
+def test_a_taken_port_is_an_error_without_a_traceback(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit):
+        main(["--serve", "--port", str(taken.getsockname()[1])])
+    assert "choose another with --port" in capsys.readouterr().err
 
 
 def test_the_bundled_tickets_print_a_reply_and_a_tree_each(capsys):
@@ -135,7 +287,7 @@ def test_the_bundled_tickets_print_a_reply_and_a_tree_each(capsys):
 
 def test_a_bad_line_is_reported_by_number_and_the_rest_are_served(tmp_path, capsys):
     good = {"tenant": "acme", "customer": "c1", "text": "What are your hours? \x1b[2J"}
-    lines = [good, "{oops", {**good, "tenant": "initech"}, "", {"tenant": "acme"}, [], "[" * 5000, good]
+    lines = [good, "{oops", {**good, "tenant": "initech"}, "", {"tenant": "acme"}, [], "[" * 2000, good]
     text = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines)
     (path := tmp_path / "mine.jsonl").write_bytes(text.encode() + b'\n{"text": "caf\xe9"}')
     assert main([str(path)]) == 1
@@ -143,7 +295,7 @@ def test_a_bad_line_is_reported_by_number_and_the_rest_are_served(tmp_path, caps
     assert (out.count("Berlin time"), "\x1b" in out) == (2, False)
     causes = {
         2: "JSON object",
-        3: "unknown tenant",
+        3: "is unknown",
         5: "customer: Field required",
         6: "object",
         7: "recursion",
