@@ -15,15 +15,18 @@ from agentroster.integrations.outcomes import Cancelled, length_of_body
 # With these the server reads the body from a file, after a teardown may have deleted it.
 _SENT_BY_THE_SERVER = frozenset({"http.response.pathsend", "http.response.zerocopysend"})
 
+_WAIT_FOR_FIRST_CHUNK, _WAIT_FOR_END = 1.0, 0.02  # seconds
+
 
 class Exchange:
     """Stands between the app and the server, and settles the run before the message that completes the response.
 
-    That message is the last chunk, or the one that reaches `content-length`. Where the length is known, the head
-    is held back until the first chunk, so that a failed commit can still become a 500.
+    That message is the last chunk, or the one that reaches `content-length`. The head is held back until the first
+    chunk, so that a failed commit can still become a 500, and a limit's refusal a 429. A stream may be quiet for long,
+    so its head waits only for a second.
 
     Compression outside a `BaseHTTPMiddleware` makes every response look like a stream: no length, one chunk, and then
-    at once the end. So the head and first chunk of a compressed response are held back for a moment.
+    at once the end. So the first chunk of a compressed response is held back for a moment.
     """
 
     def __init__(self, run: RunBlock[Any], scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,7 +51,8 @@ class Exchange:
             await self.outbox.take_over()
         may_go = True
         if message["type"] == "http.response.start":
-            may_go = self._note_head(message)
+            self._note_head(message)
+            may_go = False
         elif message["type"] == "http.response.body":
             may_go = self._note_chunk(message)
             if not self._is_streaming:
@@ -76,19 +80,15 @@ class Exchange:
         else:
             self._run.conclude(self._failure())
 
-    def _note_head(self, head: Message) -> bool:
-        """Returns whether it may be sent now."""
+    def _note_head(self, head: Message) -> None:
         self._status = head["status"]
         self._bytes_left = length_of_body(self.scope["method"], self._status, _stated_length(head))
         self._share_scope()
         self.scope.outcome.raise_hidden_limit(self._status)
-        if self._bytes_left is not None:
-            return False
-        self._is_streaming = True
-        self._may_be_one_chunk = any(name.lower() == b"content-encoding" for name, _ in head.get("headers", ()))
-        if self._may_be_one_chunk:
-            self.outbox.flush_soon()
-        return not self._may_be_one_chunk
+        if self._bytes_left is None:
+            self._is_streaming = True
+            self._may_be_one_chunk = any(name.lower() == b"content-encoding" for name, _ in head.get("headers", ()))
+            self.outbox.flush_after(_WAIT_FOR_FIRST_CHUNK)
 
     def _note_chunk(self, chunk: Message) -> bool:
         """Returns whether it may be sent now or, if it completes the response, once the run is settled."""
@@ -102,7 +102,7 @@ class Exchange:
             return not self.is_end_in_doubt
         if self._may_be_one_chunk and self.outbox.held:
             self._may_be_one_chunk = False
-            self.outbox.flush_soon()
+            self.outbox.flush_after(_WAIT_FOR_END)
             return False
         return True
 

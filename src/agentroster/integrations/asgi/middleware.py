@@ -40,7 +40,7 @@ class RegistryMiddleware:
     a 503. An anonymous request gets the app's keys with its components.
 
     Unless the app handles them or has begun its response, `BudgetExceeded` and `RateLimited` get a 429 with
-    `Retry-After`, and `LimitUnavailable` a 503.
+    `Retry-After`, and `LimitUnavailable` a 503. A stream begins with its first chunk, or after a second without one.
 
     In `exclude`, `"/"` is only the root, and patterns such as `/x*` are refused. A CORS preflight gets no run either.
 

@@ -11,8 +11,8 @@ from starlette.types import Message, Send
 
 from agentroster._system.loops import Latch, Loop
 
-_NAPS, _NAP = 20, 0.001
-"""How long `flush_soon` waits. Counting naps, a busy loop does not use up the time in one turn."""
+_NAPS = 20
+"""The parts in which `flush_after` waits, so that a busy loop does not use up the time in one turn."""
 
 
 class Outbox:
@@ -20,7 +20,7 @@ class Outbox:
         self._send = send
         self.held: list[Message] = []
         self.was_timed = False
-        """Whether `flush_soon` has been called."""
+        """Whether `flush_after` has been called."""
         self.has_begun = False
         """Whether the server has been given the head."""
         self._is_partly_sent = False
@@ -37,11 +37,11 @@ class Outbox:
             elif message["type"] == "http.response.body":
                 self._is_partly_sent = message.get("more_body", False)
 
-    def flush_soon(self) -> None:
+    def flush_after(self, seconds: float) -> None:
         """Flush in another task, unless `stop_timer` comes first. Call `take_over` before the next use."""
         self._timer = timer = object()
         self.was_timed = True
-        Loop().spawn(lambda: self._flush_in_time(timer), copy_context())
+        Loop().spawn(lambda: self._flush_in_time(timer, seconds), copy_context())
 
     def stop_timer(self) -> None:
         self._timer = None
@@ -61,9 +61,9 @@ class Outbox:
             if self._is_partly_sent:
                 await self._send(_Failure(error))
 
-    async def _flush_in_time(self, timer: object) -> None:
+    async def _flush_in_time(self, timer: object, seconds: float) -> None:
         for _ in range(_NAPS):
-            await anyio.sleep(_NAP)
+            await anyio.sleep(seconds / _NAPS)
             if self._timer is not timer:
                 return
         self._timed_flush = done = Latch()
