@@ -22,7 +22,7 @@ T = TypeVar("T")
 _tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks only weakly
 
 
-def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
+def running_asyncio_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()
     except RuntimeError:
@@ -31,7 +31,7 @@ def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
 
 def is_on_a_loop() -> bool:
     """Whether this thread is running an event loop, which it must not block."""
-    if _asyncio_loop() is not None:
+    if running_asyncio_loop() is not None:
         return True
     return "trio" in sys.modules and bool(sys.modules["trio"].lowlevel.in_trio_run())
 
@@ -42,7 +42,7 @@ class Loop:
     __slots__ = ("_native", "thread")
 
     def __init__(self) -> None:
-        self._native: Any = _asyncio_loop() or anyio.lowlevel.current_token().native_token
+        self._native: Any = running_asyncio_loop() or anyio.lowlevel.current_token().native_token
         self.thread = threading.get_ident()
 
     @property
@@ -126,7 +126,7 @@ class Latch:
     async def wait(self, timeout: float | None = None) -> None:
         if self.is_set:
             return
-        if (native := _asyncio_loop()) is None:
+        if (native := running_asyncio_loop()) is None:
             event = anyio.Event()
             self._wakers.add(wake := partial(Loop().call, event.set))
             try:

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 import anyio
 import anyio.to_thread
 from anyio.lowlevel import RunVar
 
-from agentroster._system.loops import Latch
+from agentroster._system.loops import Latch, running_asyncio_loop
 from agentroster._system.sync_callers import get_sync_caller
 
 T = TypeVar("T")
 
 _NO_LIMIT: RunVar[anyio.CapacityLimiter] = RunVar("agentroster.threads")
 _HELD: ContextVar[Slots | None] = ContextVar("agentroster.thread_slots", default=None)
+
+
+class _Worker(threading.local):
+    awaited_by: asyncio.AbstractEventLoop | None = None
+
+
+_WORKER = _Worker()
 
 
 class Slots:
@@ -78,6 +87,19 @@ def in_own_thread(name: str, fn: Callable[[], object], *, daemon: bool = True) -
     return done
 
 
+def awaiting_loop() -> asyncio.AbstractEventLoop | None:
+    """The asyncio loop that has given this very thread its work through `in_worker`, and so is not blocked by it."""
+    return _WORKER.awaited_by
+
+
+def _work_for(loop: asyncio.AbstractEventLoop | None, fn: Callable[[], T]) -> T:
+    before, _WORKER.awaited_by = _WORKER.awaited_by, loop
+    try:
+        return fn()
+    finally:
+        _WORKER.awaited_by = before
+
+
 async def in_worker(fn: Callable[[], T], slots: Slots) -> T:
     """Call `fn` in a thread that counts against `slots`, and not against the pool that the whole app shares.
 
@@ -85,6 +107,7 @@ async def in_worker(fn: Callable[[], T], slots: Slots) -> T:
     no further slot, since it could wait for its own caller's for ever. Work for a sync caller goes to that caller's
     own thread, if it is free.
     """
+    fn = partial(_work_for, running_asyncio_loop(), fn)
     if (caller := get_sync_caller()) and (errand := caller.offer(fn)):
         result: T = await errand.result()
         return result
