@@ -23,6 +23,7 @@ from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
 from agentroster.sources.manifests import AgentManifest
 
 
+@dataclass(init=False, eq=False)
 class Prompt:
     """A prompt with keywords for `Agent.run`. It is no dict, so that JSON from a request can never set `deps`.
 
@@ -31,9 +32,13 @@ class Prompt:
     Here `model` is a registered name to try first, and `previous` is a stored `ResolvedModel`.
     """
 
+    user_prompt: Any
+    """The only field, so that events show the question and none of the keywords, which may hold secrets."""
+
     def __init__(self, user_prompt: Any = None, **keywords: Any) -> None:
         if not isinstance(keywords.get("model"), str | None):
             raise TypeMismatch("model= is the name of a registered model")
+        self.user_prompt = user_prompt
         self.keywords = {"user_prompt": user_prompt, **keywords}
 
 
