@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+from agentroster._system.threads import awaiting_loop
 from agentroster.adapters import ModelCall
 from agentroster.integrations.langgraph.invocation import Invocation, running_loop
 
@@ -66,12 +67,16 @@ class Relay:
         return self.result()
 
     def _start_on_the_graphs_loop(self, invocation: Invocation) -> bool:
-        loop = invocation.loop
+        """A loop that awaits this very thread is only busy, however long it takes to pick the gate up."""
+        loop = awaiting_loop() or invocation.loop
         if loop is None or loop is running_loop() or not loop.is_running():
             return False
         with suppress(RuntimeError):  # it has just closed
             asyncio.run_coroutine_threadsafe(self._run(), loop)
-        if not self._started.wait(_PATIENCE) and invocation.registry.middleware.list():
+        if loop is awaiting_loop():
+            while loop.is_running() and not self._started.wait(_PATIENCE_WITH_MIDDLEWARE):
+                pass
+        elif not self._started.wait(_PATIENCE) and invocation.registry.middleware.list():
             self._started.wait(_PATIENCE_WITH_MIDDLEWARE)
         return self._started.is_set()
 
