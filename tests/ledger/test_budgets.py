@@ -282,6 +282,17 @@ def test_validation_reports_a_budget_without_a_ledger(sqlite):
     assert registry_on(sqlite, ONE_AT_A_TIME).validate() == []
 
 
+async def test_validation_reports_a_usable_model_that_a_budget_in_dollars_would_refuse(sqlite):
+    dollars = [Budget(usd=1, per="day")]
+    registry = registry_on(sqlite, *dollars)
+    assert [str(problem).partition(":")[0] for problem in registry.validate()] == [
+        f'model "unpriced" would be refused for tenant "{tenant}"' for tenant in ("acme", "globex")
+    ]
+    own_price = CatalogEntry(provider="lab", model_id="unpriced", prices=Prices(input=0, output=0))
+    assert await registry.tenants.check(Tenant(limits=dollars, catalog=[own_price])) == []
+    assert await registry.tenants.check(Tenant(limits=dollars, deny={"models": ["unpriced"]})) == []
+
+
 async def test_dollars_need_a_price_and_tokens_do_not(sqlite):
     half = CatalogEntry(provider="lab", model_id="half", prices=Prices(input=1))
     async with registry_on(sqlite, ONE_AT_A_TIME, catalog=[half]) as registry:

@@ -8,11 +8,11 @@ from typing import Any
 
 from agentroster._app.app import App
 from agentroster._app.describe import declared_interface
-from agentroster._gate.accounts import budgets_in_force
 from agentroster._names.layers import Definition
 from agentroster._names.model_rules import names_in, provided_as, tags_of
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
+from agentroster._registry.budget_checks import budget_problems
 from agentroster._registry.listed_names import unknown_names
 from agentroster._registry.usability import release_problems, unusable
 from agentroster._scopes.lookup import not_found, unfilled
@@ -26,7 +26,6 @@ from agentroster.errors import (
     ComponentNotFound,
     DependencyCycle,
     InvalidSchema,
-    LimitUnavailable,
     MissingDependency,
     RegistryError,
 )
@@ -94,7 +93,7 @@ def declared_by_tenants(app: App) -> set[str]:
 def problems_in(scope: Scope) -> _Found:
     table = scope.current_table()
     tenant = scope.tenant.id if scope.tenant else None
-    yield from _budgets_without_a_ledger(scope)
+    yield from budget_problems(scope)
     graph: dict[ComponentId, list[ComponentId]] = {}
     for lookup in (lookup for kind in KINDS.values() for lookup in table.visible(kind)):
         definition, declared = lookup.definition, lookup.declared
@@ -128,14 +127,6 @@ def problems_in(scope: Scope) -> _Found:
             for problem in release_problems(release, table, scope):
                 yield (release, getattr(problem, "id", None)), problem
     yield from unknown_models(scope)
-
-
-def _budgets_without_a_ledger(scope: Scope) -> _Found:
-    if not scope.owner.registry.usage.has_ledger:
-        for budget, set_by in budgets_in_force(scope):
-            where = "in the app" if set_by == "app" else scope.label
-            problem = f"every request to a model would be refused {where}: {budget} needs Registry(ledger=...)"
-            yield problem, LimitUnavailable(problem, limit=budget, set_by=set_by)
 
 
 def _schema_problems(definition: Definition) -> Iterator[InvalidSchema]:
