@@ -31,12 +31,12 @@ _FINISH_REASONS = {
 
 
 def input_messages(given: Any) -> list[Message]:
-    """From a text, a message, a list of them or a state with `messages`. Empty for anything else."""
+    """From a text, a message, a list of them, a `Prompt` or a state with `messages`. Empty for anything else."""
     match given:
         case str():
             return [_message("user", [_text(given)])]
-        case {"messages": history}:
-            return input_messages(history)
+        case {"messages": inner} | {"user_prompt": inner}:
+            return input_messages(inner)
         case [*items]:
             each = [_messages(item) for item in items]
             if any(each):  # then a text among them is a user's, as it is for LangChain

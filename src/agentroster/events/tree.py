@@ -81,7 +81,10 @@ class Node:
 
     def _lines(self, who: list[str], times: bool) -> Iterator[str]:
         node = self.started.payload.get("node") if self.started else None
-        words = [self.name, *([node] if isinstance(node, str) else []), *who, self.status]
+        status: str = self.status
+        if self.ended and self.ended.payload.get("interrupted") is True:
+            status = "paused"
+        words = [self.name, *([node] if isinstance(node, str) else []), *who, status]
         if self.started and isinstance(versions := self.started.payload.get("versions"), dict):
             words += [f"[{id} {reason}]" for id, reason in versions.items()]
         if self.status == "failed" and self.ended:
