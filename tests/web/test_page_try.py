@@ -136,6 +136,8 @@ def test_a_paused_call_is_refused_and_then_approved(page, visit, shop, agent):
     visit(shop.registry, "tenant=acme&user=ada", token="ann")
     ask(page, "A refund, please", agent)
     expect(page.get_by_role("group", name="Approve refund?")).to_contain_text('"order": 7')
+    expect(runs(page).get_by_role("img", name="paused")).to_be_visible()
+    expect(page.locator("#totals")).to_contain_text("paused")
     button(page, "Refuse").click()
     expect(result(page)).to_contain_text("denied" if agent == "agent:support" else "nothing more runs")
     assert shop.refunds == []
@@ -147,6 +149,7 @@ def test_a_paused_call_is_refused_and_then_approved(page, visit, shop, agent):
     expect(result(page)).to_contain_text("order 7 is refunded")
     result(page).get_by_role("link", name="Open the run").click()
     expect(row(page, "approved by Ann")).to_be_visible()
+    expect(runs(page).first.get_by_role("img", name="completed")).to_be_visible()
     assert shop.refunds == [7]
 
 

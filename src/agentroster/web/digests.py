@@ -15,6 +15,8 @@ from agentroster.web.discretion import WITH_VERSIONS, is_for_operators, tenants_
 from agentroster.web.wording import answer_in, question_in, words_in
 
 _SEARCHED = ("input", "output", "error_message")
+_ASKING = ("approval.needed", "graph.interrupted")
+_GOING_ON = ("approval.used", "model.started", "graph.started")
 _CALLED_KINDS = ("agent", "graph", "tool", "model")
 
 
@@ -28,6 +30,8 @@ class Digest:
         """The first agent or graph."""
         self.is_listed = False
         """False while there is nothing but the registry's own bookkeeping."""
+        self.is_paused = False
+        """Whether it has asked a person, and has not gone on since."""
         self.open_runs: set[str] = set()
         """Those that have not ended: the root, or a job that continues it."""
         self.threads: dict[str, None] = {}
@@ -51,6 +55,8 @@ class Digest:
         if is_bookkeeping(event.kind):
             return
         self.is_listed = True
+        if event.kind in _ASKING or event.kind in _GOING_ON:
+            self.is_paused = event.kind in _ASKING
         if event.id == event.run.span_id:
             self._open(event)
         elif event.kind.endswith(("completed", "failed")):

@@ -46,6 +46,8 @@ class Run(BaseModel):
     """The first agent or graph in it, or `run`."""
     status: Status
     """It is `lost` if its process died before it ended."""
+    paused: bool
+    """Whether it completed with a question for a person. What follows the answer may be another root run."""
     abandoned: bool
     """Whether it, or a job that continues it, was left open by a process that died."""
     started: datetime
@@ -146,6 +148,7 @@ def _describe(held: HeldRun, caller: Access, characters: int | None) -> Run:
         thread_id=next(iter(digest.threads), None),
         name=digest.name,
         status=digest.root.status,
+        paused=digest.is_paused and digest.root.status == "completed",
         abandoned=False,
         started=digest.started,
         seconds=digest.root.seconds,

@@ -141,8 +141,9 @@ export class RunPane {
     const { roots } = this.#tree;
     const sum = (field) => roots.reduce((total, root) => total + root.usage[field], 0);
     const isLoading = !this.events.value && !this.events.error;
+    const status = this.summary.value?.paused ? "paused" : roots[0].status;
     const totals = {
-      Status: [mark(roots[0].status), roots[0].status],
+      Status: [mark(status), status],
       Time: duration(roots[0].ms) || "–",
       Cost:
         money(

@@ -108,7 +108,7 @@ async function loadPage(api, question) {
 function draw(run) {
   const about = [clock(run.started), run.tenant, run.user, run.thread_id].filter(Boolean).join(" · ");
   const cells = [
-    mark(run.status),
+    mark(run.paused ? "paused" : run.status),
     span("headline", label(run.name), span("id", shortId(run.run_id))),
     span("time", run.seconds == null ? run.status : duration(run.seconds * 1000)),
     span("question", run.question ?? Object.keys(run.versions).join(", ")),
