@@ -56,6 +56,7 @@ def main():
         "tenant": requests("tenant"),
         "user": requests("user", user="ada"),
         "thread": requests("thread", user="ada", thread_id="1"),
+        "tenant, with a ttl": requests("tenant", 3600),
         "user, with a ttl": requests("user", 3600, user="ada"),
     }
     report("A warm request, by the lifetime of its client", interleaved(contenders, rounds=501), "tenant")

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from agentroster import Ref, RunConfig
-from agentroster.errors import InvalidDefinition
+from agentroster.errors import InvalidDefinition, ScopeError
 from agentroster.integrations.mcp import ToolFailed, add_tools, following, http, manifest_tools, stdio
 from tests.integrations.mcp_http import serving
 from tests.integrations.mcp_kit import TINY, Gateway, is_running, until, web
@@ -170,6 +170,8 @@ async def test_a_server_on_a_users_token_starts_once_for_each_user_and_stops_whe
     shared.credentials.register("token", providers.Factory(token), lifetime="user")
     shared.stores.register("hub", tiny(env={"TOKEN": Ref("credential:token")}))
     async with shared:
+        with pytest.raises(ScopeError, match="via=run"):
+            await add_tools(shared, "hub")
         async with shared.run(tenant="acme", user="ann") as run:
             await add_tools(shared.root, "hub", via=run)
         pids = [await call(shared, "acme", "hub/pid", user) for user in ("ann", "bob", "ann", "bob")]

@@ -52,6 +52,15 @@ def test_the_next_lookup_after_the_ttl_builds_anew_and_dependents_follow(shared,
     assert len({thing for got in seen for thing in got}) == 3 * len(names)
 
 
+@pytest.mark.parametrize("lifetime", ["app", "tenant", "user", "thread", "run"])
+def test_a_child_run_notices_the_end_of_a_ttl(shared, clock, lifetime):
+    shared.stores.register("token", providers.Factory(Thing), lifetime=lifetime, ttl=60)
+    with run_of(shared), shared.run():
+        old = [shared.stores.get("token") for _ in range(3)]
+        clock.now = 60
+        assert len(set(old)) == 1 and shared.stores.get("token") not in old
+
+
 def test_the_old_ones_close_after_their_own_runs_with_dependents_first(shared, clock, ledger):
     shared.stores.register("token", providers.Factory(ledger.sync("token")), lifetime="user", ttl=60)
     shared.stores.register("client", providers.Factory(ledger.sync("client"), on=Ref("store:token")), lifetime="thread")

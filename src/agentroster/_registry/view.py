@@ -27,6 +27,7 @@ from agentroster._providers.sources import Component
 from agentroster._reporting.span_blocks import bracket
 from agentroster._scopes import changes
 from agentroster._scopes.context import NOWHERE, get_current
+from agentroster._scopes.expiry import is_due
 from agentroster._scopes.lookup import aprovide, find, not_found, provide, remember
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
@@ -90,6 +91,8 @@ class View:
             for provider, overriding in node.watched:
                 if provider.last_overriding is not overriding:
                     raise LookupError
+            if node.expires and is_due(scope):
+                raise LookupError
             instance = scope.caches[node.level].get(node, node.constant)
         except (LookupError, TypeError):
             scope = NOWHERE
@@ -121,6 +124,8 @@ class View:
             for provider, overriding in node.watched:
                 if provider.last_overriding is not overriding:
                     raise LookupError
+            if node.expires and is_due(scope):
+                raise LookupError
             instance = scope.caches[node.level].get(node, node.constant)
         except (LookupError, TypeError):
             scope = NOWHERE

@@ -201,8 +201,8 @@ class Build(PathFrame):
         """From the narrowest scope that may have it: its instance, or else the build that holds it."""
         table, holder = self.scope.current_table(), None
         members.catch_up(self.scope)
-        expiry.retire_expired(homes := self.scope.homes())
-        for home in homes:
+        expiry.retire_expired(self.scope)
+        for home in (homes := self.scope.homes()):
             if home.level < node.level:
                 break
             for instance in home.records.get(node, ()):
@@ -282,7 +282,7 @@ class Build(PathFrame):
         if not run and not keeper.owner.entered_async and PORTAL.thread != get_ident():
             raise ScopeError(
                 f"{id.label} is an async generator that outlives the run, so something must close it. "
-                f"Run the app inside `async with registry`{needed_by()}"
+                f"Run the app inside `async with registry` or, in a sync app, use invoke_sync{needed_by()}"
             )
         if keeper.earlier:
             log(keeper.owner, await wait_on(close_earlier(keeper, False)))

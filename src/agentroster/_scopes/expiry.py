@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from agentroster._graph.nodes import Node
+from agentroster._names.layers import RUN
 from agentroster._scopes import reaper
 from agentroster._scopes.scope import Scope
 from agentroster._values.descriptors import in_seconds
@@ -24,9 +25,19 @@ def end_of_ttl(node: Node, instance: Any) -> float:
     return monotonic() + seconds
 
 
-def retire_expired(homes: list[Scope]) -> None:
+def is_due(scope: Scope) -> bool:
+    """Whether a ttl may have ended in one of `scope.homes()`. A warm `get` asks this, so it makes no list."""
+    now, member, tenant = monotonic(), scope.member, scope.tenant
+    if member is not None and (member.expires_at <= now or member.parent.expires_at <= now):
+        return True
+    if scope.expires_at <= now or scope.owner.expires_at <= now or (tenant is not None and tenant.expires_at <= now):
+        return True
+    return scope.level > RUN and scope.parent is not None and is_due(scope.parent)
+
+
+def retire_expired(scope: Scope) -> None:
     now = monotonic()
-    for home in homes:
+    for home in scope.homes():
         if home.expires_at <= now:
             with home.owner.lock:
                 if expired := {each.node for each in home.instances() if each.expires_at <= now}:

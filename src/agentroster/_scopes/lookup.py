@@ -77,8 +77,6 @@ def remember(position: Position, lookup: Lookup, ref: str) -> None:
     if ref not in (normalised, lookup.question, definition.id.spelling):  # of odd spellings there is no end
         return
     node = node_for(definition, table)
-    if node.expires:
-        return
     node.watch()
     if definition.slot is not None and not hasattr(node, "enter"):
         node.enter, node.enter_async = _slot_getters(definition)
@@ -128,7 +126,7 @@ def _cached(
     if node.is_async and blocking:
         raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition, scope)
     if node.expires:
-        expiry.retire_expired(scope.homes())
+        expiry.retire_expired(scope)
     value = scope.caches[node.level].get(node, NOTHING)
     return value, node if value is NOTHING else None
 

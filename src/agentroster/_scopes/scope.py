@@ -77,6 +77,8 @@ class Scope(Frame):
     settings: Mapping[str, Any] = EMPTY
     user: str | None = None
     thread_id: str | None = None
+    member: MemberScope | None = None
+    """For a run: the scope of its thread or else of its user, once it has joined one."""
     members: OrderedDict[str | None, MemberScope] = _NOTHING_YET
     """The users of the app or a tenant, or the threads of a user, the least recently used first."""
 
@@ -145,10 +147,12 @@ class Scope(Frame):
 
     def homes(self) -> list[Scope]:
         """The scopes whose instances are served here, innermost first."""
-        homes: list[Scope] = [self.keeper]
-        member = homes[0].member if isinstance(homes[0], RunScope) else None
-        while outer := homes[-1].parent:
-            homes.append(member if member and homes[-1].level == RUN else outer)
+        homes: list[Scope] = []
+        scope: Scope | None = self.keeper if self.level == NO_LEVEL else self
+        member = scope and scope.member
+        while scope is not None:
+            homes.append(scope)
+            scope = member if member is not None and scope.level == RUN else scope.parent
         return homes
 
     def with_members(self) -> list[Scope]:
@@ -582,8 +586,6 @@ class RunScope(Scope):
 
     role = "run"
     tenant_id: str | None
-    member: MemberScope | None
-    """The scope of its thread or else of its user, once it has joined one."""
     picks: Picks
     """The versions that it opened on, which it keeps when the app's layer changes."""
     is_async: bool

@@ -12,7 +12,7 @@ from mcp.types import Tool
 from agentroster import Component, ComponentId, Registry
 from agentroster._values.access import RENAMED_FROM
 from agentroster.adapters import Batches, LayerHandle, OpenRun, check_type, current_run, unbound
-from agentroster.errors import RegistryError, RegistryLocked
+from agentroster.errors import MissingDependency, RegistryError, RegistryLocked, ScopeError
 from agentroster.events.failures import log_failure
 from agentroster.integrations.mcp.following import next_ticket
 from agentroster.integrations.mcp.lines import Line
@@ -46,7 +46,12 @@ async def add_tools(registry: Registry, server: str, *, via: Registry | None = N
     store, layer = ComponentId(server, "store"), LayerHandle(registry)
     lister = layer.registry if via is None else via
     check_type("via", lister, Registry)
-    session = await lister.stores.aget(store, Session)
+    try:
+        session = await lister.stores.aget(store, Session)
+    except (ScopeError, MissingDependency) as error:
+        if via is None:
+            error.add_note(f'To publish the list that one run sees: add_tools(registry.root, "{store.ref}", via=run)')
+        raise
     find = partial(unbound(registry).stores.aget, store, Session)
     mirror: Mirror = layer.state.setdefault(
         (Mirror, store), Mirror(registry, store.spelling, find, dependencies=[store])
