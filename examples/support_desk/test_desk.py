@@ -124,6 +124,27 @@ def test_a_declined_refund_changes_nothing(desk):
     assert desk.waiting("acme") == []
 
 
+def test_a_decision_resumes_on_the_prompt_that_the_customer_had(desk):
+    desk.edit("acme", pins={"prompts": {"tone": "2"}})
+    desk.ask("acme", "Refund order 1001")
+    desk.edit("acme", pins={"prompts": {"tone": "1"}})
+
+    assert desk.decide("acme", *desk.waiting("acme")).json().startswith("Thank you")
+    assert desk.ask("acme", "Your hours?").text.startswith("Acme")
+
+
+def test_edits_and_waiting_refunds_outlast_a_restart(monkeypatch, tmp_path):
+    monkeypatch.setenv("DESK_DATABASE", f"sqlite:///{tmp_path / 'desk.db'}")
+    with TestClient(create_app()) as client:
+        Caller(client).ask("acme", "Refund order 1001")
+        Caller(client).edit("globex", deny={"tools": ["refund", "escalate"]})
+
+    with TestClient(create_app()) as client:
+        desk = Caller(client)
+        assert desk.decide("acme", *desk.waiting("acme")).json().endswith("is now refunded.")
+        assert desk.ask("globex", "Refund order 1001").text.endswith("I cannot pay it back.")
+
+
 def test_a_failure_after_the_refund_rolls_it_back_and_leaves_it_waiting(desk, registry):
     async def fail_after_a_refund(call, next):
         result = await next(call)
@@ -154,6 +175,8 @@ def test_the_job_sends_a_receipt_as_the_customer_who_was_refunded(desk, registry
 
     assert done.wait(90)
     assert (desk.receipts("acme"), desk.receipts("acme", "c2"), desk.receipts("globex")) == ([1001], [], [])
+    [postage] = [line for line in registry.usage.report_sync(by=("tenant", "user", "model")) if line.model is None]
+    assert (postage.tenant, postage.user, postage.cost) == ("acme", "c1", Decimal(jobs.POSTAGE))
 
 
 def test_an_admin_adds_a_tenant_with_its_own_key(desk):

@@ -113,17 +113,14 @@ def test_a_budget_holds_across_both_and_stops_nobody_else(workers):
         return len(desk.call("admin", "GET", "/inspector/usage/budgets?tenant=globex").json()["items"]) == 2
 
     def ask(n):
-        try:
-            return workers[n % 2].ask("globex", "Where is order 1006?", customer="c6", thread=str(n)).status_code
-        except httpx2.RemoteProtocolError:
-            return "broken off"
+        return workers[n % 2].ask("globex", "Where is order 1006?", customer="c6", thread=str(n)).status_code
 
     budget, dearest_request = spent() + Decimal("0.0001"), Decimal("0.00003")
     workers[0].edit("globex", limits=[{"kind": "budget", "usd": str(budget), "per": "month"}])
     until(lambda: all(map(knows_the_budget, workers)))
-    at_once(12, ask)
+    until(lambda: 429 in at_once(12, ask) and spent() >= budget)
 
-    assert budget <= spent() < budget + dearest_request
+    assert spent() < budget + dearest_request
     assert [ask(0), ask(1)] == [429, 429]
     assert workers[1].ask("acme", "Your hours?", customer="c6").text.endswith("Berlin time.")
     workers[0].edit("globex")

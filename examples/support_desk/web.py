@@ -78,7 +78,7 @@ def create_app(desk: SupportDesk | None = None) -> FastAPI:
     @site.post("/chat")
     async def ask(text: Annotated[str, Body(embed=True, max_length=10_000, pattern=NO_NUL)]) -> StreamingResponse:
         pieces = chat.ask(text)
-        first = await anext(pieces, "")  # before the status is sent, so that a spent budget is a 429
+        first = await anext(pieces, "")  # so that a refusal is a 429, however late it comes
 
         async def answer() -> AsyncIterator[str]:
             yield first
