@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import hmac
 import json
 import os
@@ -13,7 +14,10 @@ from typing import Any, NoReturn, Self
 DEFAULT_LIFE = 3600
 LONGEST_LIFE = 366 * 24 * 3600
 SHORTEST_KEY = 32
+ANSWERS_LIFE = 30 * 24 * 3600
+"""For how long the use of an answer is remembered."""
 
+_ANSWER = "answer-"
 _FINGERPRINT = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{64})*")
 _TOKEN = re.compile(r"v1\.([A-Za-z0-9_=-]+)\.([0-9a-f]{64})")
 
@@ -96,8 +100,24 @@ class Approval:
             object.__setattr__(self, name, state[name])
 
 
+def as_answer(approval: Approval, question: object) -> Approval:
+    """The approval as the yes to a framework's `question`, which is JSON that no other question has.
+
+    A framework keeps only the yes, so each resume makes the approval anew. All of those share one id, and one use.
+    """
+    id = _ANSWER + hashlib.sha256(json.dumps(question).encode()).hexdigest()[:32]
+    answer = Approval.__new__(Approval)
+    answer.__setstate__(approval.__getstate__() | {"id": id, "expires_at": time.time() + ANSWERS_LIFE})
+    return answer
+
+
+def is_an_answer(approval: Approval) -> bool:
+    return approval.id.startswith(_ANSWER)
+
+
 def is_made_here(approval: Approval) -> bool:
-    return approval.id.startswith(_process)
+    """An answer is made by the process that resumes."""
+    return approval.id.startswith((_process, _ANSWER))
 
 
 def _checked(key: str | bytes) -> bytes:

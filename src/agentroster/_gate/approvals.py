@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from agentroster._app.app import App
-from agentroster._approval import Approval
-from agentroster._gate.fingerprints import digest_of
+from agentroster._approval import Approval, is_an_answer
+from agentroster._gate.fingerprints import Validations, digest_of, steady_digest_of
 from agentroster._gate.in_force import is_listed_for_approval
 from agentroster._gate.middleware import Call, Middleware, Next, through
+from agentroster._reporting.span_blocks import PAUSES
 from agentroster._scopes.scope import Scope
 from agentroster._values.ids import ComponentId
 from agentroster.errors import ApprovalNeeded, TypeMismatch
@@ -25,6 +26,9 @@ Approvals = Approval | Sequence[Approval] | None
 
 _GIVEN: ContextVar[tuple[Approval, ...]] = ContextVar("agentroster.approvals", default=())
 """Those of this call and the calls around it. Each fits one tenant's and user's call, so it is safe anywhere."""
+
+_IS_REPLAYED: ContextVar[bool] = ContextVar("agentroster.replayed", default=False)
+"""Whether a framework would repeat this call from the model's own arguments, and not from `ApprovalNeeded.input`."""
 
 
 @contextmanager
@@ -38,6 +42,18 @@ def presenting(approvals: Approvals) -> Iterator[None]:
         yield
     finally:
         _GIVEN.set(outer)
+
+
+@contextmanager
+def replaying(answers: Sequence[Approval]) -> Iterator[None]:
+    """Like `presenting`, around a model's call that its framework makes again after each pause."""
+    outer = _IS_REPLAYED.get()
+    _IS_REPLAYED.set(True)
+    try:
+        with presenting(answers):
+            yield
+    finally:
+        _IS_REPLAYED.set(outer)
 
 
 def _checked(approval: object) -> Approval:
@@ -57,13 +73,15 @@ class Consent:
     Where middleware has changed the input in between, the call asks again, for a fingerprint that has both digests.
     """
 
-    __slots__ = ("_app", "_id", "_scope", "_shown", "_used")
+    __slots__ = ("_app", "_id", "_scope", "_shown", "_used", "_validations")
 
-    def __init__(self, app: App, scope: Scope, id: ComponentId) -> None:
-        self._app, self._scope, self._id = app, scope, id
+    def __init__(
+        self, app: App, scope: Scope, id: ComponentId, validations: Callable[[], Validations] | None = None
+    ) -> None:
+        self._app, self._scope, self._id, self._validations = app, scope, id, validations
         self._shown: tuple[str, ...] = ()
         """The digests of the inputs with which middleware was shown an approval."""
-        self._used: tuple[str, ...] = ()
+        self._used: dict[str, Approval] = {}
         """Those for which one has been used up. Middleware that retries the call needs no second."""
 
     @property
@@ -104,11 +122,19 @@ class Consent:
         """Use up the first of them that is still unused."""
         for approval in approvals:
             if await self._app.limit_storage.use_once(approval):
-                self._used += (digest,)
+                self._used[digest] = approval
                 payload = {"approved_by": approval.by, "approval_id": approval.id}
                 self._app.report(self._scope, "approval.used", self._id, payload)
                 return
-        raise self._needed(input, "The one given has been used")
+        raise self._needed(input, "The one given has been used, so this call has started before")
+
+    async def pause(self, error: BaseException) -> None:
+        """If the error pauses the call, give back a framework's answers: it starts the call again, with the same."""
+        if isinstance(error, tuple(PAUSES)):
+            for digest, approval in list(self._used.items()):
+                if is_an_answer(approval):
+                    del self._used[digest]
+                    await self._app.limit_storage.give_back(approval)
 
     def _to_show(self, call: Call) -> Approval | None:
         try:
@@ -127,12 +153,17 @@ class Consent:
     def _asking(self, needed: ApprovalNeeded, input: Any) -> ApprovalNeeded:
         id, config = self._id, self._scope.keeper.config
         needed.id, needed.input, needed.tenant, needed.user = id, input, config.tenant, config.user
-        needed.fingerprint = ".".join(dict.fromkeys((*self._shown, self._digest(input))))
+        digests = (*self._shown, self._digest(input), digest_of(id, input, config))
+        needed.fingerprint = ".".join(dict.fromkeys(digests))
         self._app.report(self._scope, "approval.needed", id, {"reason": Content(str(needed))})
         return needed
 
     def _digest(self, input: Any) -> str:
-        return digest_of(self._id, input, self._scope.keeper.config)
+        id, config = self._id, self._scope.keeper.config
+        is_replayed = _IS_REPLAYED.get()
+        if is_replayed and self._validations and (steady := steady_digest_of(id, input, config, self._validations())):
+            return steady
+        return digest_of(id, input, config)
 
 
 def _fitting(call: Call, digest: str) -> list[Approval]:

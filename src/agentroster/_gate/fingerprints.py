@@ -7,8 +7,9 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -18,18 +19,57 @@ from agentroster._values.ids import ComponentId
 from agentroster.errors import TypeMismatch
 
 
+class Validations(NamedTuple):
+    """A tool's arguments as they were given, and what became of them in two validations."""
+
+    given: Mapping[str, Any]
+    first: Mapping[str, Any]
+    second: Mapping[str, Any]
+
+
 def digest_of(id: ComponentId, input: Any, config: RunConfig) -> str:
     """Raises `TypeMismatch` if the input holds something whose value cannot be read.
 
     Apps and checkpoints store digests while a person decides. If the formula changed, they would be asked again.
     """
+    with _reading(id):
+        return _hashed([config.tenant, config.user, id, _plain(input)])
+
+
+def steady_digest_of(id: ComponentId, input: Any, config: RunConfig, validations: Validations) -> str | None:
+    """A digest that leaves out what is new each time that the arguments are validated, as a random default is.
+
+    It has the arguments as they were given instead. It is `None` if nothing is new each time.
+    """
+    with _reading(id):
+        first, second = ({name: _plain(value) for name, value in each.items()} for each in validations[1:])
+        if first == second or not isinstance(input, Mapping):
+            return None
+        steady = {name: _steady(_plain(value), first.get(name), second.get(name)) for name, value in input.items()}
+        return _hashed([config.tenant, config.user, id, _plain(steady), _plain(validations.given)])
+
+
+def _steady(value: Any, first: Any, second: Any) -> Any:
+    """`value` without the parts that it has from the first validation, and that are different in the second."""
+    if first == second:
+        return value
+    if all(isinstance(each, list) for each in (value, first, second)) and len(value) == len(first) == len(second):
+        return list(map(_steady, value, first, second))
+    return ["new each time"] if value == first else value
+
+
+def _hashed(call: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(call).encode()).hexdigest()
+
+
+@contextmanager
+def _reading(id: ComponentId) -> Iterator[None]:
     try:
-        call = [config.tenant, config.user, id, _plain(input)]
+        yield
     except RecursionError:
         raise TypeMismatch(f"{id.label} cannot be approved: its input contains itself, or nests too deep") from None
     except _Opaque as opaque:
         raise TypeMismatch(f"{id.label} cannot be approved: its input holds a {opaque}, which is not data") from None
-    return hashlib.sha256(json.dumps(call).encode()).hexdigest()
 
 
 class _Opaque(Exception):

@@ -25,19 +25,22 @@ Whose = tuple[str | None, ...]
 _ENTERED: ContextVar[tuple[Passage, ...]] = ContextVar("agentroster.passages", default=())
 """Those of the invocations around this code, the outermost first. A task may outlive them."""
 
+_GENERATING: ContextVar[tuple[Passage, ...]] = ContextVar("agentroster.generators", default=())
+"""Those of the generators that this code has invoked or reads. They cannot end while it waits."""
+
 _NARROWEST_FIRST = ("user", "tenant", "app")
 
 
 class Passage:
     """One invocation under limits, as the calls inside it see it."""
 
-    __slots__ = ("app", "counts_for", "id", "is_open", "turn")
+    __slots__ = ("app", "counts_for", "id", "is_open", "is_outlasting", "turn")
 
     def __init__(self, app: App) -> None:
         self.app = app
         self.turn = Turn()
         self.id: ComponentId | None = None
-        self.is_open = False
+        self.is_open = self.is_outlasting = False
         self.counts_for: set[tuple[Limit, Whose]] = set()
 
     @asynccontextmanager
@@ -49,7 +52,8 @@ class Passage:
         pools = [Pool(limit, _whose(limit, scope)) for limit, _ in limits if isinstance(limit, Concurrency)]
         before = _ENTERED.get()
         outer = [passage for passage in before if passage.is_open]
-        around = [passage.turn for passage in (*outer, *being_read) if passage.app is self.app]
+        waiting = (*outer, *being_read, *_unfinished_generators())
+        around = [passage.turn for passage in waiting if passage.app is self.app]
         try:
             if in_the_way := await self.app.places.take(self.turn, pools, around):
                 advice = f"It has waited {in_the_way.wait:g} s for its turn"
@@ -58,9 +62,39 @@ class Passage:
             _ENTERED.set((*outer, self))
             yield
         finally:
-            self.is_open = False
             _ENTERED.set(before)
-            self.app.places.leave(self.turn)
+            if not self.is_outlasting:
+                self.leave()
+
+    def outlast(self) -> _Ending:
+        """Stay open beyond the block of `entered`, for a generator. That must exit what this returns."""
+        self.is_outlasting = True
+        return _Ending(self)
+
+    def share(self) -> None:
+        """Let this task's or thread's calls share the generator's place. Otherwise they would wait for themselves."""
+        _GENERATING.set(tuple({*_unfinished_generators(), self}))
+
+    def leave(self) -> None:
+        self.is_open = False
+        self.app.places.leave(self.turn)
+
+
+class _Ending:
+    """Leaves a passage, for a sync or an async generator."""
+
+    def __init__(self, passage: Passage) -> None:
+        self._passage = passage
+
+    def __exit__(self, *details: object) -> None:
+        self._passage.leave()
+
+    async def __aexit__(self, *details: object) -> None:
+        self._passage.leave()
+
+
+def _unfinished_generators() -> list[Passage]:
+    return [passage for passage in _GENERATING.get() if passage.is_open]
 
 
 async def count_call(app: App, scope: Scope, id: ComponentId, limits: Sequence[LimitInForce]) -> None:

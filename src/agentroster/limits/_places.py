@@ -53,7 +53,7 @@ class Places:
         repair_after_fork(self, Places._start_afresh)
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may close a generator that has a place at any point
         self._taken: dict[Pool, set[_Place]] = {}
         self._queues: dict[Pool, dict[Turn, None]] = {}
 

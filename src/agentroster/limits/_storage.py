@@ -49,6 +49,9 @@ class Storage(Protocol):
     async def use_once(self, approval: Approval) -> bool:
         """Note its use, and say whether that is its first."""
 
+    async def give_back(self, approval: Approval) -> None:
+        """Let it be used once more."""
+
     def close(self) -> None:
         """Let go of connections. It can still be used afterwards."""
 
@@ -83,8 +86,8 @@ class _Expiring(Generic[T]):
                 heapq.heappush(self._due, (put_off_until, due))
 
 
-_USED = _Expiring[None]()
-"""The ids of this process's approvals that have been used, in any of its registries."""
+_USED = _Expiring[bool]()
+"""By id, whether an approval of this process has been used, in any of its registries."""
 
 
 class InMemory:
@@ -106,9 +109,13 @@ class InMemory:
                 "registry a limit_storage, or store the fingerprint and make the Approval where the call is repeated"
             )
         with _USED.lock:
-            is_first = approval.id not in _USED.items
-            _USED.put(approval.id, None, approval.expires_at + CLOCK_SKEW)
-        return is_first
+            was_used, _ = _USED.items.get(approval.id, (False, 0))
+            _USED.put(approval.id, True, approval.expires_at + CLOCK_SKEW)
+        return not was_used
+
+    async def give_back(self, approval: Approval) -> None:
+        with _USED.lock:
+            _USED.put(approval.id, False, approval.expires_at + CLOCK_SKEW)
 
     def close(self) -> None:
         """It has no connections, and keeps its counts for a registry that is opened again."""
@@ -149,6 +156,9 @@ class InRedis:
     async def use_once(self, approval: Approval) -> bool:
         seconds = max(math.ceil(approval.expires_at - time.time()), 0) + CLOCK_SKEW
         return await self._ask(lambda: self._storage.incr(f"approval:{approval.id}", seconds) == 1)
+
+    async def give_back(self, approval: Approval) -> None:
+        await self._ask(lambda: self._storage.clear(f"approval:{approval.id}"))
 
     def close(self) -> None:
         self._pool.disconnect(inuse_connections=False)

@@ -134,6 +134,12 @@ def pause_for(registry: Registry, needed: ApprovalNeeded, call_id: str | None) -
     return Waits(approval_request(registry, needed))
 
 
+def taking_input(take: Any, loop: Any, /, **options: Any) -> Any:
+    """Stands in for the method by which any graph, adapted or not, takes its input after loading its checkpoint."""
+    loop.checkpoint_pending_writes = without_old_answer(loop.checkpoint_pending_writes)
+    return take(loop, **options)
+
+
 def without_old_answer(writes: list[PendingWrite] | None) -> list[PendingWrite] | None:
     """A checkpoint's writes as they are to be loaded.
 
