@@ -15,6 +15,7 @@ from langgraph.types import Command, Send
 
 from agentroster.adapters import SpanBlock
 from agentroster.errors import ScopeError
+from agentroster.integrations.langgraph.callbacks import OwnHandler
 from agentroster.integrations.langgraph.invocation import in_invocation
 from agentroster.integrations.langgraph.keys import ON_READ, Owner
 from agentroster.integrations.langgraph.structure import Path, path_of
@@ -26,12 +27,9 @@ class _Node:
     span: SpanBlock | None
 
 
-class GraphEvents(GraphCallbackHandler):
-    """One invocation's."""
+class GraphEvents(OwnHandler, GraphCallbackHandler):
+    """One invocation's. A callback runs in the node's own task, so the span that it opens is current there alone."""
 
-    # Inline, a callback runs in the node's own task. So the span that it opens is current in that node alone.
-    run_inline = True
-    raise_error = True
     ignore_llm = True
 
     def __init__(self, owner: Owner, routers: Mapping[Path, Mapping[str, Any]]) -> None:

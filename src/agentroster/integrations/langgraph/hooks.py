@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakSet
 
 from langchain_core.caches import BaseCache
-from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
+from langchain_core.callbacks import AsyncCallbackManager, CallbackManager, manager
 from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.tools import BaseTool
@@ -26,6 +26,7 @@ from agentroster.adapters import declare_pauses, read_pauses_with
 from agentroster.integrations.langgraph import (
     answers,
     approvals,
+    callbacks,
     config,
     embeddings,
     native,
@@ -62,6 +63,9 @@ HOOKS: dict[Any, dict[str, Callable[..., Any]]] = {
     tool_node: {private.FIND_INJECTED: tools.injected_once},
     CallbackManager: {"configure": config.configure_without_secrets},
     AsyncCallbackManager: {"configure": config.configure_without_secrets},
+    manager: {"ahandle_event": callbacks.dispatched},
+    manager.AsyncCallbackManagerForChainRun: {"on_chain_end": callbacks.shielded_if_it_may_wait},
+    manager.AsyncCallbackManagerForLLMRun: {"on_llm_end": callbacks.shielded_if_it_may_wait},
 }
 """Each hook is called with the original function, and then with that function's arguments."""
 

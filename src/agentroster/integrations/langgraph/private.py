@@ -5,15 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from langchain_core.callbacks.manager import _ahandle_event_for_handler
 from langchain_core.language_models import BaseLanguageModel
 from langchain_core.messages import ToolCall
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel._messages import StreamMessagesHandler
 
 FunctionStep = RunnableCallable
 """What LangGraph makes of a function. For a sync one, its `afunc` is a partial of LangChain's `run_in_executor`."""
+
+MessageStreamer = StreamMessagesHandler
+"""The callback handler behind `stream_mode="messages"`. Its methods are sync and inline."""
+
+call_handler = _ahandle_event_for_handler
+"""Gives one event to one callback handler, and deals with what that raises."""
 
 CACHE_KEY = "__pregel_cache"
 """The key in `configurable` under which a graph hands its cache down to the graphs that its nodes call."""

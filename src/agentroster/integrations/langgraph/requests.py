@@ -24,6 +24,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 
 from agentroster.adapters import ModelCall, current_model_call
 from agentroster.integrations.langgraph.blocking import inside
+from agentroster.integrations.langgraph.callbacks import OwnHandler
 from agentroster.integrations.langgraph.events import GraphEvents
 from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, running_loop, setting
 from agentroster.integrations.langgraph.models import identify
@@ -39,11 +40,8 @@ FAILURES: ContextVar[list[BaseException] | None] = ContextVar("agentroster.langg
 """Collects the errors of models that had said nothing yet, so that another model can take the place of one."""
 
 
-class _Request(BaseCallbackHandler):
+class _Request(OwnHandler):
     """Joins the request's callbacks, and tells `call` what they hear."""
-
-    run_inline = True
-    raise_error = True
 
     def __init__(self, model: Model, call: ModelCall, sent: Any, invocation: Invocation | None) -> None:
         self.model, self.call, self._sent = model, call, sent
