@@ -8,6 +8,7 @@ Outside an adapted graph, each wrapper calls the original and changes nothing.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -79,6 +80,11 @@ FAMILY_HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
 }
 """For methods that each subclass writes itself. They are wrapped in every subclass, also in those defined later."""
 
+PROVIDER_HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
+    private.OPENAI_MODULE: {"run_in_executor": threads.converting_on_the_loop},
+}
+"""By the name of a module that may not be installed. They are wrapped once it has defined one of those subclasses."""
+
 _WRAPPERS: WeakSet[Callable[..., Any]] = WeakSet()
 
 
@@ -98,13 +104,18 @@ def wrap(holder: Any, name: str, hook: Callable[..., Any]) -> None:
 
 
 def _wrap_family(cls: Any, hooks: dict[str, Callable[..., Any]]) -> None:
-    for name, hook in hooks.items():
-        method = inspect.getattr_static(cls, name, None)
-        if inspect.isfunction(method) and method not in _WRAPPERS:  # its own, or that of a mixin
-            setattr(cls, name, wrapper := _wrapped(method, hook))
-            _WRAPPERS.add(wrapper)
+    _wrap_once(cls, hooks)
+    _wrap_once(sys.modules.get(cls.__module__), PROVIDER_HOOKS.get(cls.__module__, {}))
     for subclass in cls.__subclasses__():
         _wrap_family(subclass, hooks)
+
+
+def _wrap_once(holder: Any, hooks: dict[str, Callable[..., Any]]) -> None:
+    for name, hook in hooks.items():
+        function = inspect.getattr_static(holder, name, None)
+        if inspect.isfunction(function) and function not in _WRAPPERS:  # its own, or that of a mixin
+            setattr(holder, name, wrapper := _wrapped(function, hook))
+            _WRAPPERS.add(wrapper)
 
 
 def _wrap_later_subclasses(base: Any, hooks: dict[str, Callable[..., Any]]) -> None:

@@ -53,6 +53,9 @@ FIND_INJECTED = "_get_all_injected_args"
 OPEN_RESPONSE = "_acreate"
 """The method of `ChatAnthropic` that gives the HTTP response of a request, which its stream never closes."""
 
+OPENAI_MODULE, OPENAI_CONVERSION = "langchain_openai.chat_models.base", "BaseChatOpenAI._create_chat_result"
+"""The module of `ChatOpenAI`, and the method by which it turns a parsed answer into messages, in a thread."""
+
 
 def is_only_sync(tool: BaseTool) -> bool:
     """Whether LangChain would run it in the event loop's default pool of threads."""

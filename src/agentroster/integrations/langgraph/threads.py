@@ -11,6 +11,7 @@ from langgraph.prebuilt import tools_condition
 
 from agentroster.adapters import in_thread
 from agentroster.integrations.langgraph.invocation import in_invocation
+from agentroster.integrations.langgraph.private import OPENAI_CONVERSION
 
 
 async def in_tenants_thread(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,6 +37,13 @@ class _InTenantsThread(partial[Any]):
 
 async def _at_once(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def converting_on_the_loop(run: Any, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `ChatOpenAI`'s way to the pool. An answer need not queue there, as converting it never blocks."""
+    if in_invocation() and getattr(function, "__qualname__", None) == OPENAI_CONVERSION:
+        return _at_once(function, *args, **kwargs)
+    return run(executor, function, *args, **kwargs)
 
 
 def with_tenants_threads(run: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
