@@ -5,8 +5,8 @@ import inspect
 import pytest
 from langchain.agents import create_agent
 from langchain_anthropic import ChatAnthropic
+from langchain_core.callbacks import manager
 from langchain_core.language_models import BaseChatModel
-from langchain_core.tools import BaseTool
 from langchain_core.utils import function_calling
 from langchain_openai import ChatOpenAI
 from langgraph._internal import _constants as constants
@@ -47,8 +47,28 @@ def test_get_ls_params_names_the_provider_the_model_and_the_cap():
     assert private.model_params(ChatOpenAI(model="a", api_key="key"), {"max_tokens": 5}) == ("openai", "a", 5)
 
 
-def test_a_tool_finds_its_injected_arguments_by_this_property():
-    assert "_injected_args_keys" in vars(BaseTool).keys() & vars(private.WithoutInjectedArguments).keys()
+def test_the_handler_that_streams_messages_never_waits():
+    assert private.MessageStreamer.run_inline
+    assert not inspect.getmembers(private.MessageStreamer, inspect.iscoroutinefunction)
+
+
+def test_the_end_of_a_step_is_reported_by_a_shield_around_the_method():
+    for method in (
+        manager.AsyncCallbackManagerForChainRun.on_chain_end,
+        manager.AsyncCallbackManagerForLLMRun.on_llm_end,
+    ):
+        shielded = method.__wrapped__
+        assert "shield" in shielded.__code__.co_names
+        assert "ahandle_event" in shielded.__wrapped__.__code__.co_names
+
+
+def test_an_event_reaches_each_handler_through_this_function():
+    assert private.call_handler.__name__ in inspect.getsource(manager.ahandle_event)
+
+
+def test_chat_openai_converts_an_answer_with_this_method():
+    convert = ChatOpenAI._create_chat_result
+    assert (convert.__module__, convert.__qualname__) == (private.OPENAI_MODULE, private.OPENAI_CONVERSION)
 
 
 def test_this_method_opens_the_response_of_anthropics_client():

@@ -1,4 +1,4 @@
-"""LangChain's async callbacks, with less work for the adapter's own handlers, which are sync and never wait.
+"""LangChain's async callbacks: those of a registered tool, and the way to the adapter's handlers, which never wait.
 
 For each event, and so for each token, LangChain inspects every handler and gathers those that are not inline, even if
 there are none. It also reports the end of each step in a task of its own, so that no cancellation cuts a handler short.
@@ -6,11 +6,15 @@ there are none. It also reports the end of each step in a task of its own, so th
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackHandler
 from langchain_core.callbacks.manager import AsyncRunManager
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import ensure_config, patch_config, set_config_context
+from langchain_core.tools import BaseTool
 
 from agentroster.integrations.langgraph.private import MessageStreamer, call_handler
 
@@ -52,3 +56,36 @@ def shielded_if_it_may_wait(shielded: Any, manager: AsyncRunManager, /, *args: A
     never_waits = len(others) < len(manager.handlers) and others in ([], [MessageStreamer])
     report = shielded.__wrapped__ if never_waits else shielded
     return report(manager, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+async def as_tool_run(
+    tool: BaseTool,
+    arguments: Any,
+    call_id: str | None,
+    config: RunnableConfig | None,
+    call: Callable[[], Coroutine[Any, Any, Any]],
+    /,
+    **details: Any,
+) -> Any:
+    """Await `call` so that callbacks and tracers hear of it as of a LangChain tool, and of what it calls in turn."""
+    config = ensure_config(config)
+    manager = AsyncCallbackManager.configure(
+        config.get("callbacks"), None, tool.verbose, config.get("tags"), None, config.get("metadata")
+    )
+    run = await manager.on_tool_start(
+        {"name": tool.name, "description": tool.description},
+        str(arguments),
+        name=config.get("run_name"),
+        run_id=config.pop("run_id", None),
+        inputs=dict(arguments) if isinstance(arguments, dict) else None,
+        tool_call_id=call_id,
+        **details,
+    )
+    try:
+        with set_config_context(patch_config(config, callbacks=run.get_child())) as context:
+            output = await asyncio.create_task(call(), context=context)
+    except BaseException as error:
+        await run.on_tool_error(error, tool_call_id=call_id)
+        raise
+    await run.on_tool_end(output, name=tool.name, **details)
+    return output

@@ -104,11 +104,3 @@ class SavedAnswers:
     def drop_unclaimed(self) -> None:
         """Drop an answer that names no interrupt, which the next `interrupt()` would take."""
         self._scratchpad.get_null_resume(True)
-
-
-class WithoutInjectedArguments:
-    """For a tool that is made for one call. LangChain would read each instance's signatures to find that out."""
-
-    @property
-    def _injected_args_keys(self) -> frozenset[str]:
-        return frozenset()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import Annotated, Any
@@ -19,10 +19,10 @@ from agentroster.adapters import OfferedTool, ToolOffer, call_tool, check_type, 
 from agentroster.errors import ApprovalNeeded, DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.approvals import pause_for, pausing_node
+from agentroster.integrations.langgraph.callbacks import as_tool_run
 from agentroster.integrations.langgraph.injection import fill
 from agentroster.integrations.langgraph.invocation import current_invocation, invocation_of, setting
 from agentroster.integrations.langgraph.native import GatedTool, NativeTool, split_call
-from agentroster.integrations.langgraph.private import WithoutInjectedArguments
 
 
 async def scoped_tools(
@@ -111,8 +111,7 @@ class _Registered(GatedTool):
         call = partial(self._call, arguments, runtime, call_id)
         if isinstance(self.offered.original, BaseTool):  # it tells the callbacks itself
             return await call()
-        traced = _Traced(name=self.name, description=self.description, args_schema={}, call=call)
-        return await traced.ainvoke({**input, "args": arguments} if call_id else arguments or {}, config, **kwargs)
+        return await as_tool_run(self, arguments or {}, call_id, config, call, **kwargs)
 
     async def _call(self, arguments: Any, runtime: ToolRuntime[Any, Any] | None, call_id: str | None) -> Any:
         injected = fill(self.offered.injected, runtime, call_id)
@@ -125,15 +124,6 @@ class _Registered(GatedTool):
                 raise
             return results.failure(error, self.name, call_id)
         return results.answer(result, self.name, call_id)
-
-
-class _Traced(WithoutInjectedArguments, GatedTool):
-    """One call, run as a LangChain tool so that callbacks and tracers hear of it."""
-
-    call: Callable[[], Awaitable[Any]]
-
-    async def _arun(self, /, *args: Any, **kwargs: Any) -> Any:
-        return await self.call()
 
 
 def formatted_once(format: Callable[..., Any], /, function: Any, **options: Any) -> Any:
