@@ -63,6 +63,7 @@ nav:
       - guides/own-adapter.md
       - guides/budgets.md
       - guides/approvals.md
+      - guides/canary.md
       - guides/several-workers.md
   - Reference:
       - reference/components.md

@@ -58,7 +58,9 @@ print(registry.catalog.cost("openai", "gpt-4.1", input_tokens=1000) > 0)
 
 
 def test_each_integration_needs_no_extra_or_names_its_own(run_with_the_core):
-    names = sorted(path.parent.name for path in INTEGRATIONS.glob("*/__init__.py"))
+    modules = [path for path in INTEGRATIONS.glob("*.py") if "__all__" in path.read_text("utf-8")]
+    packages = [path.parent for path in INTEGRATIONS.glob("*/__init__.py")]
+    names = sorted(path.stem for path in modules + packages)
     result = run_with_the_core(f"""
 for name in {names!r}:
     try:
