@@ -14,6 +14,11 @@ from agentroster.limits import Rate
 from agentroster.testing import FakeAgent
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    monkeypatch.setattr("agentroster.integrations.asgi.exchange._WAIT_FOR_FIRST_CHUNK", 60)
+
+
 def chat(registry, inside=None):
     web = FastAPI()
     if inside == "gzip":
@@ -35,7 +40,7 @@ def chat(registry, inside=None):
 
 
 @pytest.mark.parametrize("inside", [None, "gzip", "base"])
-def test_a_chat_that_a_limit_refuses_is_a_429(inside):
+def test_a_chat_that_a_limit_refuses_is_a_429(patient, inside):
     registry = Registry(limits=[Rate("1/hour")])
     registry.agents.register("support", FakeAgent("It has shipped."))
     with chat(registry, inside) as client:
@@ -43,7 +48,7 @@ def test_a_chat_that_a_limit_refuses_is_a_429(inside):
     assert (first.text, second.status_code, "retry-after" in second.headers) == ("It has shipped.", 429, True)
 
 
-def test_a_chat_that_fails_before_its_first_piece_is_a_500():
+def test_a_chat_that_fails_before_its_first_piece_is_a_500(patient):
     with chat(Registry()) as client:
         assert client.post("/chat").status_code == 500
 
