@@ -86,3 +86,7 @@ def test_this_method_opens_the_response_of_anthropics_client():
 def test_these_functions_are_looked_up_in_their_modules_at_each_use(caller, name):
     assert name in inspect.getsource(caller)
     assert callable(caller.__globals__[name])
+
+
+def test_a_graph_adds_its_input_to_the_loaded_writes_in_this_method():
+    assert "self.checkpoint_pending_writes" in inspect.getsource(getattr(private.GraphLoop, private.TAKE_INPUT))

@@ -16,6 +16,7 @@ from typing import Any
 
 import anyio
 
+from agentroster._gate.limiting import Passage
 from agentroster._gate.streams import Send
 from agentroster._scopes.context import CURRENT
 from agentroster._scopes.spans import SPAN
@@ -66,23 +67,35 @@ async def collect(generator: Any, threads: Slots) -> list[Any]:
 class Handover:
     """The blocks around one invocation. They end with it or, if it returns a generator, with that."""
 
-    __slots__ = ("blocks",)
+    __slots__ = ("_passage", "blocks")
 
     def __init__(self) -> None:
         self.blocks: list[Any] | None = None
         """Those left open for a generator, the innermost first."""
+        self._passage: Passage | None = None
 
     def around(self, block: Any) -> _Around:
         """`block` must work with both `with` and `async with`, since it does not know which generator will end it."""
         return _Around(block, self)
 
+    def keep_place(self, passage: Passage) -> None:
+        """If there is a generator, it has the call's place under `Concurrency` until it ends."""
+        if self.blocks is not None:
+            self._passage = passage
+            self.blocks.append(passage.outlast())
+            passage.share()
+
+    def share_place(self) -> None:
+        if self._passage:
+            self._passage.share()
+
     async def keep(self, generator: Any) -> Any:
         """A generator of the same sort, already inside its `try`, so that dropping it ends the blocks too."""
         self.blocks = []
         if isinstance(generator, types.GeneratorType):
-            next(kept := _kept(generator, copy_context(), self.blocks))
+            next(kept := _kept(generator, copy_context(), self.blocks, self.share_place))
             return kept
-        await anext(kept_async := _kept_async(generator, copy_context(), self.blocks))
+        await anext(kept_async := _kept_async(generator, copy_context(), self.blocks, self.share_place))
         return kept_async
 
 
@@ -108,10 +121,13 @@ class _Around:
             SPAN.set(self._span)
 
 
-def _kept(generator: Generator[Any, Any, Any], context: Context, blocks: list[Any]) -> Generator[Any, Any, Any]:
+def _kept(
+    generator: Generator[Any, Any, Any], context: Context, blocks: list[Any], on_read: Callable[[], None]
+) -> Generator[Any, Any, Any]:
     with ExitStack() as stack:
         stack.push(lambda *details: context.run(_close, generator, blocks, details))
         yield None
+        on_read()
         return (yield from step_in(context, generator))
 
 
@@ -123,10 +139,13 @@ def _close(generator: Generator[Any, Any, Any], blocks: list[Any], details: Any)
     stack.__exit__(*details)
 
 
-async def _kept_async(generator: AsyncGenerator[Any, Any], context: Context, blocks: list[Any]) -> Any:
+async def _kept_async(
+    generator: AsyncGenerator[Any, Any], context: Context, blocks: list[Any], on_read: Callable[[], None]
+) -> Any:
     async with AsyncExitStack() as stack:
         stack.push_async_exit(lambda *details: await_in(context, _aclose(generator, blocks, details)))
         yield None
+        on_read()
         step = generator.asend(None)
         while True:
             try:

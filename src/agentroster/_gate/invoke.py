@@ -92,6 +92,10 @@ class Invocation:
                     return await start(app, scope)
             return await start(app, scope)
 
+    def share_place(self) -> None:
+        """For a caller that has had `run` awaited in another context than its own."""
+        self._handover.share_place()
+
     def _look_up(self, scope: Scope) -> None:
         lookup = Position(scope).ask(self._ref)
         definition, declared = lookup.definition, lookup.declared
@@ -110,7 +114,9 @@ class Invocation:
                 return await self._reported(app, scope)
             passage = self._passage or Passage(app)
             async with passage.entered(scope, self._declared.id, self._limits, passages_being_read()):
-                return await self._reported(app, scope)
+                output = await self._reported(app, scope)
+                self._handover.keep_place(passage)
+                return output
 
     def _reported(self, app: App, scope: Scope) -> Awaitable[Any]:
         kind = self._declared.id.kind
@@ -169,7 +175,7 @@ class Invocation:
 
     async def _through_middleware(self, app: App, scope: Scope, tool: ToolCall | None, start: Start, input: Any) -> Any:
         id = self._declared.id
-        consent = Consent(app, scope, id)
+        consent = Consent(app, scope, id, tool.validations if tool else None)
 
         async def innermost(call: Call) -> Any:
             if call.id != id:
@@ -181,7 +187,11 @@ class Invocation:
                 await count_call(app, scope, id, self._limits)
                 if approved:
                     await consent.use(final, *approved)
-            return await self._output(start, final, scope)
+            try:
+                return await self._output(start, final, scope)
+            except Exception as error:
+                await consent.pause(error)
+                raise
 
         step: Next = innermost
         for middleware in middleware_of(scope):

@@ -20,6 +20,7 @@ def run_and_wait(invocation: Invocation, app: App, bound: Scope | None) -> Any:
         raise ScopeError("invoke_sync would block this thread's event loop. Use `await ....invoke(...)` here")
     loop = app.loop_for_sync_code()
     output = SyncCaller(loop).call(partial(invocation.run, app, bound))
+    invocation.share_place()
     if isinstance(output, AsyncGeneratorType):
         return SyncCaller(loop).iterate(output)
     return output

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from agentroster._app.describe import declared_interface, interface_of
+from agentroster._gate.fingerprints import Validations
 from agentroster._names.layers import Definition
 from agentroster._scopes.scope import Scope
 from agentroster._system.threads import in_worker
@@ -45,6 +46,9 @@ class ToolCall:
     def arguments(self, input: Any) -> dict[str, Any]:
         """What the tool is to run with, given `self.input` or what middleware has made of it."""
         return dict(input) if input is self.input else self._after_edit(self._as_mapping(input))
+
+    def validations(self) -> Validations:
+        return Validations(self._given, self.input, self._validate(self._given))
 
     def start(self, arguments: dict[str, Any]) -> Awaitable[Any]:
         tool, own = self._tool, self._own

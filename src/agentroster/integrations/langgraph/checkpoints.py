@@ -12,7 +12,6 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, Checkpoin
 from langgraph.checkpoint.serde.types import ERROR
 
 from agentroster.errors import ScopeError
-from agentroster.integrations.langgraph.approvals import without_old_answer
 from agentroster.integrations.langgraph.keys import ON_READ, Whose
 from agentroster.integrations.langgraph.versions import with_versions
 
@@ -109,8 +108,7 @@ class ScopedSaver(BaseCheckpointSaver[Any]):
 
     def _restored(self, saved: CheckpointTuple, asked: RunnableConfig | None) -> CheckpointTuple:
         parent = self._unkeyed(saved.parent_config, asked) if saved.parent_config else None
-        writes = without_old_answer(saved.pending_writes)
-        return saved._replace(config=self._unkeyed(saved.config, asked), parent_config=parent, pending_writes=writes)
+        return saved._replace(config=self._unkeyed(saved.config, asked), parent_config=parent)
 
     def _versioned(self, metadata: CheckpointMetadata) -> CheckpointMetadata:
         return with_versions(metadata, owner.versions) if (owner := self._whose()) else metadata

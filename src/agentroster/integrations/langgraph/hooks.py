@@ -2,7 +2,7 @@
 
 A node may call any model or tool, so there is no instance to wrap. Callbacks would reach them all, but are told neither
 which model object is asked nor allowed to change a tool's call, and they cannot wait for middleware in sync code.
-Outside an adapted graph, each wrapper calls the original and changes nothing.
+Outside an adapted graph, each wrapper calls the original and changes nothing, but for the registry's own approvals.
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ HOOKS: dict[Any, dict[str, Callable[..., Any]]] = {
         private.REFUSE_UNKNOWN: tools.reporting_unknown,
         "tools_by_name": tools.offered_by_name,
     },
+    private.GraphLoop: {private.TAKE_INPUT: approvals.taking_input},
     private.FunctionStep: {"ainvoke": threads.with_tenants_threads},
     function_calling: {private.FORMAT_TOOL: tools.formatted_once},
     tool_node: {private.FIND_INJECTED: tools.injected_once},

@@ -12,6 +12,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._messages import StreamMessagesHandler
 
 FunctionStep = RunnableCallable
@@ -22,6 +23,8 @@ MessageStreamer = StreamMessagesHandler
 
 call_handler = _ahandle_event_for_handler
 """Gives one event to one callback handler, and deals with what that raises."""
+GraphLoop, TAKE_INPUT = PregelLoop, "_first"
+"""One run of a graph, and its method that adds the input to the `checkpoint_pending_writes` that it has loaded."""
 
 CACHE_KEY = "__pregel_cache"
 """The key in `configurable` under which a graph hands its cache down to the graphs that its nodes call."""
