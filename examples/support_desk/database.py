@@ -72,6 +72,9 @@ async def read(engine: AsyncEngine, query: sa.Select[Any]) -> Sequence[Any]:
 
 
 async def transaction(engine: AsyncEngine) -> AsyncIterator[AsyncSession]:
-    """All that a run writes. It connects at the first write, and commits only if the whole run succeeds."""
+    """All that a run writes. It connects at the first write, and commits only if the whole run succeeds.
+
+    From then on, SQLite makes every other writer wait, whatever its tenant. PostgreSQL locks only the rows.
+    """
     async with AsyncSession(engine) as session, session.begin():
         yield session
