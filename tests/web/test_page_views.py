@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from agentroster import Registry, Tenant
-from tests.web.browsing import MARKUP, ask, button, details, invoke_elsewhere, open_view, pick, row, runs
+from tests.web.browsing import MARKUP, ask, button, details, invoke_elsewhere, open_view, pick, row, runs, tenant_menu
 
 # Every visible text that is under 12 px as drawn, or under 4.5 in contrast with what is behind it.
 HARD_TO_READ = """() => {
@@ -195,3 +195,18 @@ def test_a_large_registry_shows_its_first_components_while_the_others_load(page,
     page.get_by_label("Filter components").fill("step_399")
     component(page, "tool:step_399").click()
     expect(page.locator("#graph .node")).to_have_count(1)
+
+
+def test_tenants_that_a_function_loads_are_offered_from_the_history_or_can_be_named(page, visit):
+    registry = Registry(lambda id: Tenant(), max_tenants=1)
+    registry.agents.register("whoami", lambda input: registry.config.tenant)
+    url = visit(registry)
+    for tenant in ("acme", "globex"):
+        invoke_elsewhere(url, "whoami", "Hi", tenant=tenant)
+    page.reload()
+    expect(tenant_menu(page).get_by_role("option")).to_have_text(["All tenants", "acme", "globex", "Another…"])
+    page.once("dialog", lambda dialog: dialog.accept("initech"))
+    tenant_menu(page).select_option(label="Another…")
+    expect(tenant_menu(page)).to_have_value("initech")
+    ask(page, "Hi")
+    expect(page.locator("#result")).to_have_text("initech")

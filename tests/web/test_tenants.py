@@ -117,7 +117,7 @@ def test_each_caller_sees_its_own_spend(client, shop):
 def test_a_user_sees_their_share_of_a_budget_and_not_the_tenants_total(client, shop):
     shop.spend("2", "acme", user="u-2")
     assert [(each["unit"], each["user"]) for each in items(client, "/usage/budgets", "customer")] == [("tokens", "u-1")]
-    total = next(each for each in items(client, "/usage/budgets?tenant=acme") if each["unit"] == "usd")
+    total = next(each for each in items(client, "/usage/budgets?of=gone&of=acme") if each["unit"] == "usd")
     assert (Decimal(total["spent"]), Decimal(total["limit"]), total["per"]) == (2, 10, "month")
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import takewhile
 from typing import Literal
 
+import anyio
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel
 
 from agentroster._values.ids import KINDS, ComponentId
 from agentroster.adapters import ComponentRecord, has_tenants, known_tenants, quiet_run
 from agentroster.adapters.listing import Listing
-from agentroster.errors import InvalidName
+from agentroster.errors import InvalidName, LogUnavailable
 from agentroster.web.access import Access
-from agentroster.web.callers import Caller, Served, fingerprint
+from agentroster.web.callers import Caller, Served, Service, fingerprint
 from agentroster.web.discretion import tenants_record
 from agentroster.web.paging import Limit, Paged, first, following
 
@@ -44,7 +46,8 @@ class Standing(BaseModel):
 @routes.get("/access")
 async def standing(service: Served, caller: Caller) -> Standing:
     """Who the caller is, and which tenants it may pick."""
-    tenants = known_tenants(service.registry) if caller.is_operator else [caller.tenant] if caller.tenant else []
+    own = [caller.tenant] if caller.tenant else []
+    tenants = await _all_tenants(service) if caller.is_operator else own
     return Standing(
         operator=caller.is_operator,
         tenant=caller.tenant,
@@ -57,6 +60,14 @@ async def standing(service: Served, caller: Caller) -> Standing:
         tenants=tenants,
         fingerprint=fingerprint(caller),
     )
+
+
+async def _all_tenants(service: Service) -> list[str]:
+    """A function cannot list its tenants, so those in the history are added. A slow log must not hold this up."""
+    if has_tenants(service.registry):
+        with anyio.move_on_after(1), suppress(LogUnavailable):
+            await service.mirror.runs()
+    return sorted({*known_tenants(service.registry), *service.mirror.tenants()})
 
 
 @routes.get("/registry/components")

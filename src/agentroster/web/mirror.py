@@ -32,6 +32,10 @@ class Mirror:
         self._runs.settle()
         return self._runs
 
+    def tenants(self) -> list[str]:
+        """Those that had events in the log when it was last read."""
+        return [tenant for tenant in self._tenants if tenant is not None]
+
     async def _add_new(self) -> None:
         while True:
             page = await self._log.read(asked := self._cursor, limit=_BATCH)

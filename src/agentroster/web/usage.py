@@ -11,7 +11,7 @@ from pydantic import AwareDatetime, BaseModel
 
 from agentroster import Registry
 from agentroster.adapters import quiet_run
-from agentroster.errors import InvalidDefinition
+from agentroster.errors import InvalidDefinition, UnknownTenant
 from agentroster.models.spending import Group, Spend
 from agentroster.web.access import audience_of
 from agentroster.web.callers import Caller, Served, Tenants
@@ -78,8 +78,13 @@ async def budgets(service: Served, caller: Caller, tenants: Tenants) -> Paged[Bu
     _require_ledger(service.registry)
     found: list[BudgetStanding] = []
     for tenant in tenants:
-        async with quiet_run(service.registry, tenant, caller.user) as view:
-            states = await view.usage.budgets()
+        try:
+            async with quiet_run(service.registry, tenant, caller.user) as view:
+                states = await view.usage.budgets()
+        except UnknownTenant:
+            if len(tenants) == 1:
+                raise
+            continue  # the history may name one that has been deleted since
         found += [
             BudgetStanding(tenant=tenant, by_user=state.budget.by == "user", per=state.budget.per, **vars(state))
             for state in states

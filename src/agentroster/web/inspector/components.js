@@ -102,7 +102,7 @@ export class ComponentsView {
         (!matches.length && empty(rows.length ? "No component matches." : "No components are registered here.")),
       this.api.access.has_tenants &&
         tenants[0] === "" &&
-        notice("No tenant has been loaded yet, so this is what the app alone has."),
+        notice("No tenant is known yet, so this is what the app alone has. Name one in the Tenant menu."),
       caveat && notice(caveat),
       matches.length > MAX_ROWS &&
         notice(`Showing ${MAX_ROWS} of ${count(matches.length)}. Filter to find the others.`),

@@ -1,11 +1,12 @@
 // The links to the views, and whose data they show.
 
 import { fill } from "./dom.js";
-import { NO_PLACE, bind, link, state, watch } from "./state.js";
+import { NO_PLACE, bind, go, link, state, watch } from "./state.js";
 import { token } from "./token.js";
 
 const find = (id) => document.getElementById(id);
 const nav = document.querySelector("nav");
+const another = new Option("Another…");
 
 export const currentView = () => (["components", "usage"].includes(state.view) ? state.view : "runs");
 
@@ -27,16 +28,23 @@ export function showCaller(access, signal) {
   bind(find("user"), "user", signal, { also: NO_PLACE });
 }
 
-/** A function cannot list its tenants, so the address may name one that the server has not. */
+/** A function cannot list its tenants, so the address may name one that the server has not, and so may the operator. */
 export function showTenants(access) {
   if (!access.operator) return;
   const menu = find("tenant");
   const ids = [...new Set(["", ...access.tenants, state.tenant])];
-  if (ids.length === menu.length && ids.every((id, place) => id === menu[place].value)) return;
-  fill(
-    menu,
-    ids.map((id) => new Option(id || "All tenants", id, false, id === state.tenant)),
-  );
+  if (ids.length === menu.length - 1 && ids.every((id, place) => id === menu[place].value)) return;
+  const options = ids.map((id) => new Option(id || "All tenants", id));
+  fill(menu, options, another);
+  menu.value = state.tenant;
+}
+
+function askForAnother(event) {
+  if (!another.selected) return;
+  event.stopImmediatePropagation(); // its value is no tenant's id
+  find("tenant").value = state.tenant;
+  const tenant = prompt("The id of a tenant that has not been loaded yet:")?.trim();
+  if (tenant) go({ ...NO_PLACE, user: "", tenant });
 }
 
 function showViews() {
@@ -47,4 +55,5 @@ function showViews() {
   }
 }
 
+find("tenant").addEventListener("change", askForAnother);
 find("scope").addEventListener("submit", (event) => event.preventDefault());
