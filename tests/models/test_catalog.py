@@ -151,7 +151,10 @@ def test_a_tenants_override_lies_on_top_for_that_tenant_alone_and_is_marked():
     registry.stores.register_factory("price", price, lifetime="app")
     with registry.run(tenant="acme"):
         info, derived = (registry.catalog.entry("openai", name) for name in ("gpt-4.1-mini", "acme-tuned"))
-        assert (info.overridden, info.sources) == (True, {"context_window": "builtin", "prices": "tenant"})
+        assert (info.overridden, info.sources) == (
+            True,
+            {"context_window": "builtin", "max_output_tokens": "builtin", "prices": "tenant"},
+        )
         assert (derived.context_window, derived.sources["prices"], derived.max_output_tokens) == (
             info.context_window,
             "base",

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentroster.errors import InvalidDefinition
 from agentroster.models.entries import CatalogEntry, Prices, PriceTier, Rates
+from agentroster.models.output_limits import OUTPUT_LIMITS
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelPrice
@@ -58,7 +59,11 @@ def _builtin(
     # It has no prices for free models, nor for those whose price nobody knows.
     prices = _shown(price) if any(value is not None for value in vars(price).values()) else None
     entry = CatalogEntry(
-        provider=found.provider.id, model_id=found.model.id, context_window=found.model.context_window, prices=prices
+        provider=found.provider.id,
+        model_id=found.model.id,
+        context_window=found.model.context_window,
+        max_output_tokens=OUTPUT_LIMITS.get((found.provider.id, found.model.id)),
+        prices=prices,
     )
     return entry, price
 
