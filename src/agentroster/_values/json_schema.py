@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from jsonschema_rs import Validator
 
 _MAX_FAULTS = 20
+_SMALL_PATTERN = 300_000
+"""Bytes, once compiled."""
 _TOO_DEEP = "it is nested too deeply"
 _MASK = "it"
 """What the library's messages say in place of the value."""
@@ -64,7 +66,18 @@ def schema_faults(schema: Any) -> list[str]:
     return []
 
 
-def _compile(schema: Any, originals: dict[str, str]) -> Validator:
+def is_large_pattern(pattern: str) -> bool:
+    """Whether it does not compile in a small space. This is quick, where compiling a large one can take 0.1 s."""
+    import jsonschema_rs
+
+    try:
+        _compile({"pattern": pattern}, {}, pattern_options=jsonschema_rs.FancyRegexOptions(size_limit=_SMALL_PATTERN))
+    except ValueError:
+        return True
+    return False
+
+
+def _compile(schema: Any, originals: dict[str, str], **options: Any) -> Validator:
     """`originals` gets the patterns as they were written, for messages."""
     import jsonschema_rs
 
@@ -72,7 +85,7 @@ def _compile(schema: Any, originals: dict[str, str]) -> Validator:
     respell_patterns(document, originals)
     if isinstance(document, dict):
         document["$schema"] = _dialect(schema)
-    return jsonschema_rs.validator_for(document, offline=True, validate_formats=False, mask=_MASK)
+    return jsonschema_rs.validator_for(document, offline=True, validate_formats=False, mask=_MASK, **options)
 
 
 def _dialect(schema: Any) -> str:

@@ -12,6 +12,9 @@ from pydantic import ValidationError
 from agentroster._values.json_schema import SchemaCheck, schema_faults
 from agentroster.errors import InvalidSchema
 
+MAX_DEFAULT = 10_000
+"""Characters of JSON. A default is checked anew for each condition that compares its field."""
+
 _BOUNDS = {"$gt": "exclusiveMinimum", "$gte": "minimum", "$lt": "exclusiveMaximum", "$lte": "maximum"}
 _GROUPS = {"$and": "allOf", "$or": "anyOf", "$nor": "anyOf"}
 
@@ -46,16 +49,19 @@ def _field(path: list[str], expected: Any, siblings: Mapping[str, Any]) -> dict[
     for name in path:
         declared = declared.get("properties", {}).get(name, {})
     # A field that is left out counts as its default or, as in MongoDB's queries, as null.
-    holds_if_absent = _fits(json.dumps([schema, declared.get("default", declared.get("const"))]))
+    default = json.dumps(declared.get("default", declared.get("const")), ensure_ascii=False)
+    if len(default) > MAX_DEFAULT:
+        raise ValueError(f'a display condition compares "{path[-1]}", whose default is over {MAX_DEFAULT:,} characters')
+    holds_if_absent = _fits(json.dumps(schema), default)
     for name in reversed(path):
         schema = {"properties": {name: schema}} | ({} if holds_if_absent else {"required": [name]})
     return schema
 
 
 @lru_cache(maxsize=256)
-def _fits(pair: str) -> bool:
+def _fits(schema_text: str, value_text: str) -> bool:
     """Takes a schema and a value as JSON. A file repeats its conditions, and compiling one is slow."""
-    schema, value = json.loads(pair)
+    schema, value = json.loads(schema_text), json.loads(value_text)
     try:
         SchemaCheck("a display condition", schema)(value)
     except InvalidSchema:

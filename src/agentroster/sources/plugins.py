@@ -20,6 +20,7 @@ from agentroster.sources import definitions
 from agentroster.sources.features import Credential, model_source, tool_source
 from agentroster.sources.problems import BadFile, Problem
 from agentroster.sources.properties import Parameters, misspelt
+from agentroster.sources.sizes import check_size
 
 FeatureType = Literal["credential", "model", "tool"]
 _TYPES: tuple[FeatureType, ...] = ("credential", "model", "tool")
@@ -91,9 +92,13 @@ class Plugin:
     def load(cls, path: str | os.PathLike[str]) -> Plugin:
         """Read a `definition.json`, bare or wrapped in `{"plugin": ...}`. It runs no code.
 
-        The file is UTF-8 or UTF-16, of at most 16 MB, 100 levels and 20,000 features of a type. Fractions are read as
-        64-bit floats. Unknown keys and translations are kept for `save`, but a key that looks like a typo of a rule
-        such as `required` is a problem.
+        The file is UTF-8 or UTF-16. Fractions are read as 64-bit floats. Unknown keys and translations are kept for
+        `save`, but a key that looks like a typo of a rule such as `required` is a problem. A file has at most:
+
+        - 16 MB, 100 levels, 500,000 values, and 20,000 features of a type;
+        - 20,000 values in display conditions, which compare no field whose default is over 10,000 characters;
+        - 5,000 properties of the types `file_ref`, `resource_locator` and `resource_mapper`;
+        - 2,000 patterns of 200,000 characters together. 20 may compile to over 300 KB, as long repetitions can.
         """
         file = Path(path).expanduser()
         data, text = definitions.read(file)
@@ -102,6 +107,7 @@ class Plugin:
         if not isinstance(body, dict) or "name" not in body:
             raise BadFile.at(file, 1, 'a plugin\'s definition is a JSON object with a "name"')
         try:
+            check_size([data, body] if is_wrapped else body)
             plugin = cls(**body)
             plugin._around = definitions.plain(data) if is_wrapped else None
         except (InvalidDefinition, DuplicateComponent, ValueError) as error:
