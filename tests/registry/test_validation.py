@@ -66,7 +66,7 @@ def test_validate_checks_each_tenant_and_reports_what_they_share_once():
     assert [str(problem).splitlines()[0].split(". Give")[0] for problem in registry.validate()] == [
         'store "nowhere" is not registered in the app.',
         'credential "key" is required, but nothing supplies it for tenant "keyless"',
-        'tool "refund" is not registered for tenant "strict".',
+        'tool "refund" is denied for tenant "strict": the tenant\'s deny list has "refund"',
         'deny names tool "serch" for tenant "strict", which is not registered. Did you mean "search"?',
     ]
     assert registry.tenants.loaded() == []

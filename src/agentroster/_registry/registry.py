@@ -18,7 +18,7 @@ from agentroster._registry.snapshot import Snapshot, take_snapshot
 from agentroster._registry.tenant_checks import report_unknown_names
 from agentroster._registry.tenants import Tenants
 from agentroster._registry.usage import UsageView
-from agentroster._registry.validation import validate
+from agentroster._registry.validation import avalidate, validate
 from agentroster._registry.view import Name, View, resolve
 from agentroster._reporting.span_blocks import SpanBlock
 from agentroster._scopes.position import Position, locate
@@ -323,14 +323,26 @@ class Registry:
         """Every problem that can be found without building anything, as errors that are returned and not raised.
 
         It checks the app and each tenant of a mapping. Where a function supplies tenants, it checks the loaded ones, or
-        those that `tenants` names.
+        those that `tenants` names. If that function is async, use `avalidate` to name any that are not loaded.
 
             assert registry.validate() == []
 
         It finds missing dependencies, cycles, malformed schemas, singletons that a DI override has brought in, and
         aliases, filters and model policies that name nothing.
         """
-        problems = validate(self._app, tenants)
+        return self._reported(validate(self._app, tenants))
+
+    async def avalidate(self, tenants: Iterable[str] | None = None) -> list[RegistryError]:
+        """`validate`, which also awaits an async `tenants` function, and leaves the event loop free.
+
+            problems = await registry.avalidate(ids_in_the_table)
+
+        Each tenant is read afresh, and is not kept. One that is unknown, invalid or not awaited within `load_timeout`
+        is among the problems. Any other exception of the function is raised.
+        """
+        return self._reported(await avalidate(self._app, tenants))
+
+    def _reported(self, problems: list[RegistryError]) -> list[RegistryError]:
         if problems:
             payload = {"problems": [str(problem) for problem in problems]}
             self._app.reporter.emit(self._app, "registry.validation_failed", None, payload)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
+
+import anyio.to_thread
 
 from agentroster._app.app import App
 from agentroster._app.describe import declared_interface
@@ -25,9 +27,12 @@ from agentroster._values.tenant import Tenant
 from agentroster.errors import (
     ComponentNotFound,
     DependencyCycle,
+    InvalidDefinition,
     InvalidSchema,
+    InvalidTenant,
     MissingDependency,
     RegistryError,
+    TypeMismatch,
 )
 
 _Found = Iterator[tuple[Hashable, RegistryError]]
@@ -35,6 +40,20 @@ _Found = Iterator[tuple[Hashable, RegistryError]]
 
 
 def validate(app: App, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
+    return _validate(app, _listed(tenant_ids), app.tenants.as_loaded)
+
+
+async def avalidate(app: App, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
+    return await anyio.to_thread.run_sync(_validate, app, _listed(tenant_ids), app.tenants.fetch)
+
+
+def _listed(given: Iterable[str] | None) -> list[str] | None:
+    if isinstance(given, str):
+        raise TypeMismatch(f"tenants is a list of ids, such as [{given[:128]!r}], and not a string")
+    return None if given is None else list(given)
+
+
+def _validate(app: App, tenant_ids: list[str] | None, scope_of: Callable[[str], TenantScope]) -> list[RegistryError]:
     problems: list[RegistryError] = []
     for_tenants = []
     scopes: list[Scope] = [app]
@@ -44,8 +63,10 @@ def validate(app: App, tenant_ids: Iterable[str] | None) -> list[RegistryError]:
         problems.append(error)
     for id in app.tenants.known() if tenant_ids is None else tenant_ids:
         try:
-            scopes.append(app.tenants.peek(id))
+            scopes.append(scope_of(id))
             for_tenants.append(dict(problems_in(scopes[-1])))
+        except InvalidTenant as error:  # it does not know whose data it is about
+            problems.append(InvalidDefinition(f'tenant "{id}" cannot be loaded, as {error}'))
         except RegistryError as error:
             problems.append(error)
     # What tenants fill in is no problem of the app's, and what all of them share is reported once.
@@ -114,8 +135,8 @@ def problems_in(scope: Scope) -> _Found:
         for id in dependencies:
             if found := table.answer(id).declared:
                 graph[declared.id].append(found.id)
-            elif not table.resolvers(id):
-                message = f"{not_found(id, scope)}\n  needed by {declared.id}"
+            elif not table.resolvers(id) and not table.lost(id):  # a lost version is its release's problem
+                message = f"{_why_missing(id, table, scope)}\n  needed by {declared.id}"
                 yield (declared, id), MissingDependency(message, id=id, path=[declared.id], tenant=tenant)
     for cycle in _cycles(graph):
         message = f"a cycle {scope.label}: {' -> '.join(cycle)}"
@@ -127,6 +148,14 @@ def problems_in(scope: Scope) -> _Found:
             for problem in release_problems(release, table, scope):
                 yield (release, getattr(problem, "id", None)), problem
     yield from unknown_models(scope)
+
+
+def _why_missing(id: ComponentId, table: Table, scope: Scope) -> str:
+    """Problems are for operators, so unlike a lookup's error this tells of a denial."""
+    if refused := table.refusal(id):
+        definition, refusal = refused
+        return f"{definition.id.label} is denied {scope.label}: {refusal.why}"
+    return str(not_found(id, scope))
 
 
 def _schema_problems(definition: Definition) -> Iterator[InvalidSchema]:

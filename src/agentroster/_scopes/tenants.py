@@ -13,7 +13,7 @@ from time import monotonic
 from types import MappingProxyType
 from typing import Any
 
-import anyio
+import anyio.from_thread
 
 from agentroster._names.layers import TENANT, Layer
 from agentroster._names.model_rules import refuse_label_clash
@@ -194,6 +194,23 @@ class TenantCache:
         pinned = {id: _checked(id, await found if inspect.isawaitable(found) else found)}
         self.use(lambda: pinned)
 
+    def fetch(self, id: str) -> TenantScope:
+        """The tenant as the source has it now, which is not kept. Call it in a worker thread, whose loop may await."""
+
+        async def in_time(pending: Awaitable[Any]) -> Any:
+            with within(None), anyio.move_on_after(self.load_timeout):
+                return await pending
+            raise self._too_slow(id)
+
+        if inspect.isawaitable(found := _ask(self._source(), _Load(id, math.inf))):
+            found = anyio.from_thread.run(in_time, found)
+        return self.make(id, _checked(id, found))
+
+    def as_loaded(self, id: str) -> TenantScope:
+        """Like `peek`, but a loaded tenant that only an async function could reload counts however old it is."""
+        scope = self._loaded.get(id)
+        return scope if scope and scope.loaded_async else self.peek(id)
+
     def _current(self, id: str, now: float, max_age: float) -> TenantScope | None:
         scope = self._loaded.get(id)
         if scope is None or now - scope.loaded_at >= max_age:
@@ -309,8 +326,11 @@ class TenantCache:
 
     def _time_out(self, load: _Load) -> None:
         if not load.done.is_set:
-            message = f"`tenants` did not answer for {load.id[:128]!r} within {self.load_timeout:g} s"
-            self._fail(load, TenantUnavailable(message, tenant=load.id))
+            self._fail(load, self._too_slow(load.id))
+
+    def _too_slow(self, id: str) -> TenantUnavailable:
+        message = f"`tenants` did not answer for {id[:128]!r} within {self.load_timeout:g} s"
+        return TenantUnavailable(message, tenant=id)
 
     def _fail(self, load: _Load, error: Exception) -> None:
         now = monotonic()
@@ -393,7 +413,10 @@ def _would_block_a_loop(run: Run) -> bool:
 
 
 def _needs_async(id: str) -> ScopeError:
-    return ScopeError(f"tenant {id[:128]!r} is loaded by an async function, so use `async with registry.run(...)`")
+    return ScopeError(
+        f"tenant {id[:128]!r} is loaded by an async function, so use `async with registry.run(...)` "
+        "or, to check it, `await registry.avalidate(...)`"
+    )
 
 
 def _ask(source: TenantSource | None, load: _Load) -> Any:
