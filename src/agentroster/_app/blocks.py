@@ -18,7 +18,7 @@ from agentroster._scopes.lookup import not_found
 from agentroster._scopes.overrides import end_override, open_override
 from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement
 from agentroster._scopes.position import locate
-from agentroster._scopes.releases import draw
+from agentroster._scopes.releases import draw, warn_of_late_thread
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import OverrideScope, Scope
 from agentroster._scopes.teardown import close_earlier, report
@@ -175,6 +175,8 @@ class RunBlock(Run, Generic[R]):
                 with app.lock:  # or a change to the parent's layer could pass it by
                     self.register()
                     self.attach(self.up)
+                if self.thread_id is not None and self.up.thread_id is None:
+                    warn_of_late_thread(self)
                 return True
             if app.host is not None:
                 app.host.notice_changes()

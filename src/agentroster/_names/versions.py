@@ -84,6 +84,10 @@ class Picks:
         drawn._undrawn = self
         return drawn
 
+    def settled(self) -> tuple[Draw, ...]:
+        """The draws whose outcome these picks are."""
+        return self._undrawn.draws if self._undrawn else ()
+
     def keep(self, key: str, pick: Pick | None) -> Pick | None:
         """The earlier pick for the name if it or `pick` is a release's, and else `pick`."""
         earlier = self._noted.get(key)

@@ -52,6 +52,16 @@ def draw(run: RunScope) -> None:
     run.picks = variant.picks
 
 
+def warn_of_late_thread(run: RunScope) -> None:
+    """A child run names a thread that its root run did not, too late for a canary by thread. Call without the lock."""
+    for each in run.picks.settled():
+        if each.by == "thread" and 0 < each.last[1] < 100:
+            run.owner.bus.log.warning(
+                f'the release of {each.key} is by="thread", but only a child run names the thread, so it gets no '
+                'canary. Give thread_id to the root run or to RegistryMiddleware, or release by="user"'
+            )
+
+
 def _ask_as_tenant(ask: Callable[[], Any], run: RunScope) -> Any:
     """Unlike a setting, it may look components up, and the run's own names are not settled yet."""
     token = set_current(run.parent or NOWHERE)

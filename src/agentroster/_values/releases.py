@@ -30,7 +30,8 @@ class Release:
 
     `percent` of the tenants, users or threads get the `canary`. They are picked by a hash of their id and the name,
     without its kind. So every worker picks the same ones, a higher percentage only adds to them, and a prompt and an
-    agent of one name move together. The ids are the root run's. One that has none gets the canary only at 100.
+    agent of one name move together. The ids are the root run's, since its children share its versions. One that has
+    none gets the canary only at 100, and if a child then names a thread, a warning is logged.
 
     `percent` may be a sync provider or function, which is called as each root run opens, so it must be quick. `None`
     from it counts as 0, as it does outside a run. If it raises or gives no percentage, that is logged, and its last
