@@ -80,6 +80,7 @@ class Component(CustomProvider[T], FollowsScope, HoldsSources, Generic[T]):
 
     - `redact` is a hook that the component's own events pass first.
     - `offers`, for an agent or a graph, names the registry's tools that its adapter offers, which `validate()` checks.
+    - `is_resume`, for an agent or a graph, says whether an input goes on with paused work. See `adapters.Resumes`.
     - `origin`, for an agent, becomes `metadata.source`.
     - `content`, `required`, `buffer` and `overflow` say how a listener gets its events.
 

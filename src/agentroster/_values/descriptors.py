@@ -121,6 +121,7 @@ class CommonOptions(TypedDict, total=False):
 
 class _OfferingOptions(CommonOptions, total=False):
     offers: Iterable[str]
+    is_resume: Callable[[Any], bool]
 
 
 class AgentOptions(_OfferingOptions, total=False):
