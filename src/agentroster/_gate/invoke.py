@@ -15,6 +15,7 @@ from agentroster._gate.in_force import is_guarded, limits_in_force
 from agentroster._gate.limiting import Passage, count_call
 from agentroster._gate.middleware import Call, Next, middleware_of
 from agentroster._gate.model_calls import ModelCall, ModelChoice
+from agentroster._gate.resuming import paused_on, to_carry
 from agentroster._gate.streams import Send, is_reading_a_stream, passages_being_read
 from agentroster._gate.tool_calls import Native, ToolCall, in_thread
 from agentroster._names.layers import Definition
@@ -134,8 +135,13 @@ class Invocation:
         return output
 
     async def _in_child_run(self, app: App, scope: Scope) -> Any:
-        id = self._declared.id
         block: RunBlock[Any] = RunBlock(app, None, None)
+        if paused := await paused_on(self._definition, self._input, scope):
+            block.carries = to_carry(Position(scope), paused.released, paused.component)
+            if ComponentId(paused.component).version:
+                self._ref = paused.component
+                self._look_up(scope)
+        id = self._declared.id
         block.invocation, block.has_options = (id, self._started), True
         caller = scope.run.agent if scope.run and id.kind == "agent" else None
         with bracket(scope, "agent.child", caller, {"child": id}) if caller else nullcontext():

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from pydantic import TypeAdapter, ValidationError
-
 from agentroster._app.blocks import RunBlock
+from agentroster._gate.resuming import to_carry
 from agentroster._registry.registry import Registry
-from agentroster._scopes.lookup import gone
 from agentroster._scopes.position import locate
-from agentroster._values.faults import word_faults
-from agentroster._values.ids import ADDITIVE, ComponentId
-from agentroster._values.releases import VersionChoice
-from agentroster.errors import InvalidDefinition
-
-_CHOICES = TypeAdapter(tuple[VersionChoice, ...])
+from agentroster._values.ids import ADDITIVE
 
 
 def saved_versions(registry: Registry) -> list[dict[str, str]]:
@@ -36,17 +29,7 @@ def on_versions(
     the versioned id of what has paused, that is checked at once, and its name means that version too. Raises
     `InvalidDefinition` if `saved` is not what `saved_versions` gave.
     """
-    try:
-        versions = _CHOICES.validate_python(tuple(saved))
-    except ValidationError as error:
-        raise InvalidDefinition(f"these are no saved versions. {word_faults(error.errors(), 'versions')}") from None
-    versions = tuple(choice for choice in versions if choice.id.version and choice.id.kind not in ADDITIVE)
-    if component is not None and (id := ComponentId(component)).version:
-        position = locate(registry._app, registry._bound, id)
-        if (found := position.ask(id).declared) is None:
-            raise gone(id, position.untied, "the work that it resumes has paused on it")
-        if id not in [choice.id for choice in versions]:
-            versions += (VersionChoice(id, "pinned", found.layer.role),)
+    versions = to_carry(locate(registry._app, registry._bound, component), saved, component)
     run = registry.run()
     run.carries, run.has_options = versions, True
     return run

@@ -3,6 +3,7 @@
 from agentroster._app.blocks import RunBlock
 from agentroster._gate.approvals import presenting
 from agentroster._gate.model_calls import ModelCall, ModelChoice
+from agentroster._gate.resuming import PausedOn, Resumes
 from agentroster._gate.streams import Send, Streams
 from agentroster._providers.arguments import check_type
 from agentroster._registry.batches import Batches
@@ -65,8 +66,10 @@ __all__ = [
     "OfferedTool",
     "OpenRun",
     "Pause",
+    "PausedOn",
     "Question",
     "Resume",
+    "Resumes",
     "RunBlock",
     "Send",
     "SpanBlock",

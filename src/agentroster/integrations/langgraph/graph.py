@@ -15,7 +15,7 @@ from langgraph.types import StateSnapshot
 
 from agentroster import Component, ComponentDescriptor, ComponentId, Ref, Registry
 from agentroster._values.frozen import thaw
-from agentroster.adapters import Resume, Send, has_tenants, on_versions, require_run
+from agentroster.adapters import PausedOn, Resume, Send, has_tenants, on_versions, require_run
 from agentroster.errors import ComponentNotFound, InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.langgraph.approvals import as_command
 from agentroster.integrations.langgraph.cache import ScopedCache
@@ -28,7 +28,7 @@ from agentroster.integrations.langgraph.plans import STORAGE, Plan, isolate, pla
 from agentroster.integrations.langgraph.private import CACHE_KEY
 from agentroster.integrations.langgraph.streams import GraphStream
 from agentroster.integrations.langgraph.structure import Graph, describe
-from agentroster.integrations.langgraph.versions import is_resume, versions_in, versions_now
+from agentroster.integrations.langgraph.versions import are_in_force, is_resume, versions_in, versions_now
 
 T = TypeVar("T")
 G = TypeVar("G", bound="ScopedGraph")
@@ -124,7 +124,7 @@ def source_of(
             setattr(own, role, given)
         return cls(own, plan, registry, descriptor, store_scope, context)
 
-    return Component(providers.Factory(build, **needs))
+    return Component(providers.Factory(build, **needs), is_resume=is_resume)
 
 
 def _held(value: Any) -> Any:
@@ -163,6 +163,17 @@ class ScopedGraph:
         if is_resume(input := self._input(input)):
             return await self._where_it_paused(lambda paused: paused._stream(input, send, options))
         return await self._stream(input, send, options)
+
+    async def paused_on(self) -> PausedOn | None:
+        """The versions in the thread's latest checkpoint, unless they are the run's. The registry asks to resume."""
+        owner, latest = self._owner(), None
+        with self._scoped(owner) as (graph, config):
+            if isinstance(graph.checkpointer, ScopedSaver):
+                latest = await graph.checkpointer.aget_tuple(config)
+        saved = versions_in(latest.metadata) if latest else None
+        if saved is None or are_in_force(saved, owner.versions):
+            return None
+        return PausedOn(saved["component"], saved["released"])
 
     async def aget_state(self, *, subgraphs: bool = False) -> StateSnapshot:
         """The latest state of the run's thread."""
@@ -207,20 +218,15 @@ class ScopedGraph:
 
     async def _where_it_paused(self, work: Callable[[ScopedGraph], Awaitable[T]], *, or_else_here: bool = False) -> T:
         """Do the work on the versions in the thread's latest checkpoint: of this graph, and of all that is released."""
-        owner, latest = self._owner(), None
-        with self._scoped(owner) as (graph, config):
-            if isinstance(graph.checkpointer, ScopedSaver):
-                latest = await graph.checkpointer.aget_tuple(config)
-        if latest is None or (saved := versions_in(latest.metadata)) in (None, owner.versions):
+        if (saved := await self.paused_on()) is None:
             return await work(self)
-        assert saved is not None
         try:
-            block = on_versions(self._registry, saved["released"], component=saved["component"])
+            block = on_versions(self._registry, saved.released, component=saved.component)
         except ComponentNotFound:
             if or_else_here:
                 return await work(self)
             raise
-        id = ComponentId(saved["component"])
+        id = ComponentId(saved.component)
         async with block as run:
             view = run.graphs if id.kind == "graph" else run.agents
             return await work(await view.aget(id if id.version else self._descriptor.id, ScopedGraph))

@@ -8,7 +8,7 @@ from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.types import Command
 
 from agentroster import ComponentId, Registry
-from agentroster.adapters import saved_versions
+from agentroster.adapters import Resume, saved_versions
 
 _KEY = "agentroster_versions_v1"
 
@@ -26,6 +26,13 @@ def versions_now(registry: Registry, id: ComponentId) -> Versions | None:
     return Versions(component=str(id), released=released) if id.version or released else None
 
 
+def are_in_force(saved: Versions, now: Versions | None) -> bool:
+    """Names that have been released since do not count, as nothing was saved for them."""
+    if now is None or now["component"] != saved["component"]:
+        return False
+    return all(choice in now["released"] for choice in saved["released"])
+
+
 def versions_in(metadata: CheckpointMetadata) -> Versions | None:
     found: Versions | None = dict[str, Any](metadata).get(_KEY)
     return found
@@ -41,4 +48,4 @@ def is_resume(input: Any) -> bool:
     """Whether the input goes on with the thread's unfinished work. Any other starts new work."""
     if isinstance(input, Command):
         return input.resume is not None or not input.goto
-    return input is None
+    return input is None or isinstance(input, Resume)
