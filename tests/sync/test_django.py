@@ -91,7 +91,7 @@ def test_a_stranger_is_refused(shop, client, login):
 def test_a_spent_budget_is_a_429(shop, client, path):
     response = client.get(path)
     assert (response.status_code, response["Retry-After"]) == (429, "60")
-    assert (response.json(), shop.notes()) == ({"detail": "the budget is used up"}, [])
+    assert (response.json(), shop.notes()) == ({"detail": "the budget has no room for this request"}, [])
 
 
 def test_a_failed_commit_is_a_500(shop, client):

@@ -168,7 +168,7 @@ def test_a_budget_that_is_used_up_says_when_to_try_again(page, visit, shop):
     visit(shop.registry, "tenant=acme&user=ada")
     draft(page, "Where is it?", "agent:support")
     button(page, "Run").click()
-    expect(result(page)).to_contain_text("the budget is used up. Try again in")
+    expect(result(page)).to_contain_text("the budget has no room for this request. Try again in")
 
 
 def test_a_graphs_question_is_answered_and_its_run_reads_as_a_conversation(page, visit, registry):

@@ -90,7 +90,7 @@ def refusal_by_limit(error: BaseException) -> Refusal | None:
     if error.retry_after is not None:
         headers["Retry-After"] = str(max(math.ceil(error.retry_after), 1))
     if isinstance(error, BudgetExceeded):
-        return Refusal(429, "the budget is used up", headers)
+        return Refusal(429, "the budget has no room for this request", headers)
     if isinstance(error, RateLimited):
         return Refusal(429, "too many requests", headers)
     return Refusal(503, "a limit cannot be checked", headers)
