@@ -158,6 +158,7 @@ def test_a_failure_after_the_refund_rolls_it_back_and_leaves_it_waiting(desk, re
     registry.middleware.remove("fault")
 
     assert desk.ask("acme", "Where is order 1001?").text.endswith("is shipped.")
+    desk.decide("acme", *desk.waiting("acme"))  # the first yes is used up, so the agent asks anew
     assert desk.decide("acme", *desk.waiting("acme")).json().endswith("is now refunded.")
 
 

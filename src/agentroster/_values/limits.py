@@ -85,7 +85,8 @@ class Concurrency(Limit):
         Concurrency(5, by="user")
 
     A further call waits for its turn, and after `wait` seconds raises `RateLimited`. What a call invokes in turn
-    shares that call's place, as does a call from inside a stream's block, so nested calls cannot deadlock.
+    shares that call's place, as does a call from inside a stream's block, so nested calls cannot deadlock. A generator
+    that `invoke` returns keeps the place until it ends or is closed, and shares it with its caller and reader.
 
     `by` is `"tenant"`, `"user"` or, for a limit of the registry, `"app"`, which counts all tenants together.
 

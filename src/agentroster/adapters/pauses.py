@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from agentroster._approval import Approval
+from agentroster._approval import Approval, as_answer
+from agentroster._gate.approvals import replaying
 from agentroster._registry.registry import Registry
 from agentroster._values.faults import word_faults
 from agentroster._values.ids import ComponentId
@@ -64,7 +66,13 @@ class Pause(_Value):
 
     It can be stored as JSON, and resumed in a later request of the same tenant, user and thread. A graph's own state is
     in its checkpoint. For a Pydantic AI agent, `state` is the whole conversation: keep it where only the app can read
-    and write, and resume it only once, since each resume runs the approved tools.
+    and write.
+
+    A yes serves once. If the same pause is resumed again within 30 days, or a node is retried, the result is a new
+    pause for that call. With several workers, or over a restart, that needs the registry to have a `limit_storage`.
+    It does not cover an approval that only the framework asks for. A tool that pauses midway starts again from its
+    beginning, and asks again for the approved calls that it had finished. An argument's default that is new each
+    time, as a random id is, is made again for the call that runs.
     """
 
     version: Literal[1] = 1
@@ -117,3 +125,11 @@ def approval_request(registry: Registry, needed: ApprovalNeeded) -> dict[str, An
 def approval_of(fingerprint: str, by: str | None) -> Approval:
     """A framework's plain yes names no approver."""
     return Approval(fingerprint, by=by or "unnamed")
+
+
+def answering(call: object, approvals: Iterable[Approval]) -> AbstractContextManager[None]:
+    """Around a model's call: offer the yes to each question that it has asked, in their order.
+
+    `call` is JSON that is the same at each resume, and differs for any other call. Each yes then serves once.
+    """
+    return replaying([as_answer(approval, [call, number]) for number, approval in enumerate(approvals)])

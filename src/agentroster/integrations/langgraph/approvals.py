@@ -13,14 +13,15 @@ from typing import Any
 
 from langchain_core.messages import ToolCall, ToolMessage
 from langgraph.checkpoint.base import PendingWrite
+from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Interrupt, interrupt
 from pydantic import StrictBool
 
 from agentroster import Registry
-from agentroster.adapters import Decision, Pause, Question, Resume, presenting
-from agentroster.adapters.pauses import approval_of, approval_request, as_decision
+from agentroster.adapters import Decision, Pause, Question, Resume
+from agentroster.adapters.pauses import answering, approval_of, approval_request, as_decision
 from agentroster.errors import ApprovalNeeded, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.invocation import setting
@@ -49,15 +50,19 @@ class _Progress:
         self._results: list[Any] = [None] * len(calls)
         self._granted: list[list[dict[str, Any]]] = [[] for _ in calls]
         self._requests: dict[int, dict[str, Any]] = {}
+        self._task: str = get_config()["configurable"]["checkpoint_ns"]
+        """It holds the task's id, which is the same at each resume and differs for any other step or thread."""
+        self._was_answered = False
 
     def restore(self) -> None:
-        """If the node has paused over these calls, take up what it saved last, and the answer to its question."""
+        """If the node has paused over these calls, take up what it saved last, and the answer to any question."""
         ids = [call["id"] for call in self._calls]
         for place, answer in reversed(list(enumerate(self._answers.all()))):
             if isinstance(answer, dict) and (saved := answer.get(_PROGRESS)) and saved["calls"] == ids:
                 self._answers.skip_past(place)
                 self._results, self._granted = list(saved["results"]), list(saved["granted"])
-                self._ask(saved["position"], saved["request"])
+                if "request" in saved:
+                    self._ask(saved["position"], saved["request"])
                 return
 
     async def run_next(self, call: ToolCall, run: Callable[[], Awaitable[Any]]) -> Any:
@@ -68,7 +73,7 @@ class _Progress:
         if self._results[position] is None:
             approvals = [approval_of(**each) for each in self._granted[position]]
             try:
-                with setting(_CALL, call["id"]), presenting(approvals):
+                with setting(_CALL, call["id"]), answering([self._task, call["id"], position], approvals):
                     self._results[position] = await run()
             except Waits as waits:
                 self._requests[position] = waits.request
@@ -76,18 +81,20 @@ class _Progress:
         return self._results[position]
 
     def pause_if_any_waits(self) -> None:
-        if not self._requests:
-            return
-        position = min(self._requests)
         saved = {"calls": [call["id"] for call in self._calls], "results": self._results, "granted": self._granted}
-        self._answers.add({_PROGRESS: {**saved, "position": position, "request": self._requests[position]}})
-        self._answers.drop_unclaimed()  # nobody has seen this question yet, so such an answer is not for it
-        self._ask(position, self._requests[position])
+        if self._requests:
+            position = min(self._requests)
+            self._answers.add({_PROGRESS: {**saved, "position": position, "request": self._requests[position]}})
+            self._answers.drop_unclaimed()  # nobody has seen this question yet, so such an answer is not for it
+            self._ask(position, self._requests[position])
+        elif self._was_answered:  # a function that has called the node may yet pause or fail, and call it again
+            self._answers.add({_PROGRESS: saved})
 
     def _ask(self, position: int, request: dict[str, Any]) -> None:
         question = {"type": _QUESTION, "tool_call_id": self._calls[position]["id"], **request}
         schema: Any = StrictBool | Decision
         decision = as_decision(interrupt(question, response_schema=schema))
+        self._was_answered = True
         if decision.approved:
             approval = {"fingerprint": request["fingerprint"], "by": decision.by}
             self._granted[position] = [*self._granted[position], approval]

@@ -22,8 +22,8 @@ from pydantic_ai import (
 from pydantic_core import to_jsonable_python
 
 from agentroster import ComponentId, Registry
-from agentroster.adapters import Decision, Pause, Question, Resume, presenting
-from agentroster.adapters.pauses import approval_of, approval_request
+from agentroster.adapters import Decision, Pause, Question, Resume
+from agentroster.adapters.pauses import answering, approval_of, approval_request
 from agentroster.errors import ApprovalNeeded, TypeMismatch
 from agentroster.integrations.pydantic_ai.private import approver_of
 
@@ -43,24 +43,34 @@ async def with_approvals(
     call: Callable[[], Awaitable[T]],
 ) -> T:
     """Make a model's call of the tool `id`, and defer it where it needs an approval that it does not have."""
-    granted = _asked_for(ctx, arguments) if ctx.tool_call_approved else []
+    note = _note_of(ctx) if ctx.tool_call_approved else {}
+    granted: list[str] = note.get("fingerprints", [])
+    is_unnoted = ctx.tool_call_approved and note.get("arguments") != _as_json(arguments)
     while True:
+        approvals = [] if is_unnoted else [approval_of(fingerprint, approver_of(ctx)) for fingerprint in granted]
         try:
-            with presenting([approval_of(fingerprint, approver_of(ctx)) for fingerprint in granted]):
+            with answering(_name_of_call(ctx) if approvals else None, approvals):
                 return await call()
         except ApprovalNeeded as needed:
-            if not (ctx.tool_call_approved and not granted and ComponentId(str(needed.id)).key == id.key):
+            if not (is_unnoted and ComponentId(str(needed.id)).key == id.key):
                 _note(ctx, arguments, [*granted, needed.fingerprint])
                 raise ApprovalRequired({_REQUEST: approval_request(registry, needed)}) from needed
             # This very call was approved without a note: Pydantic AI asked by itself, the approver has set other
             # arguments, or the history has come through a client that drops metadata.
-            granted = [needed.fingerprint]
+            granted, is_unnoted = [*granted[:-1], needed.fingerprint], False
 
 
-def _asked_for(ctx: RunContext[Any], arguments: dict[str, Any]) -> list[str]:
+def _name_of_call(ctx: RunContext[Any]) -> list[object]:
+    """Its id is not enough, since some providers give the same in every response."""
+    if (response := _last_response(ctx)) and response.run_id:
+        return [response.run_id, response.timestamp.timestamp(), ctx.tool_call_id]
+    # A client has sent the history, without the runs' ids and with new times.
+    return [ctx.conversation_id, sum(isinstance(each, ModelResponse) for each in ctx.messages), ctx.tool_call_id]
+
+
+def _note_of(ctx: RunContext[Any]) -> dict[str, Any]:
     response = _last_response(ctx)
-    note = (response.metadata or {}).get(_ASKED, {}).get(ctx.tool_call_id) if response else None
-    return list(note["fingerprints"]) if note and note["arguments"] == _as_json(arguments) else []
+    return dict((response.metadata or {}).get(_ASKED, {}).get(ctx.tool_call_id, {})) if response else {}
 
 
 def _note(ctx: RunContext[Any], arguments: dict[str, Any], fingerprints: list[str]) -> None:
