@@ -33,6 +33,7 @@ from agentroster.integrations.langgraph import (
     native,
     private,
     requests,
+    streams,
     threads,
     tools,
 )
@@ -61,6 +62,7 @@ HOOKS: dict[Any, dict[str, Callable[..., Any]]] = {
     },
     private.GraphLoop: {private.TAKE_INPUT: approvals.taking_input},
     private.FunctionStep: {"ainvoke": threads.with_tenants_threads},
+    private.MessageStreamer: {"__init__": streams.without_waking_the_loop},
     function_calling: {private.FORMAT_TOOL: tools.formatted_once},
     tool_node: {private.FIND_INJECTED: tools.injected_once},
     CallbackManager: {"configure": config.configure_without_secrets},

@@ -19,10 +19,11 @@ FunctionStep = RunnableCallable
 """What LangGraph makes of a function. For a sync one, its `afunc` is a partial of LangChain's `run_in_executor`."""
 
 MessageStreamer = StreamMessagesHandler
-"""The callback handler behind `stream_mode="messages"`. Its methods are sync and inline."""
+"""The callback handler behind `stream_mode="messages"`. Its methods are sync and inline, and put items to `stream`."""
 
 call_handler = _ahandle_event_for_handler
 """Gives one event to one callback handler, and deals with what that raises."""
+
 GraphLoop, TAKE_INPUT = PregelLoop, "_first"
 """One run of a graph, and its method that adds the input to the `checkpoint_pending_writes` that it has loaded."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import asyncio
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, get_args
 
 from langchain_core.messages import AIMessage, AIMessageChunk
@@ -11,6 +13,7 @@ from langgraph.types import StreamMode
 
 from agentroster.adapters import Send, check_type
 from agentroster.errors import InvalidDefinition
+from agentroster.integrations.langgraph.invocation import in_invocation, running_loop
 from agentroster.integrations.langgraph.private import INTERRUPTS
 from agentroster.integrations.langgraph.structure import Graph, Path, path_of
 
@@ -82,3 +85,21 @@ def _output(graph: Graph, state: Any) -> Any:
     if isinstance(graph.output_channels, str) or not isinstance(state, dict):
         return state
     return {key: state[key] for key in graph.output_channels if key in state} or None
+
+
+def without_waking_the_loop(init: Any, streamer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Stands in for the making of LangGraph's handler of messages.
+
+    That queues each piece as another thread would, which takes two system calls. Most come from the loop's own.
+    """
+    init(streamer, *args, **kwargs)
+    put, loop = streamer.stream, running_loop()
+    if loop and in_invocation() and isinstance(put, partial) and put.func == loop.call_soon_threadsafe:
+        streamer.stream = partial(_call_soon, loop, *put.args)
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, put: Callable[[Any], None], item: Any) -> None:
+    if running_loop() is loop:
+        loop.call_soon(put, item)
+    else:
+        loop.call_soon_threadsafe(put, item)
