@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 from pydantic_ai import direct
-from pydantic_ai.models import StreamedResponse
+from pydantic_ai.models import Model, StreamedResponse
 
 from agentroster.integrations.pydantic_ai import private
 
@@ -16,6 +16,7 @@ from agentroster.integrations.pydantic_ai import private
         (private.PREPARE_MODEL, direct.model_request),
         (private.PREPARE_MODEL, direct.model_request_stream),
         (private.RUN_BATCHES, direct.model_request_batch),
+        (private.REWRITE_TOOL, Model.customize_request_parameters),
         (private.RUN_SYNC, private.utils.run_in_executor),
     ],
 )

@@ -12,12 +12,14 @@ from agentroster.integrations.pydantic_ai.capability import RegistryCapability
 from agentroster.integrations.pydantic_ai.direct import gate_direct_requests
 from agentroster.integrations.pydantic_ai.embeddings import gate_embeddings
 from agentroster.integrations.pydantic_ai.nested import gate_nested_agents
+from agentroster.integrations.pydantic_ai.schemas import rewrite_schemas_once
 from agentroster.integrations.pydantic_ai.threads import use_tenants_threads
 from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
 
 gate_nested_agents()
 gate_direct_requests()
 gate_embeddings()
+rewrite_schemas_once()
 use_tenants_threads()
 read_pauses_with(read_pause)
 

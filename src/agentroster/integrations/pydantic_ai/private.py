@@ -14,6 +14,9 @@ EVENT_ITERATOR = "_get_event_iterator"
 PREPARE_MODEL, RUN_BATCHES = "_prepare_model", "_run_batches"
 """The functions of `pydantic_ai.direct` that its single requests and its batches go through."""
 
+REWRITE_TOOL = "_customize_tool_def"
+"""The function of `pydantic_ai.models` that puts a tool's schema into a provider's dialect."""
+
 RUN_SYNC = "run_sync"
 """The name in `utils` by which sync code reaches AnyIO's threads."""
 
@@ -26,6 +29,7 @@ def approver_of(ctx: RunContext[Any]) -> str | None:
 __all__ = [
     "EVENT_ITERATOR",
     "PREPARE_MODEL",
+    "REWRITE_TOOL",
     "RUN_BATCHES",
     "RUN_SYNC",
     "approver_of",

@@ -154,7 +154,9 @@ class GatedToolset(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
-        return {name: tool for name, tool in tools.items() if _is_registered(tool) or permits(self.registry, name)}
+        return {
+            name: tool for name, tool in tools.items() if is_registered(tool.tool_def) or permits(self.registry, name)
+        }
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -165,7 +167,7 @@ class GatedToolset(WrapperToolset[Any]):
         gated = partial(invoke_native, self.registry, name, tool_args, call, call_id=ctx.tool_call_id)
         try:
             with self.gate.as_parent():
-                if _is_registered(tool):
+                if is_registered(tool.tool_def):
                     return await call(tool_args)
                 return await with_approvals(self.registry, ctx, native_id(name), tool_args, gated)
         except ToolFailed as error:
@@ -176,5 +178,5 @@ class GatedToolset(WrapperToolset[Any]):
             raise
 
 
-def _is_registered(tool: ToolsetTool[Any]) -> bool:
-    return _REF in (tool.tool_def.metadata or {})
+def is_registered(tool: ToolDefinition) -> bool:
+    return _REF in (tool.metadata or {})
