@@ -3,7 +3,8 @@
 import inspect
 
 import pytest
-from pydantic_ai import direct
+from pydantic_ai import Agent, direct
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model, StreamedResponse
 
 from agentroster.integrations.pydantic_ai import private
@@ -17,6 +18,7 @@ from agentroster.integrations.pydantic_ai import private
         (private.PREPARE_MODEL, direct.model_request_stream),
         (private.RUN_BATCHES, direct.model_request_batch),
         (private.REWRITE_TOOL, Model.customize_request_parameters),
+        (private.RESOLVE_LAYERS, Agent._resolve_run_capabilities),
         (private.RUN_SYNC, private.utils.run_in_executor),
     ],
 )
@@ -26,3 +28,7 @@ def test_pydantic_ai_still_calls_what_the_adapter_replaces(name, caller):
 
 def test_fences_are_still_stripped():
     assert private.strip_markdown_fences('```json\n{"a": 1}\n```', allow_partial=True).strip() == '{"a": 1}'
+
+
+def test_a_capability_is_still_asked_whether_it_prepares_requests():
+    assert isinstance(AbstractCapability._has_prepare_model_request, property)

@@ -8,7 +8,7 @@ with needs_extra("pydantic-ai"):
 from agentroster.adapters import read_pauses_with
 from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_agent
 from agentroster.integrations.pydantic_ai.approvals import read_pause
-from agentroster.integrations.pydantic_ai.capability import RegistryCapability
+from agentroster.integrations.pydantic_ai.capability import RegistryCapability, resolve_without_tasks
 from agentroster.integrations.pydantic_ai.direct import gate_direct_requests
 from agentroster.integrations.pydantic_ai.embeddings import gate_embeddings
 from agentroster.integrations.pydantic_ai.nested import gate_nested_agents
@@ -19,6 +19,7 @@ from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
 gate_nested_agents()
 gate_direct_requests()
 gate_embeddings()
+resolve_without_tasks()
 rewrite_schemas_once()
 use_tenants_threads()
 read_pauses_with(read_pause)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import wraps
 from typing import Any, NoReturn, cast
 
-from pydantic_ai import ModelResponse, ModelRetry, RetryModelRequest, RunContext, UserError
+from pydantic_ai import Agent, ModelResponse, ModelRetry, RetryModelRequest, RunContext, UserError
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError
 from pydantic_ai.models import Model, ModelRequestContext
@@ -21,7 +22,7 @@ from agentroster import AgentModelPolicy, Registry, ResolvedModel
 from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits, report_unoffered
 from agentroster.errors import ApprovalNeeded, ScopeError
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
-from agentroster.integrations.pydantic_ai.private import strip_markdown_fences
+from agentroster.integrations.pydantic_ai.private import RESOLVE_LAYERS, strip_markdown_fences
 from agentroster.integrations.pydantic_ai.requests import GatedModel, is_gated
 from agentroster.integrations.pydantic_ai.toolsets import GatedToolset, RegistryToolset, with_offer
 
@@ -84,6 +85,11 @@ class InRun(AbstractCapability[Any]):
             return request_context
         settings = merge_model_settings(cast("ModelSettings", choice.defaults), request_context.model_settings)
         return replace(request_context, model_settings=settings)
+
+    @property
+    def _has_prepare_model_request(self) -> bool:
+        """Where this is true, Pydantic AI copies every tool's schema for each request, in case the hook edits one."""
+        return bool(self.gate.chosen and self.gate.chosen.defaults)
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         if is_gated(model):  # the agent has a second `RegistryCapability`
@@ -158,6 +164,21 @@ class InRun(AbstractCapability[Any]):
 
     def _choice_in(self, model: Model) -> ModelChoice | None:
         return self.gate.chosen if any(part is self.chosen for part in parts_of(model)) else None
+
+
+def resolve_without_tasks() -> None:
+    """An `InRun` has nothing to wait for when a run begins, so it need not cost the run a task for each capability."""
+    original = getattr(Agent, RESOLVE_LAYERS)
+
+    @wraps(original)
+    async def resolve(agent: Agent[Any, Any], ctx: RunContext[Any], base: Any, layers: list[Any]) -> Any:
+        if not isinstance(layers[-1], InRun):
+            return await original(agent, ctx, base, layers)
+        others, retained = await original(agent, ctx, base, layers[:-1])
+        own, _ = await original(agent, ctx, base, layers[-1:])
+        return others + own, retained
+
+    setattr(Agent, RESOLVE_LAYERS, resolve)
 
 
 def _function_name(context: OutputContext, output: Any, raw: Any) -> str | None:

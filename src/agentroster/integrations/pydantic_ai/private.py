@@ -17,6 +17,9 @@ PREPARE_MODEL, RUN_BATCHES = "_prepare_model", "_run_batches"
 REWRITE_TOOL = "_customize_tool_def"
 """The function of `pydantic_ai.models` that puts a tool's schema into a provider's dialect."""
 
+RESOLVE_LAYERS = "_resolve_capability_layers"
+"""The method by which an `Agent` calls `for_run` on its own capability and the run's, each in a task if several."""
+
 RUN_SYNC = "run_sync"
 """The name in `utils` by which sync code reaches AnyIO's threads."""
 
@@ -29,6 +32,7 @@ def approver_of(ctx: RunContext[Any]) -> str | None:
 __all__ = [
     "EVENT_ITERATOR",
     "PREPARE_MODEL",
+    "RESOLVE_LAYERS",
     "REWRITE_TOOL",
     "RUN_BATCHES",
     "RUN_SYNC",
