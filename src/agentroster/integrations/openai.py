@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -55,7 +54,7 @@ def reporting_to(call: ModelCall) -> Iterator[None]:
 class _Meter:
     def __init__(self, call: ModelCall) -> None:
         self._call = call
-        self._counts: dict[object, Counter[str]] = {}
+        self._counts: dict[object, dict[str, int]] = {}
         """By HTTP response, since some servers repeat the counts so far in each event of a stream."""
 
     def hear(self, data: Mapping[str, Any], response: object) -> None:
@@ -63,12 +62,15 @@ class _Meter:
         if not isinstance(answer, dict) or not isinstance(usage := answer.get("usage"), dict):
             return
         self._counts[response] = _units_of(usage)
-        total = sum(self._counts.values(), Counter())
+        total: dict[str, int] = {}
+        for counts in self._counts.values():
+            for unit, count in counts.items():
+                total[unit] = total.get(unit, 0) + count
         tier = {"service_tier": answer.get("service_tier")}
         self._call.report(total, model_id=answer.get("model"), price_context=tier, response_id=answer.get("id"))
 
 
-def _units_of(usage: Mapping[str, Any]) -> Counter[str]:
+def _units_of(usage: Mapping[str, Any]) -> dict[str, int]:
     """A server that only resembles OpenAI's may leave any count out, or send null for it."""
     counts = {}
     for name, (unit, detail_units) in _UNITS.items():
@@ -76,7 +78,7 @@ def _units_of(usage: Mapping[str, Any]) -> Counter[str]:
             counts[unit] = usage[name]
             details = usage.get(f"{name}_details") or {}
             counts |= {detail_unit: details.get(detail) for detail, detail_unit in detail_units.items()}
-    return Counter({unit: count for unit, count in counts.items() if isinstance(count, int)})
+    return {unit: count for unit, count in counts.items() if isinstance(count, int) and count > 0}
 
 
 def as_tool_output(result: Any) -> str | list[dict[str, str]]:
