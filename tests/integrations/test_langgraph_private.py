@@ -80,6 +80,7 @@ def test_this_method_opens_the_response_of_anthropics_client():
     [
         (function_calling.convert_to_openai_tool, private.FORMAT_TOOL),
         (ToolNode._inject_tool_args, private.FIND_INJECTED),
+        (BaseChatModel._agenerate_with_cache, private.READ_SIGNATURE),
         (create_agent, "traceable"),
     ],
 )

@@ -30,6 +30,7 @@ from agentroster.integrations.langgraph import (
     callbacks,
     config,
     embeddings,
+    models,
     native,
     private,
     requests,
@@ -83,10 +84,11 @@ FAMILY_HOOKS: dict[type, dict[str, Callable[..., Any]]] = {
 }
 """For methods that each subclass writes itself. They are wrapped in every subclass, also in those defined later."""
 
-PROVIDER_HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
+MODULE_HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
+    BaseChatModel.__module__: {private.READ_SIGNATURE: models.signature_once},
     private.OPENAI_MODULE: {"run_in_executor": threads.converting_on_the_loop},
 }
-"""By the name of a module that may not be installed. They are wrapped once it has defined one of those subclasses."""
+"""For a module that defines a class of those families, if it is ever imported and has the name. They only save time."""
 
 _WRAPPERS: WeakSet[Callable[..., Any]] = WeakSet()
 
@@ -108,7 +110,7 @@ def wrap(holder: Any, name: str, hook: Callable[..., Any]) -> None:
 
 def _wrap_family(cls: Any, hooks: dict[str, Callable[..., Any]]) -> None:
     _wrap_once(cls, hooks)
-    _wrap_once(sys.modules.get(cls.__module__), PROVIDER_HOOKS.get(cls.__module__, {}))
+    _wrap_once(sys.modules.get(cls.__module__), MODULE_HOOKS.get(cls.__module__, {}))
     for subclass in cls.__subclasses__():
         _wrap_family(subclass, hooks)
 

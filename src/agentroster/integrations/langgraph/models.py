@@ -1,14 +1,16 @@
-"""Which registered model a LangChain model is."""
+"""Which registered model a LangChain model is, and what is read from its class."""
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import BaseLanguageModel
 
 from agentroster.adapters import ModelChoice
-from agentroster.integrations.langgraph.invocation import Invocation
+from agentroster.integrations.langgraph.invocation import Invocation, in_invocation
 from agentroster.integrations.langgraph.private import model_params
 
 # Where LangChain's name for a provider is not the catalog's.
@@ -20,6 +22,8 @@ _PROVIDERS = {
     "xai": "x-ai",
 }
 _NAME_FIELDS = ("model", "model_name", "model_id")
+
+_SIGNATURES: WeakKeyDictionary[FunctionType, Any] = WeakKeyDictionary()
 
 
 def identify(
@@ -44,3 +48,13 @@ def embedder_names(model: Embeddings) -> tuple[str | None, str | None]:
             provider = "azure" if cls.__name__.startswith("Azure") else package.removeprefix("langchain_")
             return _PROVIDERS.get(provider, provider), name
     return None, name
+
+
+def signature_once(read: Any, method: Any) -> Any:
+    """Stands in for a chat model's reading of its method's parameters, which are the same for all of its class."""
+    function = getattr(method, "__func__", None)
+    if type(function) is not FunctionType or not in_invocation():
+        return read(method)
+    if function not in _SIGNATURES:
+        _SIGNATURES[function] = read(method)
+    return _SIGNATURES[function]

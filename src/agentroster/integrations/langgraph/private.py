@@ -54,6 +54,9 @@ FORMAT_TOOL = "convert_to_openai_function"
 FIND_INJECTED = "_get_all_injected_args"
 """The function by which a `ToolNode` reads the signature of a tool that it was not made with, at each call."""
 
+READ_SIGNATURE = "_signature_parameters"
+"""The function by which a chat model reads the signature of one of its own methods, for each request."""
+
 OPEN_RESPONSE = "_acreate"
 """The method of `ChatAnthropic` that gives the HTTP response of a request, which its stream never closes."""
 

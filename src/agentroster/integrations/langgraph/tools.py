@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
@@ -85,18 +86,19 @@ class _Registered(GatedTool):
     registry: Registry
     offered: SkipValidation[OfferedTool]
 
-    @classmethod
-    def of(cls, name: str, offered: OfferedTool, registry: Registry) -> _Registered:
-        original = offered.original if isinstance(offered.original, BaseTool) else None
-        return cls(
+    @staticmethod
+    def of(name: str, offered: OfferedTool, registry: Registry) -> _Registered:
+        tool = copy.copy(_BLANK)  # a run makes one for each tool, and validating it would take most of the time
+        vars(tool).update(
             name=name,
             description=offered.description or "",
             args_schema={"properties": {}, **offered.schema},
-            extras=original.extras if original else None,
-            return_direct=original.return_direct if original else False,
             registry=registry,
             offered=offered,
         )
+        if isinstance(original := offered.original, BaseTool):
+            tool.extras, tool.return_direct = copy.copy(original.extras), original.return_direct
+        return tool
 
     def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
         return _Injected
@@ -124,6 +126,9 @@ class _Registered(GatedTool):
                 raise
             return results.failure(error, self.name, call_id)
         return results.answer(result, self.name, call_id)
+
+
+_BLANK = _Registered.model_construct()
 
 
 def formatted_once(format: Callable[..., Any], /, function: Any, **options: Any) -> Any:
