@@ -15,6 +15,7 @@ from agentroster._scopes.scope import Scope
 from agentroster._scopes.spans import current_span
 from agentroster._system.loops import Steps, block_on, is_on_a_loop, wait_on
 from agentroster._values.budgets import Budget, dollars
+from agentroster._values.ids import ComponentId
 from agentroster._values.limits import SetBy
 from agentroster.errors import InvalidDefinition, LedgerUnavailable, ScopeError
 from agentroster.models.spending import GROUPS, Group, LedgerStore, Query, Spend
@@ -101,7 +102,8 @@ class UsageView:
             await registry.usage.acharge("0.005")
 
         It counts against budgets in dollars, so it can make them refuse later requests to models. It is never refused
-        itself, as the money has been spent. Raises `InvalidDefinition` unless `usd` is an amount of at least 0.
+        itself, as the money has been spent. The event `usage.charged` adds it to the run's cost. Raises
+        `InvalidDefinition` unless `usd` is an amount of at least 0.
         """
         await wait_on(self._charge(usd, estimated))
 
@@ -149,11 +151,12 @@ class UsageView:
     def _charge(self, usd: object, estimated: bool, *, can_wait: bool = True) -> Steps[None]:
         cost, scope = dollars(usd), locate(self._app, self._bound, "an account to charge").tie()
         account, span = Account(self._app, scope), current_span(scope.keeper)
-        charge = account.charge(span.component if span else None, cost=cost, charged=cost, estimated=bool(estimated))
+        component = ComponentId(span.component) if span else None
+        charge = account.charge(component, cost=cost, charged=cost, estimated=bool(estimated))
+        written = self._ledger().record(charge, list(account.budgets) if can_wait else ())
+        self._app.reporter.emit(scope, "usage.charged", component, {"cost": cost, "estimated": charge.estimated})
         if can_wait:
-            account.warn_of((yield from self._ledger().record(charge, list(account.budgets))))
-        else:
-            self._ledger().record(charge, ())
+            account.warn_of((yield from written))
 
     def _ledger(self) -> LedgerStore:
         if self._app.ledger is None:
