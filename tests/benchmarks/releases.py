@@ -11,7 +11,8 @@ from agentroster import Release
 from tests.benchmarks.requests import App, Client
 from tests.benchmarks.timing import describe_machine, interleaved, report
 
-COUNT = 500
+COUNT = 40
+"""Rounds are short, so that on a busy machine most of them are not interrupted."""
 
 
 def requests(release, users=(None,)):
@@ -40,14 +41,15 @@ def main():
         "a canary from configuration": requests(Release("1", canary="2", percent=config.canary)),
         "a canary from a function": requests(Release("1", canary="2", percent=lambda: 50)),
     }
-    report("By tenant", interleaved(by_tenant, rounds=301), "no release")
+    report("By tenant", interleaved(by_tenant, rounds=2001), "no release")
     users = [f"user-{number}" for number in range(100)]
     by_user = {
         "no release": requests(None, users),
         "a canary": requests(Release("1", canary="2", percent=50, by="user"), users),
         "a canary from configuration": requests(Release("1", canary="2", percent=config.canary, by="user"), users),
+        "a canary from a function": requests(Release("1", canary="2", percent=lambda: 50, by="user"), users),
     }
-    report("By user", interleaved(by_user, rounds=301), "no release")
+    report("By user", interleaved(by_user, rounds=2001), "no release")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from dependency_injector.providers import ConfigurationOption
@@ -27,7 +26,14 @@ def draw(run: RunScope) -> None:
         known, percent = each.last
         if (ask := each.ask) is not None:
             try:
-                answer = ask() if type(ask) is ConfigurationOption else _ask_as_tenant(ask, run)
+                if type(ask) is ConfigurationOption:
+                    answer = ask()
+                else:  # it may look components up, and the run's own names are not settled yet
+                    token = set_current(run.parent or NOWHERE)
+                    try:
+                        answer = ask()
+                    finally:
+                        reset_current(token)
                 if answer is not known:
                     percent = _take(each, answer)
             except Exception as error:
@@ -60,15 +66,6 @@ def warn_of_late_thread(run: RunScope) -> None:
                 f'the release of {each.key} is by="thread", but only a child run names the thread, so it gets no '
                 'canary. Give thread_id to the root run or to RegistryMiddleware, or release by="user"'
             )
-
-
-def _ask_as_tenant(ask: Callable[[], Any], run: RunScope) -> Any:
-    """Unlike a setting, it may look components up, and the run's own names are not settled yet."""
-    token = set_current(run.parent or NOWHERE)
-    try:
-        return ask()
-    finally:
-        reset_current(token)
 
 
 def _take(draw: Draw, answer: Any) -> float:

@@ -39,7 +39,8 @@ class Release:
     release it is called once, and may raise.
 
     A root run keeps its versions when a release changes, and so do the jobs that continue its `RunConfig`. If one of
-    them has been removed, getting it raises `ComponentNotFound`. `name@version` always means that version.
+    them has been removed, getting it raises `ComponentNotFound`. `name@version` always means that version. A job or a
+    paused graph keeps only what a release had chosen, so give a name `Release("1")` from its first version on.
 
     Where `allow` or `deny` hides the chosen version, the name means `version`, else the newest that is older or that
     `allow` names. A release of middleware or of a listener chooses only among the versions in its own layer.
