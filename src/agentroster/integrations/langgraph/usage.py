@@ -80,7 +80,9 @@ def _is_from_cache(message: Any) -> bool:
 def _price_context(about: Mapping[str, Any]) -> dict[str, Any]:
     """Anthropic gives the tier and its kin inside the usage, and OpenAI beside it."""
     usage = about.get("usage")
-    return {**about, **usage} if isinstance(usage, Mapping) else dict(about)
+    context = {**about, **usage} if isinstance(usage, Mapping) else dict(about)
+    context.pop("id", None)  # a price is remembered by its context, and no two answers have the same id
+    return context
 
 
 def _searches(message: Any) -> int:
