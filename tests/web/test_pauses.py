@@ -91,6 +91,31 @@ def test_a_graphs_own_question_takes_any_answer_from_one_who_may_approve(post, s
     assert answered.json()["output"] == {"colour": "red"}
 
 
+def test_only_one_who_may_approve_takes_a_graph_past_a_breakpoint(post, shop):
+    class State(TypedDict):
+        order: int
+
+    builder = StateGraph(State).add_node("pay", lambda state: shop.refunds.append(state["order"]))
+    graph = builder.add_edge(START, "pay").compile(InMemorySaver(), interrupt_before=["pay"])
+    shop.registry.graphs.register("payment", adapt(graph))
+    post("customer", "graphs/payment", input={"order": 7}, thread_id="t").raise_for_status()
+    assert (post("customer", "graphs/payment", input=None, thread_id="t").status_code, shop.refunds) == (403, [])
+    post("operator", "graphs/payment?tenant=acme&user=u-1", input=None, thread_id="t").raise_for_status()
+    assert shop.refunds == [7]
+
+
+def test_an_agent_that_cannot_pause_is_not_started_again_once_it_has_used_an_approval(post, shop):
+    @shop.registry.agents.register
+    async def both(input):
+        for order in (1, 2):
+            await shop.registry.tools.invoke("refund", {"order": order})
+
+    pause = post("manager", "agents/both", input="Refund both").json()["pause"]
+    second = post("manager", "agents/both", **approving(pause))
+    assert (second.status_code, "pause" in second.json(), shop.refunds) == (428, False, [1])
+    assert "needs another approval" in second.text
+
+
 def test_a_tenant_with_too_many_pauses_loses_only_its_own(post, shop):
     large = "x" * 1_000_000
     shop.registry.middleware.register(ask_always)

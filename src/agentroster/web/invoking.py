@@ -27,6 +27,8 @@ from agentroster.web.pauses import Owner, Resumption, Waiting
 
 routes = APIRouter()
 
+_ASKS_AGAIN = "it needs another approval, but cannot pause, and to start it again could repeat what was approved"
+
 
 class Invocation(BaseModel):
     """An `input`, or else the `resume` id of a pause with the `answers` to its questions, by their ids."""
@@ -78,6 +80,7 @@ class _Asked:
         self.run_id: str | None = None
         self._service, self._caller, self._thread_id = service, caller, call.thread_id
         self._owner = Owner(caller.tenant, caller.user, id)
+        self._is_restart = "approval" in call.options
         self._approval: Paused | None = None
 
     @asynccontextmanager
@@ -88,7 +91,8 @@ class _Asked:
             try:
                 yield run
             except ApprovalNeeded as needed:
-                if needed.id is not None:  # or else it was raised outside any call, and nothing could approve it
+                # Without an id it was raised outside any call, and nothing could approve it.
+                if needed.id is not None and not self._is_restart:
                     request = approval_request(run, needed)
                     self._approval = self._keep(
                         Waiting.for_restart(self._owner, self._thread_id, self.input, request), run
@@ -112,6 +116,8 @@ class _Asked:
         body: dict[str, Any] = {"detail": f"the run failed with {type(error).__name__}", "run_id": self.run_id}
         if self._approval and isinstance(error, ApprovalNeeded):
             return _Failure(428, {**body, "pause": self._approval.model_dump()})
+        if self._is_restart and isinstance(error, ApprovalNeeded):
+            return _Failure(428, {**body, "detail": _ASKS_AGAIN})
         if refusal := refusal_by_limit(error):
             if wait := (refusal.headers or {}).get("Retry-After"):
                 body["retry_after"] = int(wait)  # a stream has sent its headers long ago
@@ -163,6 +169,8 @@ async def _check(request: Request, service: Service, caller: Access, view: str, 
             raise HTTPException(404, f"no such {KINDS[view]}")
     id = ComponentId(name, KINDS[view])
     if body.resume is None:
+        if body.input is None and body.thread_id and not caller.can_approve:  # it takes a graph past a breakpoint
+            raise HTTPException(403, "a null input goes on with a paused thread, which this caller may not do")
         return _Asked(service, caller, id, Resumption(body.input, body.thread_id, {}))
     resumption = service.pauses.answer(body.resume, Owner(caller.tenant, caller.user, id), body.answers, caller)
     if resumption is None:
