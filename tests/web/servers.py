@@ -14,6 +14,7 @@ CALLERS = {
     "reader": Access(tenant="acme", user="u-1"),
     "customer": Access(tenant="acme", user="u-1", can_invoke=True),
     "manager": Access(tenant="acme", user="u-2", can_invoke=True, can_approve=True),
+    "admin": Access(tenant="acme", user="boss", can_invoke=True, can_approve=True, all_users=True),
     "acme": Access(tenant="acme", can_invoke=True),
     "globex": Access(tenant="globex", can_invoke=True),
 }

@@ -4,11 +4,14 @@ from decimal import Decimal
 
 import pytest
 from fastapi.testclient import TestClient
+from pydantic_ai import Agent
 
-from agentroster import AgentModelPolicy, Registry, Tenant
+from agentroster import AgentModelPolicy, Registry, Release, Tenant
+from agentroster.integrations.pydantic_ai import adapt
 from agentroster.limits import Rate
 from agentroster.web import create_app
 from tests.web.servers import as_caller, authorize
+from tests.web.shop import POLICY
 
 
 @pytest.fixture
@@ -105,7 +108,8 @@ def test_each_caller_sees_its_own_spend(client, shop):
     def costs(who, query=""):
         return [Decimal(line["cost"]) for line in items(client, f"/usage?{query}", who)]
 
-    assert [costs(who) for who in ("customer", "manager", "acme", "globex")] == [[1], [2], [4], []]
+    assert [costs(who) for who in ("customer", "manager", "admin")] == [[1], [2], [7]]
+    assert costs("admin", "by=user") == [4, 1, 2]
     assert costs("operator", "by=tenant") == [7, Decimal("0.1")]
     assert costs("operator", "tenant=acme&user=u-2") == [2]
     assert costs("operator", "until=2000-01-01") == []
@@ -119,6 +123,58 @@ def test_a_user_sees_their_share_of_a_budget_and_not_the_tenants_total(client, s
     assert [(each["unit"], each["user"]) for each in items(client, "/usage/budgets", "customer")] == [("tokens", "u-1")]
     total = next(each for each in items(client, "/usage/budgets?of=gone&of=acme") if each["unit"] == "usd")
     assert (Decimal(total["spent"]), Decimal(total["limit"]), total["per"]) == (2, 10, "month")
+
+
+@pytest.mark.parametrize("path", ["/usage", "/usage/budgets"])
+def test_a_caller_without_a_user_is_shown_neither_the_bill_nor_a_part_that_passes_for_it(client, path):
+    refused = client.get(path, headers=as_caller("acme"))
+    assert (refused.status_code, "all_users=True" in refused.text) == (403, True)
+
+
+def test_a_tenants_admin_sees_all_of_its_users_and_nothing_of_another_tenant(client, shop):
+    def run_as(query):
+        return client.post(f"/agents/support/invoke?{query}", json={"input": "Hi"}).json()["run_id"]
+
+    own, foreign = [run_as("tenant=acme&user=u-1"), run_as("tenant=acme")], run_as("tenant=globex&user=u-1")
+    assert [run["run_id"] for run in items(client, "/runs", "admin")] == own[::-1]
+    assert items(client, f"/runs/{own[0]}/events", "admin")
+    assert client.get(f"/runs/{foreign}", headers=as_caller("admin")).status_code == 404
+    assert [line["tenant"] for line in items(client, "/usage?by=tenant", "admin")] == ["acme"]
+    assert [(each["unit"], each["user"]) for each in items(client, "/usage/budgets", "admin")] == [
+        ("usd", None),
+        ("tokens", "boss"),
+    ]
+    for path in ("/usage?tenant=globex", "/usage/budgets?of=globex"):
+        assert client.get(path, headers=as_caller("admin")).status_code == 403
+    as_another = client.post("/agents/support/invoke?user=u-1", json={"input": "Hi"}, headers=as_caller("admin"))
+    assert as_another.status_code == 403
+
+
+def test_the_warning_of_a_tenants_budget_does_not_tell_a_user_what_the_others_spent(client, shop):
+    shop.spend("7.5", "acme", user="u-2")
+    shop.registry.agents.register("costly", lambda input: shop.registry.usage.charge("1"))
+    run_id = client.post("/agents/costly/invoke", json={"input": "Hi"}, headers=as_caller("customer")).json()["run_id"]
+
+    def warnings(who):
+        events = items(client, f"/runs/{run_id}/events", who)
+        return [event["payload"]["spent"] for event in events if event["kind"] == "budget.nearly_spent"]
+
+    assert [warnings(who) for who in ("operator", "admin", "customer")] == [["8.5"], ["8.5"], []]
+
+
+def test_a_tool_that_an_agent_names_in_vain_is_told_only_to_operators(client, shop):
+    shop.registry.agents.register("hopeful", adapt(Agent(), tools=["lookup", "ghost"], model_policy=POLICY))
+    run_id = client.post("/agents/hopeful/invoke?tenant=globex", json={"input": "Hi"}).json()["run_id"]
+    told = ["ghost" in str(items(client, f"/runs/{run_id}/events", who)) for who in ("operator", "globex")]
+    assert told == [True, False]
+
+
+def test_only_an_operator_is_told_which_version_is_the_canary(client, shop):
+    for percent in (0, 100):
+        shop.registry.prompts.register("tone", Release("1", canary="2", percent=percent, by="tenant"), replace=True)
+        client.post("/agents/support/invoke", json={"input": "Hi"}, headers=as_caller("customer"))
+    assert [each["canary_runs"] for each in items(client, "/usage/versions")] == [0, 1]
+    assert [each["canary_runs"] for each in items(client, "/usage/versions", "admin")] == [None, None]
 
 
 def test_versions_are_compared_over_the_callers_own_runs(client):

@@ -7,7 +7,7 @@ from types import EllipsisType
 
 from agentroster.errors import InvalidDefinition
 from agentroster.events.envelope import RegistryEvent
-from agentroster.web.discretion import is_for_operators, tenants_event
+from agentroster.web.discretion import is_for_operators, tells_of_all_users, tenants_event
 
 Audience = tuple[str | EllipsisType | None, str | EllipsisType | None]
 """A tenant and a user whose runs are asked for. `...` stands for any, and `None` for runs that have none."""
@@ -22,9 +22,13 @@ class Access:
     and whatever tells of a denied component or of why a version was chosen are for operators only. In a registry with
     tenants, `tenant=None` is refused. A hidden component is not listed, but can be fetched and invoked by name.
 
+    `all_users` is for a tenant's admin, who sees the runs of all its users, its whole bill and its budgets. It still
+    invokes and approves only as `user`. A caller with neither `user` nor `all_users` is refused the usage.
+
     `can_invoke` lets it run agents and graphs. `can_stream` lets it read an answer as it is made, before middleware can
     edit or refuse it. `can_approve` lets it answer whatever its runs pause for, so it is not for a user whose requests
-    are the ones that need approval. Events give the approver as `name`, or else as `user`.
+    are the ones that need approval. It is also needed to send a thread a null input, which takes a graph past a
+    breakpoint. Events give the approver as `name`, or else as `user`.
     """
 
     tenant: str | None = None
@@ -34,13 +38,14 @@ class Access:
     can_stream: bool = False
     can_approve: bool = False
     name: str | None = None
+    all_users: bool = False
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str | None) for name in (self.tenant, self.user, self.name)):
             raise InvalidDefinition("tenant, user and name are strings or None")
-        flags = self.can_invoke, self.is_operator, self.can_stream, self.can_approve
+        flags = self.can_invoke, self.is_operator, self.can_stream, self.can_approve, self.all_users
         if not all(isinstance(flag, bool) for flag in flags):
-            raise InvalidDefinition("can_invoke, can_stream and can_approve are True or False")
+            raise InvalidDefinition("can_invoke, can_stream, can_approve and all_users are True or False")
 
     @classmethod
     def operator(cls, *, can_invoke: bool = True, name: str | None = None) -> Access:
@@ -50,6 +55,8 @@ class Access:
     def sees(self, event: RegistryEvent) -> bool:
         """Whether the API shows this event to the caller."""
         if not self.is_operator and (event.run is None or is_for_operators(event)):
+            return False
+        if tells_of_all_users(event) and not (self.is_operator or self.all_users):
             return False
         return audience_of(self) in audiences_of(event.tenant, event.user)
 
@@ -62,7 +69,7 @@ def as_shown(event: RegistryEvent, caller: Access) -> RegistryEvent:
 def audience_of(caller: Access) -> Audience:
     """An operator who names no tenant or no user asks for all of them."""
     if not caller.is_operator:
-        return caller.tenant, caller.user
+        return caller.tenant, ... if caller.all_users else caller.user
     return ... if caller.tenant is None else caller.tenant, ... if caller.user is None else caller.user
 
 

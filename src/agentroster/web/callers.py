@@ -78,7 +78,7 @@ Tenants = Annotated[list[str | None], Depends(_tenants)]
 def fingerprint(access: Access) -> str:
     """A page sends it back, since a cookie can become someone else's while the page is open. It grants nothing."""
     who = None if access.is_operator else (access.tenant, access.user)
-    rights = access.can_invoke, access.can_stream, access.can_approve
+    rights = access.can_invoke, access.can_stream, access.can_approve, access.all_users
     return hashlib.sha256(json.dumps([who, access.name, rights]).encode()).hexdigest()
 
 

@@ -34,6 +34,7 @@ class Standing(BaseModel):
     operator: bool
     tenant: str | None
     user: str | None
+    all_users: bool
     can_invoke: bool
     can_stream: bool
     can_approve: bool
@@ -52,6 +53,7 @@ async def standing(service: Served, caller: Caller) -> Standing:
         operator=caller.is_operator,
         tenant=caller.tenant,
         user=caller.user,
+        all_users=caller.all_users,
         can_invoke=caller.can_invoke,
         can_stream=caller.can_stream,
         can_approve=caller.can_approve,

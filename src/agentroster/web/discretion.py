@@ -16,7 +16,7 @@ from agentroster.events.kinds import OPERATORS_ONLY
 WITH_VERSIONS = ("run.started", "agent.started", "graph.started")
 """The kinds of event that tell which versions releases have chosen."""
 
-_OPERATORS_KINDS = {"listener.failed", *OPERATORS_ONLY}
+_OPERATORS_KINDS = {"listener.failed", "tool.unknown", *OPERATORS_ONLY}
 _REJECTIONS = ("model.resolution_candidate_rejected", "model.override_skipped")
 _OF_ABSENT_MODELS = ("denied", "not_allowed", "not_registered")
 
@@ -26,6 +26,11 @@ def is_for_operators(event: RegistryEvent) -> bool:
     if event.kind in _REJECTIONS:
         return event.payload.get("reason") in _OF_ABSENT_MODELS
     return event.kind in _OPERATORS_KINDS or (event.component is not None and event.component.kind in ADDITIVE)
+
+
+def tells_of_all_users(event: RegistryEvent) -> bool:
+    """The warning of a tenant's budget falls in one user's run, but has what all of them have spent."""
+    return event.kind == "budget.nearly_spent" and event.payload.get("by") != "user"
 
 
 def tenants_event(event: RegistryEvent) -> RegistryEvent:

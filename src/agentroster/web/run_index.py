@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import count
 from operator import attrgetter
@@ -34,6 +34,7 @@ class Tally:
     cost: Decimal = Decimal(0)
     unpriced: int = 0
     """How many of them have a cost that is only a lower bound."""
+    canary_runs: int = 0
 
     def add(self, other: Tally, times: int) -> None:
         for name, value in vars(other).items():
@@ -93,8 +94,8 @@ class _Filing:
     """Where a run was filed and what it was counted as, so that this can be taken back."""
 
     shelves: list[_Shelf]
-    versions: list[ComponentId]
-    tally: Tally
+    tallies: dict[ComponentId, Tally]
+    """For each version that it used."""
 
     @classmethod
     def of(cls, run: HeldRun) -> _Filing:
@@ -102,10 +103,11 @@ class _Filing:
         threads = [None, *digest.threads] if digest.is_listed else []
         shelves = [(audience, thread) for audience in run.audiences for thread in threads]
         if (seconds := digest.root.seconds) is None:
-            return cls(shelves, [], Tally())
+            return cls(shelves, {})
         has_failed = any(node.status == "failed" for node in (digest.root, digest.lead) if node)
         tally = Tally(1, has_failed, round(seconds * 1e6), digest.usage.total.cost, not digest.is_cost_complete)
-        return cls(shelves, digest.versions_used, tally)
+        tallies = {id: replace(tally, canary_runs=digest.versions[id] == "canary") for id in digest.versions_used}
+        return cls(shelves, tallies)
 
 
 class RunIndex:
@@ -181,10 +183,10 @@ class RunIndex:
         self._count(run, filing, -1)
 
     def _count(self, run: HeldRun, filing: _Filing, times: int) -> None:
-        for id in filing.versions:
+        for id, tally in filing.tallies.items():
             for audience in run.audiences:
                 tallies = self._tallies.setdefault(audience, {})
-                tallies.setdefault(id, Tally()).add(filing.tally, times)
+                tallies.setdefault(id, Tally()).add(tally, times)
                 if not tallies[id].runs:
                     del tallies[id]
                 if not tallies:

@@ -13,14 +13,13 @@ from agentroster import Registry
 from agentroster.adapters import quiet_run
 from agentroster.errors import InvalidDefinition, UnknownTenant
 from agentroster.models.spending import Group, Spend
-from agentroster.web.access import audience_of
+from agentroster.web.access import Access, audience_of
 from agentroster.web.callers import Caller, Served, Tenants
 from agentroster.web.paging import Paged
 
 routes = APIRouter()
 
 _Grouping = Literal["day", "tenant", "user", "model", "component", "agent", "version"]
-_OWNERS: tuple[Group, ...] = ("tenant", "user")
 _Moment = date | AwareDatetime | None
 
 
@@ -44,6 +43,8 @@ class VersionTotals(BaseModel):
 
     id: str
     runs: int
+    canary_runs: int | None
+    """How many of them had it as a release's canary. Only operators are told."""
     failures: int
     seconds: float
     cost: Decimal
@@ -59,13 +60,14 @@ async def usage(
     until: _Moment = None,
 ) -> Paged[Spend]:
     """A line for each combination of the values of `by`. `since` is included and `until` is not. Days are in UTC."""
-    _require_ledger(service.registry)
+    _require_bill(service.registry, caller)
     groups: list[Group] = [*(by or ())]
     # To the ledger `None` means any. To a caller who is no operator it means none, so those lines are picked out here.
-    unset: list[Group] = [] if caller.is_operator else [name for name in _OWNERS if getattr(caller, name) is None]
+    unset: list[Group] = ["tenant"] if caller.tenant is None and not caller.is_operator else []
+    user = None if caller.all_users and not caller.is_operator else caller.user
     try:
         lines = await service.registry.usage.report(
-            since=since, until=until, by=groups + unset, tenant=caller.tenant, user=caller.user
+            since=since, until=until, by=groups + unset, tenant=caller.tenant, user=user
         )
     except InvalidDefinition as error:
         raise HTTPException(422, str(error)) from None
@@ -75,7 +77,7 @@ async def usage(
 @routes.get("/usage/budgets")
 async def budgets(service: Served, caller: Caller, tenants: Tenants) -> Paged[BudgetStanding]:
     """How the budgets of the tenants in `of` stand, or else the caller's. A user sees only their own share."""
-    _require_ledger(service.registry)
+    _require_bill(service.registry, caller)
     found: list[BudgetStanding] = []
     for tenant in tenants:
         try:
@@ -88,7 +90,7 @@ async def budgets(service: Served, caller: Caller, tenants: Tenants) -> Paged[Bu
         found += [
             BudgetStanding(tenant=tenant, by_user=state.budget.by == "user", per=state.budget.per, **vars(state))
             for state in states
-            if caller.is_operator or state.user == caller.user
+            if caller.is_operator or caller.all_users or state.budget.by == "user"
         ]
     return Paged(items=found, next=None)
 
@@ -101,6 +103,7 @@ async def versions(service: Served, caller: Caller) -> Paged[VersionTotals]:
         VersionTotals(
             id=id,
             runs=tally.runs,
+            canary_runs=tally.canary_runs if caller.is_operator else None,
             failures=tally.failures,
             seconds=tally.microseconds / 1e6,
             cost=tally.cost,
@@ -111,6 +114,9 @@ async def versions(service: Served, caller: Caller) -> Paged[VersionTotals]:
     return Paged(items=totals, next=None)
 
 
-def _require_ledger(registry: Registry) -> None:
+def _require_bill(registry: Registry, caller: Access) -> None:
+    """What was spent without a user would pass for the tenant's bill, and a visitor who has none must not see that."""
     if not registry.usage.has_ledger:
         raise HTTPException(404, "the registry has no ledger")
+    if caller.user is None and not (caller.is_operator or caller.all_users):
+        raise HTTPException(403, "usage needs an Access with a user, or with all_users=True for the whole bill")

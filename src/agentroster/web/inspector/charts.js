@@ -42,7 +42,7 @@ export function budgetBar({ tenant, user, by_user: isByUser, unit, per, limit, s
       "div",
       { class: "budget" },
       html("p", { class: "line" }, html("b", {}, whose), size),
-      span("hint", "Name a user at the top to see their share."),
+      span("hint", "An operator can name a user at the top to see their share."),
     );
   const share = Number(limit) ? spent / limit : 1;
   const level = share >= 1 ? "spent" : share >= 0.8 ? "nearly spent" : "";

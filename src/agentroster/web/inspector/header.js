@@ -18,7 +18,7 @@ export function showCaller(access, signal) {
   find("sign-out").hidden = !(access && token);
   find("user").value = "";
   fill(find("tenant"));
-  fill(find("caller"), !access?.operator && [access?.tenant, access?.user].filter(Boolean).join(" · "));
+  fill(find("caller"), access && !access.operator && whoseData(access));
   for (const anchor of nav.children) anchor.removeAttribute("href");
   if (!access) return;
   watch(showViews, signal);
@@ -26,6 +26,10 @@ export function showCaller(access, signal) {
   watch(() => showTenants(access), signal);
   bind(find("tenant"), "tenant", signal, { also: { ...NO_PLACE, user: "" }, toField: String }); // a user belongs to one tenant
   bind(find("user"), "user", signal, { also: NO_PLACE });
+}
+
+function whoseData({ tenant, user, all_users: seesAll }) {
+  return [tenant, seesAll ? "all users" : (user ?? "no user")].filter(Boolean).join(" · ");
 }
 
 /** A function cannot list its tenants, so the address may name one that the server has not, and so may the operator. */
