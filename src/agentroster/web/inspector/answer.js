@@ -11,8 +11,8 @@ export class Answer {
   #reload = null;
 
   /** `load(api, question, preview)` gives the value, and may `preview` a part while there is none. `onChange` is told of each, and of a failure. */
-  constructor(api, { load, onChange, pauseMs = 750 }) {
-    Object.assign(this, { api, load, onChange, pauseMs });
+  constructor(api, { load, onChange, pauseMs = 750, backOff }) {
+    Object.assign(this, { api, load, onChange, pauseMs, backOff });
   }
 
   /** A null question asks for nothing. Says whether the question is new. */
@@ -23,7 +23,7 @@ export class Answer {
     this.#current = new AbortController();
     [this.#key, this.value, this.error] = [key, null, null];
     const api = this.api.within(this.#current.signal);
-    this.#reload = question && throttled(() => this.#fetch(api, question), this.pauseMs);
+    this.#reload = question && throttled(() => this.#fetch(api, question), this.pauseMs, this.backOff);
     this.refresh();
     return true;
   }

@@ -66,7 +66,7 @@ export class RunList {
   }
 
   hear({ run, kind, payload }) {
-    if (run && (/^(run|agent|graph)\.(started|completed|failed)$/.test(kind) || payload.usage)) this.refresh();
+    if (run && (/^(run|agent|graph)\.(started|completed|failed)$/.test(kind) || payload.usage || payload.cost)) this.refresh();
   }
 
   #draw() {

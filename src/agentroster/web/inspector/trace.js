@@ -48,13 +48,13 @@ class Node {
     else this.events.push(event);
   }
 
-  /** Adds an event's usage and cost to this node and those above it. */
-  charge({ usage, cost }) {
+  /** Adds an event's usage and cost to this node and those above it, by the rules of `Usage` in events/views.py. */
+  charge({ kind, payload: { usage, cost, estimated } }) {
     const priced = cost != null && typeof cost !== "object" && Number.isFinite(Number(cost));
-    if (!priced && usage?.constructor !== Object) return;
+    if (!priced && usage?.constructor !== Object && !/^model\.(completed|failed)$/.test(kind)) return;
     for (let node = this; node; node = node.parent) {
       if (priced) node.usage.cost += Number(cost);
-      else node.usage.complete = false;
+      if (!priced || estimated) node.usage.complete = false;
       if (Number.isInteger(usage?.input_tokens)) node.usage.input += usage.input_tokens;
       if (Number.isInteger(usage?.output_tokens)) node.usage.output += usage.output_tokens;
     }
@@ -109,7 +109,7 @@ export class Trace {
     for (const event of events) {
       const node = nodes.get(opens(event) ? event.id : event.parent);
       if (!opens(event)) node?.take(event);
-      node?.charge(event.payload);
+      node?.charge(event);
     }
     return { roots, nodes, start: events[0]?.at, end: events.at(-1)?.at };
   }

@@ -1,7 +1,7 @@
 // A run's tree as rows with a timeline, for mouse and keyboard.
 
 import { html, span } from "./dom.js";
-import { count, duration, money, nameOf, plain } from "./format.js";
+import { count, duration, money, nameOf, plain, total } from "./format.js";
 import { outline } from "./outline.js";
 import { Rows } from "./rows.js";
 import { label, mark } from "./widgets.js";
@@ -125,6 +125,8 @@ export function inWords({ kind, component, payload }) {
       return `passed over ${name}: ${plain(payload.detail) || source}`;
     case "registry.component_refused":
       return `denied ${component}: ${plain(payload.why)}`;
+    case "usage.charged":
+      return `charged ${total(payload.cost, !payload.estimated)}`;
     case "approval.needed":
       return "needs approval";
     case "approval.used":

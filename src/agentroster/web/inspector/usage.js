@@ -13,15 +13,20 @@ const DAY_MS = 86_400_000;
 const PERIODS = ["7", "30", "90"];
 const MAX_LINES = 200;
 const PAUSE_MS = 3000;
+const BACK_OFF = 10; // a report reads every row of its period, and an open page must not keep the database busy
 const RECHECK_MS = 30_000;
 const NO_LEDGER = 'The registry has no ledger. Give it one, as in Registry(ledger=Ledger("sqlite:///usage.db")).';
+const NO_BILL = "Spend is shown to a user, or to a tenant's admin, whose Access has all_users=True.";
 
+const seesAllUsers = ({ operator, all_users }) => operator || all_users;
+const hasBill = (access) => seesAllUsers(access) || access.user != null;
 const period = (given) => (PERIODS.includes(given) ? given : "30");
 
 export class UsageView {
   constructor(find, api) {
     Object.assign(this, { find, api });
-    const answer = (load) => new Answer(api, { load, onChange: () => this.#draw(), pauseMs: PAUSE_MS });
+    const answer = (load) =>
+      new Answer(api, { load, onChange: () => this.#draw(), pauseMs: PAUSE_MS, backOff: BACK_OFF });
     this.spend = answer(loadSpend);
     this.budgets = answer(async (api, of) => (await api.get("usage/budgets", { of })).items);
     this.versions = answer(async (api) => (await api.get("usage/versions")).items);
@@ -32,9 +37,9 @@ export class UsageView {
 
   render() {
     const isShown = currentView() === "usage";
-    const hasLedger = isShown && this.api.access.has_ledger;
-    this.spend.ask(hasLedger ? period(state.days) : null);
-    this.budgets.ask(hasLedger ? this.tenants.render() : null);
+    const mayAsk = isShown && this.api.access.has_ledger && hasBill(this.api.access);
+    this.spend.ask(mayAsk ? period(state.days) : null);
+    this.budgets.ask(mayAsk ? this.tenants.render() : null);
     this.versions.ask(isShown ? "versions" : null);
     this.#draw();
   }
@@ -49,13 +54,17 @@ export class UsageView {
 
   #draw() {
     const { find, spend, budgets, versions } = this;
-    const missing = (answer, words = "There is no ledger.") =>
-      this.api.access.has_ledger ? pending(answer) : empty(words);
+    const { access } = this.api;
+    const missing = (answer, words = "There is no ledger.") => {
+      if (!access.has_ledger) return empty(words);
+      return hasBill(access) ? pending(answer) : empty(NO_BILL);
+    };
+    const noBudget = seesAllUsers(access) ? "No budget applies here." : "You have no budget of your own.";
     fill(find("by-day"), missing(spend, NO_LEDGER) || spendChart(spend.value.days));
     fill(find("by-model"), missing(spend) || spendTable(spend.value.lines));
     fill(
       find("budgets"),
-      missing(budgets) || (budgets.value.length ? budgets.value.map(budgetBar) : empty("No budget applies here.")),
+      missing(budgets) || (budgets.value.length ? budgets.value.map(budgetBar) : empty(noBudget)),
     );
     fill(find("versions"), pending(versions) || versionTables(versions.value));
   }
@@ -114,8 +123,8 @@ function spendTable(lines) {
 
 function versionTables(versions) {
   if (!versions.length) return empty("No run in the event log was given a version by a release.");
-  const row = ({ id, runs, failures, seconds, cost, cost_complete }) => [
-    id.split("@")[1],
+  const row = ({ id, runs, canary_runs, failures, seconds, cost, cost_complete }) => [
+    id.split("@")[1] + (canary_runs ? ` (${count(canary_runs)} as the canary)` : ""),
     count(runs),
     `${count(failures)} (${Math.round((100 * failures) / runs)}%)`,
     duration((1000 * seconds) / runs),
