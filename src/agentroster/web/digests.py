@@ -45,7 +45,7 @@ class Digest:
         if is_for_operators(event):
             return
         if event.kind in WITH_VERSIONS:
-            self.versions.update(_versions_in(event))
+            self._note_versions(event)
         event = tenants_event(event)
         assert event.run is not None
         self.last_heard = max(self.last_heard, event.time)
@@ -99,6 +99,14 @@ class Digest:
         """Its inputs, outputs and error messages, folded for a search."""
         contents = (event.payload.get(key) for event in self._with_content for key in _SEARCHED)
         return "\n".join(word for content in contents for word in words_in(content)).casefold()
+
+    def _note_versions(self, event: RegistryEvent) -> None:
+        """A lead that resumes paused work runs on the versions of then, and not on those that its root run got."""
+        versions = _versions_in(event)
+        if self.lead is None and event.kind != "run.started":
+            names = {id.key for id in versions}
+            self.versions = {id: reason for id, reason in self.versions.items() if id.key not in names}
+        self.versions.update(versions)
 
     def _open(self, event: RegistryEvent) -> None:
         if event.id == self.root.id:
