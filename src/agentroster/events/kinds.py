@@ -22,7 +22,7 @@ _KINDS: dict[Level, str] = {
         tool.registered tool.started tool.completed prompt.registered approval.needed approval.used
         model.registered model.alias_registered model.resolution_candidate_rejected model.resolved
         model.started model.completed store.registered listener.registered listener.removed
-        catalog.snapshot_loaded catalog.refresh_started catalog.refresh_completed""",
+        catalog.snapshot_loaded catalog.refresh_started catalog.refresh_completed usage.charged""",
     "warn": """registry.validation_failed registry.component_refused tool.unknown model.override_skipped
         catalog.lookup_failed catalog.stale budget.nearly_spent""",
     "error": """run.failed agent.failed graph.failed graph.node_failed tool.failed model.failed store.failed
