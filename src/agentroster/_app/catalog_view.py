@@ -26,6 +26,9 @@ from agentroster.models.snapshots import CatalogSnapshot, FilePath
 
 OnStale = Literal["warn", "fail"]
 
+_MAX_KNOWN = 16
+"""How many answers a table remembers. Each holds for a minute, as a built-in price does."""
+
 
 @dataclass
 class Loaded:
@@ -65,7 +68,7 @@ class Catalog:
     def entry(self, provider: str, model_id: str) -> ModelInfo | None:
         """What is known of the model, with the layer that each field comes from."""
         found = self.find(provider, model_id, locate(self._app, self._bound, "the catalog"))
-        return found.info if found else None
+        return found.info.model_copy(update={"sources": dict(found.info.sources)}) if found else None
 
     def cost(
         self, provider: str | None, model_id: str | None, *, at: datetime.datetime | None = None, **usage: float | None
@@ -173,12 +176,19 @@ class Catalog:
         quietly: bool = False,
     ) -> Found | None:
         """Like `find`, but it is no lookup. So it also prices a request that has outlived its run."""
+        known = scope.last_table().memo.setdefault("catalog", {})  # first, since a change of the catalog outdates it
         if loaded := self._app.names.loaded_catalog:
             self._check_age(loaded)
-        around: list[tuple[Source, Scope | None]] = [("app", self._app), ("tenant", scope.tenant)]
-        overrides = [(source, each.own().catalog) for source, each in around if each]
-        at = at or datetime.datetime.now(datetime.UTC)
-        found = look_up(provider, model_id, loaded.entries if loaded else {}, overrides, at, context)
+        at = (at or datetime.datetime.now(datetime.UTC)).replace(second=0, microsecond=0)
+        question = provider, model_id, at, frozenset(context.items()) if context else None
+        found: Found | None = known.get(question)
+        if found is None:
+            around: list[tuple[Source, Scope | None]] = [("app", self._app), ("tenant", scope.tenant)]
+            overrides = [(source, each.own().catalog) for source, each in around if each]
+            if len(known) >= _MAX_KNOWN:
+                known.clear()
+            found = look_up(provider, model_id, loaded.entries if loaded else {}, overrides, at, context)
+            known[question] = found
         which = {"provider": provider, "model_id": model_id}
         if found is None and not quietly:
             self._reporter.emit(scope, "catalog.lookup_failed", None, which)
