@@ -1,4 +1,7 @@
-"""All that the adapter uses of Pydantic AI's private API. A test checks that each is still there, and still used."""
+"""All that the adapter uses of Pydantic AI's private API. A test checks that each is still there, and still used.
+
+Beside these, `InRun` overrides the property `_has_prepare_model_request`.
+"""
 
 from __future__ import annotations
 
