@@ -247,7 +247,7 @@ class Table:
 
     def _added_by(self, layer: Layer, key: str) -> Definition | None:
         """A listener or middleware whose chosen version is gone falls back on another, and is never left out."""
-        declared = self.answer(key).declared
+        declared = self._work_out(key).declared  # not remembered, or an idle tenant would keep a removed listener
         if declared and declared.layer is layer:
             return declared
         return choose_within(layer, key, self.subject)
