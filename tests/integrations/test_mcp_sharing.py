@@ -23,7 +23,7 @@ pytestmark = pytest.mark.anyio
 CALLERS = [("acme", "ann"), ("acme", "ann"), ("acme", "bob"), ("globex", "ann")]
 GROUPS = pytest.mark.parametrize(
     ("options", "groups"),
-    [({}, [0, 0, 0, 3]), ({"shared_by": "user"}, [0, 0, 2, 3]), ({"shared_by": "app"}, [0, 0, 0, 0])],
+    [({}, [0, 0, 2, 3]), ({"shared_by": "tenant"}, [0, 0, 0, 3]), ({"shared_by": "app"}, [0, 0, 0, 0])],
 )
 
 
@@ -142,7 +142,7 @@ async def test_a_cookie_that_one_users_call_earns_goes_out_with_no_other(shared)
 
     gateway.rules |= {"initialize": setting(b"backend=7"), "tools/call": setting(b"login=ann")}
     with serving(gateway) as url:
-        shared.stores.register("hub", http(url))
+        shared.stores.register("hub", http(url, shared_by="tenant"))
         async with shared:
             await add_tools(shared, "hub")
             for user in ("ann", "bob"):
@@ -168,7 +168,7 @@ async def test_a_server_on_a_users_token_starts_once_for_each_user_and_stops_whe
         return f"token-of-{config.user}"
 
     shared.credentials.register("token", providers.Factory(token), lifetime="user")
-    shared.stores.register("hub", tiny(env={"TOKEN": Ref("credential:token")}))
+    shared.stores.register("hub", tiny(env={"TOKEN": Ref("credential:token")}, shared_by="app"))
     async with shared:
         with pytest.raises(ScopeError, match="via=run"):
             await add_tools(shared, "hub")

@@ -1,4 +1,4 @@
-"""A session with one MCP server, which gives each tenant a line of its own."""
+"""A session with one MCP server, which gives each user of each tenant a line of its own."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from agentroster.integrations.mcp.lines import Line, Switchboard
 class Session:
     """The instance that `stdio` and `http` give. It sends a call again only if that surely was not carried out.
 
-    A server may keep state, work on one call at a time, or crash. So tenants who share a session, and with it a
-    credential, still have a connection or child process each, unless `shared_by` says otherwise.
+    A server may keep state, work on one call at a time, or crash. So users and tenants who share a session, and with it
+    a credential, still have a connection or child process each, unless `shared_by` says otherwise.
 
     It connects on first use, and belongs to one event loop. It reads the current config to tell tenants apart, so a
     factory that calls it is tied to its tenant or run.
@@ -49,7 +49,7 @@ class Session:
 
     async def list_tools(self) -> list[Tool]:
         """Every usable tool on every page of the server's list. The others are logged, and named in `skipped`."""
-        return await self.line(self._board.registry).list_tools()
+        return await self.line(self._board.registry, is_personal=False).list_tools()
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
         """Call a tool by the server's name for it, past the registry's filters, middleware and events.
@@ -62,15 +62,17 @@ class Session:
         """
         return await self.line(self._board.registry).call_tool(name, arguments or {})
 
-    def line(self, caller: Registry) -> Line:
+    def line(self, caller: Registry, *, is_personal: bool = True) -> Line:
         """For `add_tools` and `manifest_tools`. `caller` is the registry that follows the context, or a bound one."""
         shared_by, tenant, user = self._board.endpoint.shared_by, None, None
+        if shared_by == "user" and not is_personal:
+            shared_by = "tenant"
         # Reading the config ties a factory that uses the session to its run, so it is read only where it matters.
         tells_apart = shared_by == "user" or (shared_by == "tenant" and has_tenants(caller))
         if tells_apart and (config := current_config(caller)):
             tenant = config.tenant
             if shared_by == "user":
-                user = config.user
+                user = vars(config)["user"]  # a tenant's own factory works for no user, and its config would raise
         line = self._lines.get((tenant, user))
         if line is None:
             line = self._lines[tenant, user] = Line(self._board)

@@ -53,7 +53,7 @@ def _source(where: str, settings: Any) -> Component[Session]:
         return {name: _value(f"{where}.{key}.{name}", value) for name, value in values.items()}
 
     max_idle = _seconds(f"{where}.max_idle", settings.get("max_idle", MAX_IDLE))
-    if (shared_by := settings.get("shared_by", "tenant")) not in get_args(SharedBy):
+    if (shared_by := settings.get("shared_by", "user")) not in get_args(SharedBy):
         raise InvalidDefinition(f"{where}.shared_by must be user, tenant or app")
     options: dict[str, Any] = {"max_idle": max_idle, "shared_by": shared_by}
     if "url" in settings:

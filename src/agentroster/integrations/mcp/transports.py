@@ -38,22 +38,22 @@ def stdio(
     env: Mapping[str, Text] | None = None,
     timeout: float = 300,
     max_idle: float = MAX_IDLE,
-    shared_by: SharedBy = "tenant",
+    shared_by: SharedBy = "user",
 ) -> Component[Session]:
     """A server that runs as a child process. Of this process's environment it gets only the SDK's short list.
 
     `timeout` is the seconds allowed for starting it and for each request. After `max_idle` seconds without a request
     it is stopped, and the next starts it again. With `math.inf`, it is never stopped for being idle.
 
-    Each tenant has a process of its own. With `shared_by="user"` so has each user, and with `"app"`, everyone who has
-    the same settings shares one.
+    Each user of each tenant has a process of their own, and a tenant's runs without a user share one. With
+    `shared_by="tenant"` a tenant's users share one, and with `"app"`, everyone who has the same settings does.
 
     That list is `HOME`, `LOGNAME`, `PATH`, `SHELL`, `TERM` and `USER` on POSIX, and `env` adds to it. The child shares
     this process's stderr, and has ended when `async with registry` does.
 
     Any setting may be a provider, and the sharing rule then decides who shares the `Session`. Those who share a process
-    share what it keeps, and lose their calls together if it crashes. So use `shared_by="user"` for a server that keeps
-    a person's state, such as a browser, and `"app"` only for one that keeps none. State is lost with an idle process.
+    share what it keeps, and lose their calls together if it crashes. So widen `shared_by`, which saves processes, only
+    for a server that keeps nothing of a person's, as a browser would. State is lost with an idle process.
     To keep it while the tenant is loaded, write `Component(stdio(..., max_idle=math.inf), lifetime="tenant")`.
     """
     env = _by_name("env", env)
@@ -71,7 +71,7 @@ def http(
     headers: Mapping[str, Text] | None = None,
     timeout: float = 300,
     max_idle: float = MAX_IDLE,
-    shared_by: SharedBy = "tenant",
+    shared_by: SharedBy = "user",
 ) -> Component[Session]:
     """A server over streamable HTTP. `timeout`, `max_idle` and `shared_by` are as for `stdio`.
 
