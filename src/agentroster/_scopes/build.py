@@ -18,9 +18,10 @@ from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
 from agentroster._scopes.context import Frame
 from agentroster._scopes.instances import Instance, Record
+from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.origins import note_model
 from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
-from agentroster._scopes.scope import TAKEN, Scope
+from agentroster._scopes.scope import Scope
 from agentroster._scopes.teardown import Teardown, close_earlier, log
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
 from agentroster._system.portal import PORTAL

@@ -17,10 +17,11 @@ from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER, Definition
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Names, Table
 from agentroster._names.versions import Picks, Subject
-from agentroster._scopes.closers import Closer, Closing
+from agentroster._scopes.closers import Closing
 from agentroster._scopes.context import Frame, get_current, reset_current, set_current
 from agentroster._scopes.crowds import Crowd
 from agentroster._scopes.instances import Instance
+from agentroster._scopes.keepers import Keeper
 from agentroster._scopes.shared_config import shared_config
 from agentroster._system.forks import lock_held_across_forks
 from agentroster._system.loops import Latch, Loop
@@ -33,35 +34,28 @@ from agentroster.errors import ScopeClosed
 from agentroster.events.bus import Bus
 from agentroster.events.secrets import Configurable
 
-MAX_SECRETS = 1024
 NO_LEVEL = -1
 
 NO_TABLE: Any = object.__new__(Table)
 NO_TABLE.stale = True
 NO_TABLE.picks = None
 
-TAKEN: Any = object()
-"""In `claims`: the node's build is over and left nothing in `cache`, so the next must look in `records` first."""
-
 _NOTHING_YET: Any = EMPTY
 _UNSET = Token.MISSING
 
 
-class Scope(Frame):
+class Scope(Keeper):
     """A place where lookups are made. By itself, one that adds nothing to its parent but `overrides`.
 
-    All other kinds of scope keep instances. `cache` has those that serve everyone who arrives at their node.
-    It is read without the lock, and a run's is also written without it, by the build that holds the node in `claims`.
-    `records` has the instances that the registry must know more of, and changes only under the lock. `closers` has
-    the teardowns in the order of building, so dependencies come before their dependents.
+    Every other kind of scope also keeps instances.
 
     A run is made for each request. What every request uses has a slot. The rest has its default here on the class,
     so an empty `__dict__` says that nothing unusual has happened to a run.
     """
 
     __slots__ = (
-        "__dict__", "__weakref__", "_token", "cache", "caches", "claims", "closed", "closers", "closing", "earlier",
-        "layer", "level", "nodes", "outer", "overrides", "owner", "parent", "table", "tenant", "values",
+        "_token", "caches", "closed", "closing", "earlier",
+        "layer", "nodes", "outer", "overrides", "owner", "parent", "table", "tenant", "values",
     )  # fmt: skip
 
     role: Role | Literal["user", "thread"] = "override"
@@ -69,7 +63,6 @@ class Scope(Frame):
     owner: AppScope
     parent: Scope | None
     tenant: TenantScope | None
-    level: int
     layer: Layer | None
     table: Table
     overrides: tuple[OverrideScope, ...]
@@ -84,15 +77,8 @@ class Scope(Frame):
 
     caches: tuple[dict[Node, Any], ...]
     """By level, the `cache` of each scope from the app to this one."""
-    cache: dict[Node, Any]
-    claims: dict[Node, Any]
-    records: dict[Node, tuple[Instance, ...]] = _NOTHING_YET
-    closers: list[Closer]
     values: tuple[Any, ...]
     """What is in its layer's slots."""
-    expires_at = math.inf
-    """No instance's ttl ends before this."""
-    secrets: dict[object, Any] | None = None
     thread_slots: Slots | None = None
 
     closing_elsewhere: tuple[Closing, ...] = ()
@@ -282,88 +268,6 @@ class Scope(Frame):
         if not self.table.stale:
             self.table.outdate()
         self.own().outdate()
-
-    # Its instances.
-
-    def forget(self, nodes: set[Node], *, stay_open: bool = False) -> list[Instance]:
-        """Stop serving what was built on `nodes`, and return those of it that have a record. Call under the lock.
-
-        If their instances `stay_open` for the runs under way, each of those keeps what has the lifetime "run".
-        """
-        spared = "run" if stay_open else None
-        for node in self.cache.copy():
-            if node.lifetime != spared and not node.reach.nodes.isdisjoint(nodes):
-                self._uncache(node)
-        for claim in self.claims.copy().values():
-            if claim is not TAKEN:
-                claim.spoil(nodes, stay_open)
-        dropped = [each for each in self.instances() if each.node.lifetime != spared and each.uses(nodes)]
-        for instance in dropped:
-            self.drop(instance)
-        return dropped
-
-    def forget_closed(self, closer: Closer) -> None:
-        """A later teardown may get what `closer` has closed, and must be given a new instance."""
-        with self.owner.lock:
-            closer.is_forgotten = True
-            self.forget(closer.ends)
-
-    def forget_all_but(self, nodes: set[Node]) -> None:
-        """Stop serving all other instances. Call under the lock."""
-        for node in self.cache.keys() - nodes:
-            self._uncache(node)
-        for instance in self.instances():
-            if instance.node not in nodes:
-                self.drop(instance)
-
-    def add(self, instance: Instance) -> None:
-        """Call under the lock."""
-        node = instance.node
-        if self.records is _NOTHING_YET:
-            self.records = {}
-        self.records[node] = (*self.records.get(node, ()), instance)
-        if instance.expires_at < self.expires_at:
-            self.expires_at = instance.expires_at
-        node.is_particular |= instance.record.narrows(node)
-        if not node.is_particular:  # or it would come before an instance that a narrower scope has been given
-            self.cache.setdefault(node, instance.value)
-        for key in instance.keys if self.level < RUN else ():
-            self.owner.dependents.setdefault(key, {})[instance] = self
-
-    def drop(self, instance: Instance) -> None:
-        """Stop serving it. Call under the lock."""
-        node, dependents = instance.node, self.owner.dependents
-        if instance not in self.records.get(node, ()):
-            return
-        self.records[node] = tuple(other for other in self.records[node] if other is not instance)
-        if not self.records[node]:
-            del self.records[node]
-        if self.cache.get(node, NOTHING) is instance.value:
-            self._uncache(node)
-        for key in instance.keys if self.level < RUN else ():
-            del dependents[key][instance]
-            if not dependents[key]:
-                del dependents[key]
-
-    def instances(self) -> list[Instance]:
-        return [instance for found in self.records.values() for instance in found]
-
-    def _uncache(self, node: Node) -> None:
-        if self.level >= RUN:
-            self.claims[node] = TAKEN  # first, or a lookup would wait for the build that is over
-        self.cache.pop(node, None)
-
-    def keep_secret(self, value: Any) -> None:
-        """Remember, for redaction, a credential that is in no layer: built, or replaced. Call under the lock."""
-        secrets = self.secrets = self.secrets or {}
-        key = value if type(value) is str else id(value)
-        secrets[key] = secrets.pop(key, value)
-        if len(secrets) > MAX_SECRETS:
-            del secrets[next(iter(secrets))]
-        self.note_new_secrets()
-
-    def note_new_secrets(self) -> None:
-        """Call under the lock when its credentials may have changed. Only a shared scope's are indexed."""
 
     def seal(self) -> None:
         """Refuse all further use. Call under the lock."""
