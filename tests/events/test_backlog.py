@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import threading
 import weakref
 
@@ -313,20 +314,20 @@ async def test_a_subscriptions_drops_are_logged(registry, caplog):
     assert caplog.messages == [said, f"{said} (9 times)"]
 
 
-@pytest.mark.parametrize("failures", range(1, 12))
-def test_a_lane_that_counts_as_stalled_stays_so_while_its_events_go_on_failing(failures):
+def test_a_lane_that_counts_as_stalled_stays_so_however_its_failures_fall_among_the_ticks():
     drops = []
-    backlog = Backlog(1, failures * 0.01, Progress(), lambda count, reason: drops.append(reason), lambda: None)
-    for _ in range(40):
-        backlog.offer("event", "acme", [])
-    backlog.take()
-    stalled = []
-    for _ in range(15):
-        backlog.tick(0.01, 1)
-        for _ in range(2):  # before and after the event in hand has failed
-            drops.clear()
+    for fails_after_tick in itertools.product([False, True], repeat=7):
+        backlog, stalled = Backlog(1, 0.05, Progress(), lambda count, reason: drops.append(reason), lambda: None), []
+        for _ in range(40):
             backlog.offer("event", "acme", [])
-            stalled.append(bool(drops))
-            backlog.release("acme", finished=False)
-            backlog.take()
-    assert stalled == sorted(stalled) and stalled[-1]
+        backlog.take()
+        for fails in fails_after_tick:
+            backlog.tick(0.01, 1)
+            for _ in range(2):
+                drops.clear()
+                backlog.offer("event", "acme", [])
+                stalled.append(bool(drops))
+                if fails:
+                    backlog.release("acme", finished=False)
+                    backlog.take()
+        assert stalled == sorted(stalled) and stalled[-1]

@@ -164,6 +164,13 @@ async def test_each_user_has_one_build_and_waits_for_no_other(shared, how):
     assert sorted(built) == ["ada", "bob"] and len(set(got)) == 2
 
 
+def test_a_run_that_began_before_its_user_had_anything_finds_what_another_has_built(desk):
+    desk.stores.register("finder", providers.Factory(lambda: Thing(desk.credentials.get("token"))), lifetime="app")
+    with desk.run(tenant="acme", user="ada") as early:
+        built = get(desk, "finder")
+        assert early.stores.get("finder") is built
+
+
 def test_threads_that_race_for_a_new_user_get_one_instance(desk):
     barrier, got = threading.Barrier(8), []
 
