@@ -323,11 +323,11 @@ def test_a_lane_that_counts_as_stalled_stays_so_however_its_failures_fall_among_
         backlog.take()
         for fails in fails_after_tick:
             backlog.tick(0.01, 1)
-            for _ in range(2):
+            for fails_now in (fails, False):
                 drops.clear()
                 backlog.offer("event", "acme", [])
                 stalled.append(bool(drops))
-                if fails:
+                if fails_now:
                     backlog.release("acme", finished=False)
                     backlog.take()
         assert stalled == sorted(stalled) and stalled[-1]
