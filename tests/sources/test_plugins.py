@@ -85,7 +85,7 @@ def test_a_secret_is_never_written(tmp_path):
         (b'{\n"name": "caf\xe9"}', ":2: it is not text in UTF-8"),
         ('{"name": "two words"}', "not a valid"),
         ("[]", 'with a "name"'),
-        ("[" * 5000 + "]" * 5000, "deeper than 100"),
+        ('{"name": "deep", "a": ' + "[" * 5000 + "]" * 5000 + "}", "deeper than 100"),
         ('{"name": "p", "a": ' + "[" * 200 + "]" * 200 + "}", "deeper than 100"),
         (" " * (definitions.MAX_BYTES + 1), "larger than 16 MB"),
     ],
