@@ -1,3 +1,4 @@
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -26,14 +27,13 @@ class Gated(SimpleNamespace, Model):
 
 
 async def run(agent, turn, input):
-    if agent.handoffs or agent.mcp_servers or any(type(t) is not FunctionTool or t._is_agent_tool for t in agent.tools):
-        raise TypeError("only function tools can be gated: register other agents and MCP servers, and invoke them")
-
-    async def registered(tool, context, arguments):
+    async def call(tool, context, arguments):
         return as_tool_output(await turn.call_tool(tool.ref, arguments))
 
+    if agent.handoffs or agent.mcp_servers or any(type(t) is not FunctionTool or t._is_agent_tool for t in agent.tools):
+        raise TypeError("only function tools can be gated: register other agents and MCP servers, and invoke them")
     own = [replace(t, on_invoke_tool=turn.gated(t.name, t.on_invoke_tool)) for t in agent.tools if turn.permits(t.name)]
-    offer = (await turn.tools()).items()
-    tools = [FunctionTool(name, t.description or "", t.schema, partial(registered, t), False) for name, t in offer]
+    agent, offer = copy(agent), (await turn.tools()).items()  # `clone` would validate the whole agent again
+    agent.tools = own + [FunctionTool(key, t.description or "", t.schema, partial(call, t), False) for key, t in offer]
     config = RunConfig(model=Gated(turn=turn), tracing_disabled=True, tool_not_found_behavior="return_error_to_model")
-    return await Runner.run(agent.clone(tools=own + tools), input, run_config=config)
+    return await Runner.run(agent, input, run_config=config)
