@@ -167,7 +167,7 @@ class InRun(AbstractCapability[Any]):
 
 
 def resolve_without_tasks() -> None:
-    """An `InRun` has nothing to wait for when a run begins, so it need not cost the run a task for each capability."""
+    """An `InRun` is made for its run, so it needs no `for_run`, which would cost a task for each capability."""
     original = getattr(Agent, RESOLVE_LAYERS)
 
     @wraps(original)
@@ -175,8 +175,7 @@ def resolve_without_tasks() -> None:
         if not isinstance(layers[-1], InRun):
             return await original(agent, ctx, base, layers)
         others, retained = await original(agent, ctx, base, layers[:-1])
-        own, _ = await original(agent, ctx, base, layers[-1:])
-        return others + own, retained
+        return [*others, layers[-1]], retained
 
     setattr(Agent, RESOLVE_LAYERS, resolve)
 
