@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache, wraps
 
 from pydantic_ai import ToolDefinition, models
@@ -28,6 +28,8 @@ def rewrite_schemas_once() -> None:
         if not (is_registered(tool) and dialect.__module__.startswith("pydantic_ai.")):
             return original(dialect, tool)
         schema, strict = rewritten(dialect, tool.name, to_json(tool.parameters_json_schema), tool.strict)
-        return replace(tool, parameters_json_schema=from_json(schema), strict=strict)
+        result = copy.copy(tool)  # `replace` would go through each of its many fields
+        result.parameters_json_schema, result.strict = from_json(schema), strict
+        return result
 
     setattr(models, REWRITE_TOOL, rewrite)
