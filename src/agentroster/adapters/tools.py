@@ -35,6 +35,9 @@ from agentroster.errors import InvalidName, ToolFailed, TypeMismatch
 
 T = TypeVar("T")
 
+_MAX_LISTS = 64
+"""How many lists of names a table remembers the offers for."""
+
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 
 
@@ -91,26 +94,42 @@ class ToolOffer:
         if table is self._table and position.build is None:  # a build has to see each lookup
             return self._tools
         tools, is_fixed = {}, True
-        for lookup, names_version in self._find(position):
-            if lookup.definition and not lookup.definition.required:
-                offer = await _offer(self._registry, lookup)
-                ref, description, _, injected, original = offer.tool
-                # A framework may edit a schema in place, so each offer has a copy of its own.
-                copy = OfferedTool(ref, description, from_json(offer.schema), injected, original)
-                tools[wire_name(ref) if names_version else offer.name] = copy
-                is_fixed &= offer.is_fixed
+        for name, offer in (await self._offers(position, table)).items():
+            ref, description, _, injected, original = offer.tool
+            # A framework may edit a schema in place, so each offer has a copy of its own.
+            tools[name] = OfferedTool(ref, description, from_json(offer.schema), injected, original)
+            is_fixed &= offer.is_fixed
         self._tools, self._table = tools, table if is_fixed else None
         return tools
 
+    async def _offers(self, position: Position, table: Table) -> dict[str, _Offer]:
+        """The table remembers them, unless asking again could tell a build, a listener or a resolver something."""
+        known: dict[tuple[str, ...], dict[str, _Offer]] = table.memo.setdefault("offered", {})
+        if position.build is None and (offers := known.get(self._names)) is not None:
+            return offers
+        offers, is_settled = {}, True
+        for lookup, names_version in self._find(position):
+            is_settled &= lookup.definition is not None and not lookup.aliased
+            if lookup.definition and not lookup.definition.required:
+                offer = await _offer(self._registry, lookup)
+                offers[wire_name(offer.tool.ref) if names_version else offer.name] = offer
+                is_settled &= offer.is_fixed
+        if is_settled and not table.stale:
+            if len(known) >= _MAX_LISTS:
+                known.clear()
+            known[self._names] = offers
+        return offers
+
     def _find(self, position: Position) -> list[tuple[Lookup, bool]]:
-        """Each tool, and whether it was asked for with its version."""
+        """The lookup of each tool, and whether it was asked for with its version."""
         found: list[tuple[Lookup, bool]] = []
         for name in self._names:
             if "*" in name:
                 found += [(lookup, False) for lookup in _matching(parse_names([name]), position)]
-            elif (lookup := position.ask(id := ComponentId(name, "tool"))).definition:
-                found.append((lookup, id.version is not None))
-            else:
+                continue
+            lookup = position.ask(id := ComponentId(name, "tool"))
+            found.append((lookup, id.version is not None))
+            if lookup.definition is None:
                 _warn_if_unknown(self._registry._app, position.untied, id)
         return found
 
@@ -119,7 +138,7 @@ def _matching(patterns: tuple[str, ...], position: Position) -> Iterable[Lookup]
     """Of several versions, the one that the name means in this run."""
     ids = (each.declared.id for each in listed(position.ask(LIST + "tool")) if each.declared)
     meant = map(position.ask, dict.fromkeys(id.key for id in ids if covers(patterns, id.path)))
-    return [lookup for lookup in meant if lookup.declared and not lookup.declared.options.get("hidden")]
+    return [lookup for lookup in meant if not (lookup.declared and lookup.declared.options.get("hidden"))]
 
 
 def _warn_if_unknown(app: App, scope: Scope, id: ComponentId) -> None:
