@@ -16,6 +16,7 @@ from agentroster.errors import InvalidDefinition, RegistryError, TypeMismatch
 from agentroster.integrations.langgraph.fakes import FakeChatModel
 from agentroster.integrations.langgraph.invocation import Invocation, Policy, invocation_of, setting
 from agentroster.integrations.langgraph.requests import FAILURES
+from agentroster.integrations.langgraph.tools import with_tools
 from agentroster.testing import FakeModel
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class ScopedModel(Runnable[LanguageModelInput, Any]):
 
     async def ainvoke(self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         async def ask(model: BaseChatModel, defaults: dict[str, Any]) -> Any:
-            return await self._prepared(model).ainvoke(input, config, **self._options(defaults, kwargs))
+            return await self._prepared(model, invocation).ainvoke(input, config, **self._options(defaults, kwargs))
 
         with invocation_of(self._registry) as invocation:
             return await ask_in_turn(invocation, self._policy, ask)
@@ -61,7 +62,7 @@ class ScopedModel(Runnable[LanguageModelInput, Any]):
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         async def begin(model: BaseChatModel, defaults: dict[str, Any]) -> tuple[Any, Any]:
-            chunks = self._prepared(model).astream(input, config, **self._options(defaults, kwargs))
+            chunks = self._prepared(model, invocation).astream(input, config, **self._options(defaults, kwargs))
             return await anext(chunks, None), chunks
 
         with invocation_of(self._registry) as invocation:
@@ -77,9 +78,12 @@ class ScopedModel(Runnable[LanguageModelInput, Any]):
         other._steps = (*self._steps, (method, argument, options))
         return other
 
-    def _prepared(self, model: Runnable[Any, Any]) -> Runnable[Any, Any]:
+    def _prepared(self, model: Runnable[Any, Any], invocation: Invocation) -> Runnable[Any, Any]:
         for method, argument, options in self._steps:
-            model = getattr(model, method)(argument, **options)
+            if method == "bind_tools":
+                model = with_tools(model, argument, options, invocation)
+            else:
+                model = getattr(model, method)(argument, **options)
         return model
 
     def _options(self, defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

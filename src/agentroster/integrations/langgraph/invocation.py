@@ -35,6 +35,8 @@ class Invocation:
         """The LangChain tools that were made for registered ones, so that each step need not make them again."""
         self.offers: dict[tuple[str, ...] | None, ToolOffer] = {}
         """By the names that were asked for."""
+        self.binding: tuple[object, bytes, Any] | None = None
+        """The model that was last bound to registered tools, all that it was told of them, and the result."""
         self._prompts: dict[ComponentId, str] = {}
         # Both are by run, because a node may open one that has other models.
         self._choosers: list[tuple[str, Policy, ModelGate]] = [(registry.config.run_id, policy, self.gate)]

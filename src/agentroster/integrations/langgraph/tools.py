@@ -12,7 +12,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg
 from langgraph.prebuilt import ToolNode, ToolRuntime
 from pydantic import BaseModel, SkipValidation
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from agentroster import Registry
 from agentroster._values.frozen import freeze_strings
@@ -22,7 +22,7 @@ from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.approvals import pause_for, pausing_node
 from agentroster.integrations.langgraph.callbacks import as_tool_run
 from agentroster.integrations.langgraph.injection import fill
-from agentroster.integrations.langgraph.invocation import current_invocation, invocation_of, setting
+from agentroster.integrations.langgraph.invocation import Invocation, current_invocation, invocation_of, setting
 from agentroster.integrations.langgraph.native import GatedTool, NativeTool, split_call
 
 
@@ -46,9 +46,9 @@ async def scoped_tools(
         offers[asked] = ToolOffer(registry, asked)
     tools: dict[str, BaseTool] = {}
     for name, offered in (await offers[asked].current()).items():
-        if name not in made or made[name].offered != offered:
-            made[name] = _Registered.of(name, offered, registry)
-        tools[name] = made[name]
+        if (tool := made.get(name)) is None or tool.offered != offered:
+            tool = made[name] = _Registered.of(name, offered, registry)
+        tools[name] = tool
     for own in _listed(native):
         check_type("each tool in native", own, BaseTool)
         if own.name in tools:
@@ -129,6 +129,28 @@ class _Registered(GatedTool):
 
 
 _BLANK = _Registered.model_construct()
+
+
+def with_tools(model: Any, tools: Any, options: dict[str, Any], invocation: Invocation) -> Any:
+    """`model.bind_tools`. A node asks for it at each step of an invocation, and mostly for the same as before."""
+    if (told := _as_told(tools, options)) is None:
+        return model.bind_tools(tools, **options)
+    last = invocation.binding
+    if last is None or last[0] is not model or last[1] != told:
+        last = invocation.binding = model, told, model.bind_tools(tools, **options)
+    return last[2]
+
+
+def _as_told(tools: Any, options: dict[str, Any]) -> bytes | None:
+    """All that a model reads of them, since a node may edit a tool. It is `None` where that is not known."""
+    if type(tools) is not list or not all(type(tool) is _Registered for tool in tools):
+        return None
+    if not all(isinstance(value, str | bool | None) for value in options.values()):
+        return None
+    try:
+        return to_json([options, [(tool.name, tool.description, tool.args_schema, tool.extras) for tool in tools]])
+    except PydanticSerializationError:
+        return None
 
 
 def formatted_once(format: Callable[..., Any], /, function: Any, **options: Any) -> Any:
