@@ -81,6 +81,7 @@ class AdaptedAgent:
         follow = InRun(self.registry, gate, chooses=policy is not None or override is not None)
         given["capabilities"] = [*given.get("capabilities", ()), follow]
         given.setdefault("deps", self.deps)
+        given.setdefault("infer_name", False)  # it would search this module's variables, in vain, for each run
         if self.prompt:
             added = given.get("instructions") or []
             text = await self.registry.prompts.aget(self.prompt, str)
