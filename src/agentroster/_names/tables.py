@@ -256,9 +256,11 @@ class Table:
         return [policy for layer in (*self._chain, *self.overrides) for policy in layer.policies]
 
     def restricts_models(self) -> bool:
-        lists = (each for layer in self._chain for each in (layer.allow, layer.deny))
-        by_policy = any(p.allowed_models is not None or p.denied_models for p in self.policies())
-        return by_policy or any("models" in each for each in lists)
+        if "restricts models" not in self.memo:
+            lists = (each for layer in self._chain for each in (layer.allow, layer.deny))
+            by_policy = any(p.allowed_models is not None or p.denied_models for p in self.policies())
+            self.memo["restricts models"] = by_policy or any("models" in each for each in lists)
+        return bool(self.memo["restricts models"])
 
     def resolvers(self, id: ComponentId) -> list[Layer]:
         """The layers whose resolver may supply an unregistered id: none, if any filter hides it."""

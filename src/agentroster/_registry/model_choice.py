@@ -54,8 +54,8 @@ class ModelChoice:
         self._policies: list[ModelResolverPolicy] = self.scope.current_table().policies()
         self._labels = {label: refs for policy in self._policies for label, refs in policy.labels.items()}
         self._passed: dict[str, Definition] = {}
-        self._reads_profiles = True
-        """Not where nothing is required of the model, since the first profile may take long to import."""
+        self._has_needs = True
+        """If nothing is required of a model, nothing is read about it. The first profile may take long to import."""
 
     def policy_of(self, policy: AgentModelPolicy | str | None) -> AgentModelPolicy:
         if isinstance(policy, str):
@@ -84,7 +84,7 @@ class ModelChoice:
         if not isinstance(override, str | None) or not isinstance(context_tokens, int | None):
             raise InvalidDefinition("override is a name, and context_tokens is a whole number")
         needs = {"required_capabilities": policy.required_capabilities, "context_tokens": context_tokens}
-        self._reads_profiles = bool(policy.required_capabilities) or context_tokens is not None
+        self._has_needs = bool(policy.required_capabilities) or context_tokens is not None
         try:
             self._report("model.resolution_started", agent, needs)
             wanted = preferences(policy, self._policies, override, previous, parent)
@@ -189,12 +189,14 @@ class ModelChoice:
             return Candidate(name, ("failed", "its provider has just failed"))
         self._passed[name] = lookup.definition
         provider, model_id = options.get("provider"), options.get("model_id")
+        if not self._has_needs:
+            return Candidate(name, None, provider, model_id)
         info = self._info(provider, model_id)
         declared, in_catalog = options.get("capabilities"), info.capabilities if info else None
         capabilities = {*(declared or ()), *(in_catalog or ())}
         window = options.get("context_window") or (info.context_window if info else None)
         is_described = declared is not None or in_catalog is not None
-        if self._reads_profiles and not (is_described and window):
+        if not (is_described and window):
             profile = profile_of(lookup.declared.value, provider, model_id)
             capabilities = capabilities if is_described else {*profile.capabilities}
             window = window or profile.context_window

@@ -44,11 +44,13 @@ class Pair:
         self._companions: list[Companion] = []
 
     def start(self, payload: Any, blocked: Blocked | None = None) -> None:
-        if self._span is None and self._reporter.bus.heard[self._prefix + "started"]:
+        if not self._reporter.bus.heard[kind := self._prefix + "started"]:
+            return
+        if self._span is None:
             payload = _with_versions(payload, self._scope)
         token = OPENING.set(self._companions)
         try:
-            self.emit(self._prefix + "started", payload, blocked, opens=True)
+            self.emit(kind, payload, blocked, opens=True)
         finally:
             OPENING.reset(token)
 

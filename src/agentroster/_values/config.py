@@ -223,14 +223,13 @@ def derive(
 ) -> RunConfig:
     """The config of a run, from its parent's and from settings that `split_options` has checked."""
     inherited = vars(parent) if parent else EMPTY
-    layers = (inherited, own, of_tenant)  # the later one wins
 
     def merged(name: str) -> Mapping[str, Any]:
-        items = {key: value for layer in layers for key, value in layer.get(name, EMPTY).items()}
+        items = {**inherited.get(name, EMPTY), **own.get(name, EMPTY), **of_tenant.get(name, EMPTY)}
         return FrozenDict(items) if items else EMPTY
 
     def lowest(name: str) -> int | None:
-        return min((layer[name] for layer in layers if layer.get(name)), default=None)
+        return min(filter(None, (inherited.get(name), own.get(name), of_tenant.get(name))), default=None)
 
     config = object.__new__(RunConfig)  # skips `__post_init__`: the values are frozen already
     vars(config).update(
@@ -239,7 +238,7 @@ def derive(
         root_run_id=inherited.get("root_run_id", identity["run_id"]),
         thread_id=own.get("thread_id", inherited.get("thread_id")),
         user=own.get("user", inherited.get("user")),
-        tags=tuple(dict.fromkeys(t for layer in (of_tenant, inherited, own) for t in layer.get("tags", ()))),
+        tags=tuple(dict.fromkeys((*of_tenant.get("tags", ()), *inherited.get("tags", ()), *own.get("tags", ())))),
         metadata=merged("metadata"),
         local_tags=own.get("local_tags", ()),
         local_metadata=own.get("local_metadata", EMPTY),

@@ -67,8 +67,9 @@ def freeze_strings(name: str, value: Iterable[str] | None) -> tuple[str, ...]:
     if value is None:
         return ()
     items = tuple(value) if isinstance(value, Iterable) else (value,)
-    if not all(isinstance(item, str) for item in items):
-        raise InvalidDefinition(f"{name} must be a list of strings")
+    for item in items:
+        if not isinstance(item, str):
+            raise InvalidDefinition(f"{name} must be a list of strings")
     return tuple(sorted(items) if isinstance(value, Set) else dict.fromkeys(items))
 
 
