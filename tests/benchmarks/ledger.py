@@ -1,6 +1,6 @@
 """What the ledger and budgets add to a request to a model.
 
-python tests/benchmarks/ledger.py [--rows 1000000] [--url postgresql+psycopg://...]
+python -m tests.benchmarks.ledger [--rows 1000000] [--url postgresql+psycopg://...]
 
 The model answers at once, so the times are the registry's own. With --url, give it an empty database.
 """
@@ -13,12 +13,12 @@ import time
 from contextlib import ExitStack
 
 import sqlalchemy as sa
-from timing import describe_machine, interleaved
 
 from agentroster import AgentModelPolicy, Registry, Tenant
 from agentroster.adapters import ModelGate
 from agentroster.integrations.sql import Ledger
 from agentroster.limits import Budget
+from tests.benchmarks.timing import describe_machine, interleaved
 
 BUDGETS = [Budget(usd=10**9, per="month"), Budget(tokens=10**12, per="day", by="user")]
 PROMPT = [{"role": "user", "content": "Where is my order? " * 20}] * 5
