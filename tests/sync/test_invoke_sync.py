@@ -15,6 +15,7 @@ import pytest
 from dependency_injector import providers
 
 from agentroster import EventFilter, Ref, Registry, Tenant
+from agentroster._system.sync_callers import SyncCaller
 from agentroster.errors import (
     ApprovalNeeded,
     ComponentNotFound,
@@ -292,6 +293,30 @@ except KeyboardInterrupt:
     print("interrupted")
 """
     assert run_program(program) == ["unwound", "interrupted"]
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_so_does_an_interrupt_while_the_call_is_being_handed_to_the_loop(registry, monkeypatch, has_started):
+    started, unwound, hand_over = threading.Event(), [], SyncCaller._start
+
+    @registry.tools.register
+    async def wait():
+        try:
+            started.set()
+            await anyio.sleep_forever()
+        finally:
+            unwound.append(True)
+
+    def interrupted(caller, work):
+        if has_started:
+            hand_over(caller, work)
+            assert started.wait(60)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(SyncCaller, "_start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        registry.tools.invoke_sync("wait")
+    assert bool(unwound) == has_started
 
 
 def test_a_sync_tool_that_exits_leaves_the_loop_to_others(registry):

@@ -80,14 +80,13 @@ class SyncCaller:
         self._inbox: SimpleQueue[Errand | _Item | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._is_busy = self._has_ended = False
-        self._cancel: Callable[[], object] = lambda: None
+        self._cancel: Callable[[], object] | None = None
         self._value: Any = None
         self._error: BaseException | None = None
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """Block until `work` has ended, and return its result or raise its error."""
-        self._start(work)
-        self._serve()
+        self._serve(work)
         result: T = self._outcome()
         return result
 
@@ -124,8 +123,8 @@ class SyncCaller:
                     await hand_over(value)
 
         is_closed = False
-        self._start(produce)
-        while item := self._serve():
+        item = self._serve(produce)
+        while item:
             try:
                 if not is_closed:
                     yield item.value
@@ -137,6 +136,7 @@ class SyncCaller:
             finally:
                 self._is_busy = False
                 item.taken.set()
+            item = self._serve()
         self._outcome()
 
     def _can_wait(self) -> bool:
@@ -151,9 +151,7 @@ class SyncCaller:
                 self._error = CancelledError("the call was cancelled on its event loop")
             except BaseException as error:
                 self._error = error
-            with self._lock:
-                self._has_ended = True
-                self._inbox.put(None)
+            self._end()
 
         def start() -> None:
             self._cancel = self._loop.start(run, context)
@@ -162,16 +160,23 @@ class SyncCaller:
         context.run(_CALLER.set, self)
         self._loop.call(start)
 
-    def _serve(self) -> _Item | None:
-        """Run errands until there is an item, or the work has ended.
+    def _end(self) -> None:
+        with self._lock:
+            self._has_ended = True
+            self._inbox.put(None)
+
+    def _serve(self, work: Callable[[], Awaitable[Any]] | None = None) -> _Item | None:
+        """Start `work`, if given. Then run errands until there is an item, or the work has ended.
 
         An exception in this thread, such as Ctrl-C or a worker's time limit, cancels the work. It is raised once the
         work has unwound, so that nothing is still using the run when the caller goes on to close it.
         """
         try:
+            if work is not None:
+                self._start(work)
             return self._run_errands()
         except BaseException:
-            self._loop.call(lambda: self._cancel())
+            self._loop.call(lambda: (self._cancel or self._end)())  # the second, if it never started
             try:
                 while self._loop.is_running and self._run_errands():
                     pass
