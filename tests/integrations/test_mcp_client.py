@@ -216,9 +216,10 @@ async def test_a_child_killed_between_calls_costs_no_call(registry):
         session = await registry.stores.aget("hub")
         first = (await session.call_tool("whoami"))["pid"]
         os.kill(first, signal.SIGKILL)
-        while is_running(first):
-            await anyio.sleep(0.01)
-        await anyio.wait_all_tasks_blocked()
+        await until(lambda: not is_running(first))
+        for _ in range(20):  # the loop takes several turns to read the end of the pipe, with no task awake meanwhile
+            await anyio.sleep(0.001)
+            await anyio.wait_all_tasks_blocked()
         assert (await session.call_tool("whoami"))["pid"] != first
 
 
