@@ -72,7 +72,9 @@ async def test_200_requests_give_200_correct_trees_and_leak_nothing(shared):
 
     tenants, replies, slots, events = ["acme", "globex"], {}, anyio.Semaphore(50), []
     shared.credentials.register("key", "app-key-789")
-    shared.stores.register("crm", mcp.stdio(sys.executable, "-c", SERVER, env={"TOKEN": Ref("credential:key")}))
+    shared.stores.register(
+        "crm", mcp.stdio(sys.executable, "-c", SERVER, env={"TOKEN": Ref("credential:key")}, shared_by="tenant")
+    )
     shared.stores.register("checkpoints", InMemorySaver())
     graph = StateGraph(State).add_node(look).add_edge(START, "look").compile()
     shared.graphs.register("research", langgraph.adapt(graph, checkpointer="checkpoints"))
