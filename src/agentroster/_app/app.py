@@ -74,7 +74,7 @@ class App(AppScope):
         self.bind = bind
         """Makes the registry that is bound to a scope."""
         self.reporter = Reporter(self, drain_timeout)
-        self.tenants = TenantCache(self, unchanged, max_idle=max_idle, **tenant_limits)
+        self.tenants = TenantCache(self, unchanged, **tenant_limits)
         self.has_used_portal = False
         """Whether calls have run there. Any shared instance may then hold connections that belong to that loop."""
         self._fillers: Fillers = {

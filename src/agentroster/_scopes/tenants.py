@@ -81,15 +81,13 @@ class TenantCache:
         *,
         max_age: float,
         max_stale: float,
-        max_idle: float,
         max_tenants: int,
         load_timeout: float,
     ) -> None:
-        if max_tenants < 1 or min(max_age, max_stale, max_idle) < 0:
+        if max_tenants < 1 or min(max_age, max_stale, app.max_idle) < 0:
             raise InvalidDefinition("max_tenants must be at least 1, and max_age, max_stale and max_idle at least 0")
         self.max_age = max_age
         self.max_stale = max_stale
-        self.max_idle = max_idle
         self.max_tenants = max_tenants
         self.load_timeout = load_timeout
         self.on_invalidate: list[Callable[[str | None, str | None, str | None], None]] = []
@@ -388,7 +386,7 @@ class TenantCache:
         run.attach(scope)
         scope.used_at = now
         if now >= self._next_idle_check:
-            self._next_idle_check = now + self.max_idle / 10
+            self._next_idle_check = now + self._app.max_idle / 10
             self._evict_idle(now)
         if not scope.evicted:
             self._loaded.move_to_end(scope.id)
@@ -400,7 +398,7 @@ class TenantCache:
             if run.tenant:
                 run.tenant.used_at = now
         for scope in list(self._loaded.values()):
-            if now - scope.used_at >= self.max_idle and scope.used_at != now:
+            if now - scope.used_at >= self._app.max_idle and scope.used_at != now:
                 self._evict(scope.id)
 
     def _evict(self, id: str) -> None:
