@@ -11,6 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from agentroster import RunConfig
 from agentroster.adapters import check_type
 from agentroster.errors import ScopeError
+from agentroster.integrations.langgraph.keys import plain_thread, unadapted_thread_key
 
 _RUN = "__agentroster_run"
 _RESERVED = ("__", "checkpoint_", "langgraph_")
@@ -20,15 +21,25 @@ HIDDEN: ContextVar[Mapping[str, Any] | None] = ContextVar("agentroster.langgraph
 """The run's `configurable`, while an adapted graph is in use."""
 
 
-def to_runnable_config(config: RunConfig) -> RunnableConfig:
-    """A `RunnableConfig` with the run's `thread_id`, tags and `max_concurrency`, for a graph that is not adapted.
+def to_runnable_config(config: RunConfig, *, plain_thread_id: bool = False) -> RunnableConfig:
+    """A `RunnableConfig` with the run's thread, tags and `max_concurrency`, for a graph that is not adapted.
 
-    The run's ids and metadata are under `metadata["agentroster"]`. A checkpointer saves only the thread id, which it
-    does not key by tenant. `recursion_limit` is not converted, since LangGraph's counts steps.
+    Its `thread_id` is a key made of the run's tenant, user and thread, so that nobody else finds the checkpoints. A run
+    with neither a tenant nor a user keeps its id. The graph's store and cache are isolated only by `adapt`.
+
+    With `plain_thread_id` it is the run's id as it is, which all tenants and users share. That opens checkpoints that
+    were saved under the plain id, and suits a server that takes only UUIDs. Check first whose thread it is.
+
+    The run's ids and metadata are under `metadata["agentroster"]`, which a checkpointer does not save.
+    `recursion_limit` is not converted, since LangGraph's counts steps.
     """
     check_type("config", config, RunConfig)
+    check_type("plain_thread_id", plain_thread_id, bool)
     identity = {name: getattr(config, name) for name in ("run_id", "root_run_id", "tenant", "user")}
-    thread = {} if config.thread_id is None else {"thread_id": config.thread_id}
+    thread_id = config.thread_id
+    if thread_id is not None and not plain_thread_id:
+        thread_id = unadapted_thread_key(thread_id, config.tenant, config.user)
+    thread = {} if thread_id is None else {"thread_id": thread_id}
     runnable: RunnableConfig = {
         "tags": [*config.tags, *config.local_tags],
         "metadata": {"agentroster": {**identity, "metadata": {**config.metadata, **config.local_metadata}}},
@@ -56,7 +67,7 @@ def from_runnable_config(config: RunnableConfig, *, tenant: str | None = None, u
     return RunConfig(
         tenant=tenant,
         user=user,
-        thread_id=None if thread_id is None else str(thread_id),
+        thread_id=None if thread_id is None else plain_thread(str(thread_id), tenant, user),
         tags=tuple(config.get("tags") or ()),
         metadata=unreserved(metadata),
         configurable=unreserved(configurable),

@@ -270,7 +270,8 @@ class ScopedGraph:
         graph = copy.copy(self._graph)
         isolate(graph, lambda: owner)
         values = unreserved(thaw(run.configurable))
-        config = with_configurable(to_runnable_config(run), values, (graph.config or {}).get("metadata") or {})
+        config = to_runnable_config(run, plain_thread_id=True)  # the scoped checkpointer makes the key
+        config = with_configurable(config, values, (graph.config or {}).get("metadata") or {})
         # Every graph that a node calls inherits this, and would otherwise use its own cache for all tenants.
         cache = graph.cache or self._plan.spare_cache
         config["configurable"][CACHE_KEY] = cache and ScopedCache(cache, lambda: owner)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
@@ -34,7 +35,8 @@ class Owner:
 
     def thread_key(self, thread_id: object) -> str:
         self.check()
-        return _json("agentroster", _VERSION, self.tenant, self.user, self.thread_name, str(thread_id))
+        thread = plain_thread(str(thread_id), self.tenant, self.user)  # a node may use `to_runnable_config`
+        return _json("agentroster", _VERSION, self.tenant, self.user, self.thread_name, thread)
 
     def cache_label(self) -> str:
         self.check()
@@ -67,6 +69,24 @@ ON_READ: ContextVar[Callable[[], None] | None] = ContextVar("agentroster.langgra
 
 Whose = Callable[[], Owner | None]
 """It gives `None` where a subgraph that serves no tenants is used on its own, and then keys stay as they are."""
+
+
+def unadapted_thread_key(thread_id: str, tenant: str | None, user: str | None) -> str:
+    """For a graph that has no name in the registry. Nobody's thread keeps its id, unless that could pass for a key."""
+    if tenant is None and user is None and not thread_id.startswith('["agentroster",'):
+        return thread_id
+    return _json("agentroster", _VERSION, tenant, user, None, thread_id)
+
+
+def plain_thread(key: str, tenant: str | None, user: str | None) -> str:
+    """Undoes `unadapted_thread_key` for this tenant and user. Any other text is a thread's id already."""
+    start = _json("agentroster", _VERSION, tenant, user, None).removesuffix("]") + ',"'
+    if key.startswith(start):
+        with suppress(ValueError):
+            thread_id: str = json.loads(key[len(start) - 1 : -1])
+            if unadapted_thread_key(thread_id, tenant, user) == key:
+                return thread_id
+    return key
 
 
 def answer_label(tenant: str | None, user: str | None) -> str:
