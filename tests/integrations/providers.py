@@ -37,6 +37,10 @@ class Reply:
     words: Sequence[str] = tuple(WORDS)
     """The text, of which each part is one chunk of a stream. It is left out when there are `calls`."""
     calls: Sequence[tuple[str, dict]] = ()
+    argument_piece: int = 1_000_000
+    """How many characters of a call's arguments one chunk of a stream has."""
+    thoughts: Sequence[str] = ()
+    """The chunks of a thinking block, which only Anthropic's stream has."""
     usage: Tokens | None = Tokens()
     status: int = 200
     model: str | None = None
@@ -92,6 +96,10 @@ def _event(data, name=None):
     return f"event: {name}\n{line}" if name else line
 
 
+def _pieces(text, size):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
 class _OpenAI:
     def __init__(self, request, number):
         self.request, self.reply = request, request.reply
@@ -124,7 +132,11 @@ class _OpenAI:
     def opening(self):
         yield self._delta({"role": "assistant"})
         for index, call in enumerate(self.calls):
-            yield self._delta({"tool_calls": [{"index": index, **call}]})
+            first, *rest = _pieces(call["function"]["arguments"], self.reply.argument_piece)
+            function = {**call["function"], "arguments": first}
+            yield self._delta({"tool_calls": [{"index": index, **call, "function": function}]})
+            for piece in rest:
+                yield self._delta({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
         if not self.calls:
             yield from (self._delta({"content": word}) for word in self.reply.words)
 
@@ -188,6 +200,7 @@ class _Anthropic:
         ]
         self.stop = {"stop_reason": "tool_use" if self.calls else "end_turn", "stop_sequence": None}
         self.tokens = self.reply.usage or Tokens(0, 0, 0)
+        self.thinking = [{"type": "thinking", "thinking": "", "signature": ""}] if self.reply.thoughts else []
         self.searches = []
         for at in range(self.tokens.searches):
             id = f"srvtoolu_{number}_{at}"
@@ -224,23 +237,28 @@ class _Anthropic:
     def opening(self):
         so_far = {**self.usage(), "output_tokens": min(1, self.tokens.output), "server_tool_use": None}
         yield self._event("message_start", message={**self.head, "content": [], "stop_reason": None, "usage": so_far})
-        for index, block in enumerate([*self.searches, *self.calls]):
+        for index, block in enumerate([*self.thinking, *self.searches, *self.calls]):
             if "input" in block:
                 yield self._event("content_block_start", index=index, content_block={**block, "input": {}})
-                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
-                yield self._event("content_block_delta", index=index, delta=delta)
+                for piece in _pieces(json.dumps(block["input"]), self.reply.argument_piece):
+                    delta = {"type": "input_json_delta", "partial_json": piece}
+                    yield self._event("content_block_delta", index=index, delta=delta)
             else:
                 yield self._event("content_block_start", index=index, content_block=block)
+            if block["type"] == "thinking":
+                deltas = [{"type": "thinking_delta", "thinking": thought} for thought in self.reply.thoughts]
+                for delta in [*deltas, {"type": "signature_delta", "signature": "signed"}]:
+                    yield self._event("content_block_delta", index=index, delta=delta)
             yield self._event("content_block_stop", index=index)
         if not self.calls:
-            index = len(self.searches)
+            index = len(self.thinking) + len(self.searches)
             yield self._event("content_block_start", index=index, content_block={"type": "text", "text": ""})
             for word in self.reply.words:
                 yield self._event("content_block_delta", index=index, delta={"type": "text_delta", "text": word})
 
     def closing(self):
         if not self.calls:
-            yield self._event("content_block_stop", index=len(self.searches))
+            yield self._event("content_block_stop", index=len(self.thinking) + len(self.searches))
         yield self._event("message_delta", delta=self.stop, usage=self.totals())
         yield self._event("message_stop")
 

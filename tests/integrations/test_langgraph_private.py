@@ -91,3 +91,8 @@ def test_these_functions_are_looked_up_in_their_modules_at_each_use(caller, name
 
 def test_a_graph_adds_its_input_to_the_loaded_writes_in_this_method():
     assert "self.checkpoint_pending_writes" in inspect.getsource(getattr(private.GraphLoop, private.TAKE_INPUT))
+
+
+@pytest.mark.parametrize("name", ["stream", "astream", "_generate_with_cache", "_agenerate_with_cache"])
+def test_these_methods_collect_an_answer_in_this_variable(name):
+    assert "chunks.append(chunk)" in inspect.getsource(getattr(BaseChatModel, name))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.callbacks.manager import _ahandle_event_for_handler
-from langchain_core.language_models import BaseLanguageModel
+from langchain_core.language_models import BaseLanguageModel, chat_models
 from langchain_core.messages import ToolCall
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool, Tool
@@ -75,6 +76,18 @@ def model_params(model: BaseLanguageModel[Any], options: Mapping[str, Any]) -> t
     """The provider, the model's name and the cap on output, for a request with these options."""
     params = model._get_ls_params(**options)
     return params.get("ls_provider"), params.get("ls_model_name"), params.get("ls_max_tokens")
+
+
+def chunks_so_far() -> list[Any]:
+    """From inside `on_llm_new_token`, the very list in which the chat model that calls it collects its answer.
+
+    That is a local variable of the four methods that read a stream. A model that streams in any other way gives none.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_globals is not vars(chat_models):
+        frame = frame.f_back
+    chunks = frame and frame.f_locals.get("chunks")
+    return chunks if isinstance(chunks, list) else []
 
 
 def calls_in(node: ToolNode, input: Any) -> list[ToolCall]:

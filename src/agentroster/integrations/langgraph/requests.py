@@ -25,6 +25,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from agentroster.adapters import ModelCall, current_model_call
 from agentroster.integrations.langgraph.blocking import inside
 from agentroster.integrations.langgraph.callbacks import OwnHandler
+from agentroster.integrations.langgraph.chunks import ChunkAdder
 from agentroster.integrations.langgraph.events import GraphEvents
 from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, running_loop, setting
 from agentroster.integrations.langgraph.models import identify
@@ -49,6 +50,7 @@ class _Request(OwnHandler):
         """`None` under `registry.models.invoke`, which has started the call and will end it."""
         self.inner_requests = 0
         self._counts: Counter[str] = Counter()
+        self._adder = ChunkAdder()
         self._has_spoken = self._has_tokens = False
         self.responses: list[Any] = []
         self._caller: asyncio.Task[Any] | None = None
@@ -112,6 +114,7 @@ class _Request(OwnHandler):
             if message.usage_metadata:
                 self._counts.update(units_of(message.usage_metadata))
                 self.call.report(self._counts)
+            self._adder.hear(kwargs.get("run_id"))
         self._stop_if_cancelled()
 
     def on_stream_event(self, event: Any, **kwargs: Any) -> None:
