@@ -1,7 +1,6 @@
 """The inspector in Chromium, against a real server on loopback."""
 
 import pytest
-from anyio.from_thread import start_blocking_portal
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
@@ -12,6 +11,7 @@ from agentroster.events.log import MemoryLog
 from agentroster.web import Access, create_app
 from tests.web.browsing import MARKUP, ask, button, details, is_live, open_view, pick, row, runs, tenant_menu
 from tests.web.servers import serving_at
+from tests.web.test_api import messages, serving
 
 
 def test_tree_grows_while_an_agent_runs_and_a_failed_tool_opens(page, visit, desk, proceed):
@@ -213,8 +213,9 @@ def test_failed_request_can_be_retried(page, visit, registry):
 
 def test_broken_stream_resumes_from_its_position_and_tells_of_a_gap(page, visit, registry):
     log, held = MemoryLog(max_events=4), []
-    with start_blocking_portal() as portal:  # this thread's loop is Playwright's
-        head = portal.call(log.head)
+    with serving(create_app(Registry(), lambda _: Access.operator(), log=log)) as client:
+        with client.stream("GET", "/events/stream") as response:
+            head = next(messages(response))["id"]
 
     def next_stream():
         while not held:

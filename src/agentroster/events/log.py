@@ -41,6 +41,10 @@ class EventLog(Protocol):
 
     `registry.events.record(log)` fills it. A page from `read` has `entries`, the next `cursor`, and `gap`, which says
     that events after the given cursor are missing.
+
+    The API shows cursors only encrypted, with a key of its process. If your log outlives a process or several share it,
+    give it `async def secret(self) -> bytes`, with the same 32 random bytes for all. Otherwise a stream that resumes in
+    another process gets a gap, and starts with the oldest event.
     """
 
     @property

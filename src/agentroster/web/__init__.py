@@ -3,6 +3,7 @@
 from agentroster._system.extras import needs_extra
 
 with needs_extra("web"):
+    import cryptography  # noqa: F401
     import fastapi  # noqa: F401
     import sse_starlette  # noqa: F401
     import uvicorn  # noqa: F401

@@ -71,7 +71,7 @@ def create_app(
 
     A mounted app gets no lifespan, so yours must enter the registry. Keep it outside `RegistryMiddleware`, or each of
     its requests becomes a run. A client that reads nothing for 30 seconds loses its stream. Limit the number of
-    requests and streams in your proxy. Stream ids reveal the total number of events across tenants.
+    requests and streams in your proxy.
 
     The page sends your site's cookies. Opened with `#token=a`, it also sends `Authorization: Bearer a`, and keeps the
     token in `sessionStorage` until you sign out. It returns the `fingerprint` from `/access` in the header

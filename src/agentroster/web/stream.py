@@ -15,6 +15,7 @@ from agentroster.events.filters import EventFilter
 from agentroster.events.log import EventLog, FairLog, Page
 from agentroster.web.access import Access, as_shown
 from agentroster.web.callers import Caller, Served, identify
+from agentroster.web.stream_ids import StreamIds
 
 routes = APIRouter()
 
@@ -33,11 +34,11 @@ async def stream(
     kind: Annotated[list[_Kind] | None, Query(max_length=50)] = None,
     run_id: str | None = None,
     thread_id: str | None = None,
-    last_event_id: Annotated[str | None, Header(max_length=200)] = None,
+    last_event_id: Annotated[str | None, Header(max_length=1000)] = None,
 ) -> EventSourceResponse:
     """Each message is an event. `position` only moves the id, and `gap` says that events were lost."""
     wanted = EventFilter(kinds=kind, run_id=run_id, thread_id=thread_id).follower()
-    start = last_event_id or (await service.log.head() if since == "now" else None)
+    head = await service.log.head() if since == "now" and not last_event_id else None
 
     async def still_allowed() -> bool:
         try:
@@ -46,11 +47,19 @@ async def stream(
             return False
 
     async def messages() -> AsyncIterator[dict[str, str]]:
-        cursor, wait, checked = start, 0.0, anyio.current_time()
+        cursor, is_first, checked = head, True, anyio.current_time()
         while True:
             try:
-                page = await service.log.read(cursor, wait=wait)
-                has_gap = await _has_gap(service.log, caller, cursor, page)
+                is_id_unknown = False
+                if is_first:
+                    ids = await StreamIds.of(service.log)
+                    if last_event_id:
+                        cursor = ids.cursor_in(last_event_id)
+                        is_id_unknown = cursor is None
+                page = await service.log.read(cursor, wait=0 if is_first else RECHECK)
+                if page.gap:  # a log that has lost its data has a new key
+                    ids = await StreamIds.of(service.log)
+                has_gap = is_id_unknown or await _has_gap(service.log, caller, cursor, page)
             except LogUnavailable:
                 await anyio.sleep(1)
                 continue
@@ -60,13 +69,13 @@ async def stream(
                 checked = anyio.current_time()
             if has_gap:
                 yield {"event": "gap", "data": "{}"}
-            for id, event in page.entries:
+            for place, event in page.entries:
                 if caller.sees(event) and wanted(event):
-                    yield {"id": id, "data": as_shown(event, caller).model_dump_json()}
+                    yield {"id": ids.id_for(place), "data": as_shown(event, caller).model_dump_json()}
                     await anyio.sleep(0)  # so that it learns when the client has gone
-            if is_due or has_gap or not wait:  # not at each page, which would tell of other tenants' traffic
-                yield {"event": "position", "id": page.cursor, "data": "{}"}
-            cursor, wait = page.cursor, RECHECK
+            if is_due or has_gap or is_first:  # not at each page, which would tell of other tenants' traffic
+                yield {"event": "position", "id": ids.id_for(page.cursor), "data": "{}"}
+            cursor, is_first = page.cursor, False
             await anyio.sleep(0)
 
     return EventSourceResponse(messages(), send_timeout=30)

@@ -125,6 +125,10 @@ class RedisLog:
         """How far each tenant's events have left the log."""
         return await self._ask(self._stream.trimmed)
 
+    async def secret(self) -> bytes:
+        """The key with which every worker's HTTP API encrypts this log's cursors. Redis keeps it with the log."""
+        return await self._ask(self._stream.secret)
+
     async def abandoned(self, last_heard: Mapping[str, datetime]) -> set[str]:
         """Which of these root runs no living process has open. Each is given with the time of its latest event."""
         return await self._ask(partial(self._leases.lapsed, last_heard))

@@ -153,6 +153,13 @@ local first = redis.call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
 return {{epoch, first and first[2][2] or head, redis.call('HGETALL', trimmed)}}
 """
 
+_SECRET = f"""
+{_NAMES}
+{_OPEN}
+if redis.call('HEXISTS', state, 'secret') == 0 then redis.call('HSET', state, 'secret', ARGV[3]) end
+return redis.call('HGET', state, 'secret')
+"""
+
 
 class Slice(NamedTuple):
     entries: list[tuple[str, bytes]]
@@ -171,7 +178,7 @@ class Stream:
         """Gets an empty message after each write."""
         self._keys = [self.key, *(f"{self.key}:{part}" for part in ("state", "index", "shares", "oldest", "trimmed"))]
         self._max_events, self._max_age_ms = max_events, math.ceil(max_age * 1000)
-        self._write, self._read, self._trimmed = map(client.script, (_WRITE, _READ, _TRIMMED))
+        self._write, self._read, self._trimmed, self._secret = map(client.script, (_WRITE, _READ, _TRIMMED, _SECRET))
 
     def write(self, writer: str, number: int, events: list[bytes]) -> None:
         """Add a writer's batch, unless it has been added before: a write may succeed and its answer be lost."""
@@ -203,6 +210,10 @@ class Stream:
         epoch, of_all, marks = self._trimmed(self._keys, self._opening())
         by_tenant = {json.loads(tenant): _cursor(epoch, id) for tenant, id in zip(marks[::2], marks[1::2], strict=True)}
         return Trimmed(_cursor(epoch, of_all), by_tenant)
+
+    def secret(self) -> bytes:
+        """The first worker that asks makes it. Workers that do not know of it leave it alone."""
+        return bytes.fromhex(self._secret(self._keys, [*self._opening(), secrets.token_hex(32)]).decode())
 
     def _opening(self) -> list[str | int]:
         """The arguments of `_OPEN`: the epoch to use if the log has none, and the age at which entries go."""
