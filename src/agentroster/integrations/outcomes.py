@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -94,6 +95,28 @@ def refusal_by_limit(error: BaseException) -> Refusal | None:
     if isinstance(error, RateLimited):
         return Refusal(429, "too many requests", headers)
     return Refusal(503, "a limit cannot be checked", headers)
+
+
+class Progress:
+    """How far a streamed body has got. Its status has gone out, so only the body can still tell of a refusal."""
+
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        """The names of `headers` are in lower case."""
+        is_events = headers.get("content-type", "").lower().startswith("text/event-stream")
+        self._takes_events = is_events and "content-encoding" not in headers
+        self._tail = b"\n\n"
+
+    def note(self, chunk: bytes) -> None:
+        self._tail = (self._tail + chunk[-3:])[-3:]
+
+    def last_words(self, error: BaseException) -> bytes:
+        """A server-sent `error` event for a limit's refusal. Other formats, and half an event, get nothing added."""
+        is_between_events = self._tail.endswith((b"\n\n", b"\n\r\n", b"\r\r"))
+        if not (self._takes_events and is_between_events and (refusal := refusal_by_limit(error))):
+            return b""
+        wait = (refusal.headers or {}).get("Retry-After")
+        data = {"status": refusal.status, "detail": refusal.detail, "retry_after": wait and int(wait)}
+        return f"event: error\ndata: {json.dumps(data)}\n\n".encode()
 
 
 def length_of_body(method: str, status: int, content_length: str | bytes | None) -> int | None:

@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from agentroster.adapters import RunBlock
 from agentroster.integrations.asgi.handled import HANDLERS, WatchedScope
 from agentroster.integrations.asgi.outbox import Outbox
-from agentroster.integrations.outcomes import Cancelled, length_of_body
+from agentroster.integrations.outcomes import Cancelled, Progress, length_of_body
 
 # With these the server reads the body from a file, after a teardown may have deleted it.
 _SENT_BY_THE_SERVER = frozenset({"http.response.pathsend", "http.response.zerocopysend"})
@@ -87,7 +87,9 @@ class Exchange:
         self.scope.outcome.raise_hidden_limit(self._status)
         if self._bytes_left is None:
             self._is_streaming = True
-            self._may_be_one_chunk = any(name.lower() == b"content-encoding" for name, _ in head.get("headers", ()))
+            headers = {name.decode("latin-1").lower(): text.decode("latin-1") for name, text in head.get("headers", ())}
+            self._may_be_one_chunk = "content-encoding" in headers
+            self.outbox.progress = Progress(headers)
             self.outbox.flush_after(_WAIT_FOR_FIRST_CHUNK)
 
     def _note_chunk(self, chunk: Message) -> bool:

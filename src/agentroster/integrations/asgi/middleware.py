@@ -41,13 +41,12 @@ class RegistryMiddleware:
 
     Unless the app handles them or has begun its response, `BudgetExceeded` and `RateLimited` get a 429 with
     `Retry-After`, and `LimitUnavailable` a 503. A stream begins with its first chunk, or after a second without one.
+    From then on an error breaks the connection off, also behind `BaseHTTPMiddleware`. Server-sent events first get an
+    `error` event for a limit's refusal, whose data has `status`, `detail` and `retry_after`.
 
     In `exclude`, `"/"` is only the root, and patterns such as `/x*` are refused. A CORS preflight gets no run either.
 
-    Write any middleware that is outside this one as plain ASGI middleware. A `BaseHTTPMiddleware`, which
-    `@app.middleware("http")` makes, ends a broken stream as if it were whole. That is prevented for any number inside
-    and for one outside, but not for two outside, or for one with `GZipMiddleware` in between. A compressed response
-    without a length has its first chunk held for some 20 ms, in case it is the only one.
+    A compressed response without a length has its first chunk held for some 20 ms, in case it is the only one.
     """
 
     def __init__(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any, NoReturn
 
 import anyio
 from starlette.types import Message, Send
 
 from agentroster._system.loops import Latch, Loop
+from agentroster.integrations.asgi.private import UnfinishedChunk
+from agentroster.integrations.outcomes import Progress
 
 _NAPS = 20
 """The parts in which `flush_after` waits, so that a busy loop does not use up the time in one turn."""
@@ -24,6 +25,8 @@ class Outbox:
         self.has_begun = False
         """Whether the server has been given the head."""
         self._is_partly_sent = False
+        self.progress: Progress | None = None
+        """Given for a stream."""
         self._timer: object = None
         self._timed_flush: Latch | None = None
         self._error: Exception | None = None
@@ -36,6 +39,8 @@ class Outbox:
                 self.has_begun = self._is_partly_sent = True
             elif message["type"] == "http.response.body":
                 self._is_partly_sent = message.get("more_body", False)
+                if self.progress:
+                    self.progress.note(message.get("body", b""))
 
     def flush_after(self, seconds: float) -> None:
         """Flush in another task, unless `stop_timer` comes first. Call `take_over` before the next use."""
@@ -55,11 +60,13 @@ class Outbox:
             raise self._error
 
     async def break_off(self, error: Exception) -> None:
-        """Keep a response that has begun from being completed by a middleware outside."""
+        """Tell the client why, if its stream can say that, and keep a middleware outside from completing it."""
         with suppress(Exception):  # the caller raises `error`
             await self.take_over()
             if self._is_partly_sent:
-                await self._send(_Failure(error))
+                if self.progress and (event := self.progress.last_words(error)):
+                    await self._send({"type": "http.response.body", "body": event, "more_body": True})
+                await self._send(UnfinishedChunk())
 
     async def _flush_in_time(self, timer: object, seconds: float) -> None:
         for _ in range(_NAPS):
@@ -73,18 +80,3 @@ class Outbox:
             self._error = error
         finally:
             done.set()
-
-
-class _Failure(dict[str, Any]):
-    """A message that raises the error in whoever reads it.
-
-    ASGI has no message for a broken response: an app raises instead. But a `BaseHTTPMiddleware` relays the body in a
-    task of its own, which completes it as if all were well, and raises only afterwards. This stops that task.
-    """
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(type="agentroster.response.failed")  # for those who only look with `get`
-        self._error = error
-
-    def __getitem__(self, key: str) -> NoReturn:
-        raise self._error

@@ -8,7 +8,7 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from agentroster.adapters import RunBlock
-from agentroster.integrations.outcomes import OUTCOME, Cancelled, Outcome, length_of_body
+from agentroster.integrations.outcomes import OUTCOME, Cancelled, Outcome, Progress, length_of_body
 
 _UNSET = object()
 _MARK: ContextVar[None] = ContextVar("agentroster.wsgi")
@@ -31,6 +31,7 @@ class Exchange:
         self._head: tuple[str, list[tuple[str, str]]] | None = None
         self._status = 0
         self._bytes_left: int | None = None
+        self._progress: Progress | None = None
         self._body: Iterable[bytes] = ()
         self._write_to_server: Callable[[bytes], object] | None = None
         self._is_settled = False
@@ -56,7 +57,12 @@ class Exchange:
             yield b""
             while chunk is not None:
                 yield chunk
-                chunk = in_run(self._next_chunk, chunks)
+                try:
+                    chunk = in_run(self._next_chunk, chunks)
+                except Exception as raised:
+                    if self._progress and (event := self._progress.last_words(raised)):
+                        yield event
+                    raise
         except GeneratorExit:
             if not self._is_settled:
                 error = Cancelled("the client left before the response was complete")
@@ -96,6 +102,8 @@ class Exchange:
             if name.lower() == "content-length":
                 stated = value
         self._bytes_left = length_of_body(self._environ["REQUEST_METHOD"], self._status, stated)
+        if self._bytes_left is None:
+            self._progress = Progress({name.lower(): value for name, value in headers})
         return self._write
 
     def _write(self, chunk: bytes) -> None:
@@ -114,6 +122,8 @@ class Exchange:
             self._bytes_left -= len(chunk)
             if self._bytes_left <= 0:
                 self._settle()
+        elif self._progress:
+            self._progress.note(chunk)
         if self._write_to_server is None:
             self._outcome.raise_hidden_limit(self._status)
             self._write_to_server = self._start_response(*self._head)

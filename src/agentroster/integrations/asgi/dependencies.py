@@ -1,0 +1,58 @@
+"""A run that a FastAPI dependency holds open until the response has been sent."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from types import FrameType
+from typing import Any
+
+from starlette.requests import empty_receive
+
+from agentroster.adapters import RunBlock
+from agentroster.errors import ScopeError
+from agentroster.integrations.asgi.exchange import Exchange
+from agentroster.integrations.asgi.private import FastAPIRequest, request_that_outlasts_response
+from agentroster.integrations.outcomes import OUTCOME
+
+
+def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
+    """Have the run's instances close as under the middleware, or a failed commit would come after a 200.
+
+    The core calls this when it finds that FastAPI is entering the run, in the frame `solver`.
+    """
+    try:
+        request = request_that_outlasts_response(solver)
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        raise ScopeError(
+            "under this version of FastAPI, a run in a dependency may end after the response, and a failed commit "
+            "would be a 200. Open the run with RegistryMiddleware"
+        ) from error
+    if request is None or (OUTCOME in request.scope and (run.up or run.opened_in)):  # the middleware settles those
+        return
+
+    async def after_endpoint(kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:  # else the run ends with it, before there is a response
+            await request.around_response.enter_async_context(_exchange(run, request))
+
+    request.around_endpoint.push_async_exit(after_endpoint)
+
+
+@asynccontextmanager
+async def _exchange(run: RunBlock[Any], request: FastAPIRequest) -> AsyncIterator[None]:
+    send = request.send.cell_contents
+    exchange = Exchange(run, dict(request.scope), empty_receive, send)
+    if "extensions" in exchange.scope:
+        request.scope["extensions"] = exchange.scope["extensions"]
+    request.send.cell_contents = exchange.send
+    try:
+        yield
+    except BaseException as error:
+        exchange.end(error)
+        if isinstance(error, Exception):
+            await exchange.outbox.break_off(error)
+        raise
+    else:
+        exchange.end(None)
+    finally:
+        request.send.cell_contents = send
