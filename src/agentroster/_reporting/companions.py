@@ -26,8 +26,15 @@ OPENING: ContextVar[list[Companion] | None] = ContextVar("agentroster.opening", 
 
 
 def accompany(companion: Companion) -> None:
-    """In a sync listener of the `started` event of a span or a run: `companion` enters it now, and follows it."""
+    """In a sync listener of the `started` event of a span or a run: `companion` enters it now, and follows it.
+
+    Register the listener as an object that has the attribute `accompanies = True`. It then hears each event where that
+    is emitted, even on the event loop of `invoke_sync`, so it must never block.
+    """
     if (companions := OPENING.get()) is None:
-        raise ScopeError("accompany() works only in a sync listener, on the `started` event of a span or a run")
+        raise ScopeError(
+            "accompany() works only in a sync listener that has `accompanies = True`, on the `started` event of a span "
+            "or a run"
+        )
     companions.append(companion)
     companion.enter()

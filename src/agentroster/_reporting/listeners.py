@@ -85,6 +85,12 @@ class Listener(Receiver):
         scope = self.scope
         return self._definition.retired or (scope.closed and scope.role != "app")  # the app may open again
 
+    @property
+    def may_block(self) -> bool:
+        """Whether `receive` may run the app's sync code: the listener itself, or the factory that makes it."""
+        fn, queued = self._known
+        return not queued and getattr(fn, "accompanies", False) is not True
+
     def receive(self, event: RegistryEvent, blocked: Blocked | None) -> None:
         definition, (fn, queued) = self._definition, self._known
         if definition.value is NOTHING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from contextlib import suppress
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 from agentroster._names.layers import Definition
@@ -13,14 +14,17 @@ from agentroster._names.tables import Table
 from agentroster._reporting.drafts import ScopedDraft
 from agentroster._reporting.listeners import Listener, drain
 from agentroster._reporting.redaction import TenantSecrets
+from agentroster._reporting.relaying import Relayed
 from agentroster._scopes.context import CURRENT
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._scopes.spans import current_span
 from agentroster._system.forks import repair_after_fork
-from agentroster._system.loops import Loop
+from agentroster._system.loops import Latch, Loop
+from agentroster._system.portal import PORTAL
+from agentroster._system.relay import RELAY, Relay
 from agentroster._values.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ListenerFailed
-from agentroster.events.bus import Blocked, Receiver
+from agentroster.events.bus import Blocked, Failures, Receiver
 from agentroster.events.kinds import OPERATORS_ONLY, RANKS, Level, level_of
 from agentroster.events.subscriptions import Subscription
 
@@ -34,6 +38,8 @@ class Reporter:
         """Where async listeners run: the loop of `async with registry`, or the portal for sync code."""
         self.busy: dict[Listener, None] = {}
         """Listeners with events in their queue."""
+        self._relay_of_nobody = Relay()
+        """For what happens on the portal outside any call, such as an async listener's failure."""
         repair_after_fork(self, Reporter._forget_loop)
 
     def emit(
@@ -63,17 +69,39 @@ class Reporter:
             receivers = [each for each in self._listeners(table) if _is_the_apps(each)] + bus.attached_to(list)
         else:
             receivers = self._listeners(table) + bus.attached_to(partial(audiences, scope))
+        relayed = None
+        if (relay := RELAY.get()) is None and get_ident() == PORTAL.thread:
+            relay = self._relay_of_nobody
+        if relay is not None:
+            if relay.is_needed:
+                relayed = Relayed(relay, partial(self._conclude, scope, kind), self.drain_timeout)
+            else:
+                relay.catch_up()  # earlier events come first
         token = CURRENT.set(scope)  # what a receiver looks up is no part of a build that is emitting
         try:
-            failures, fatal = bus.deliver(draft, receivers, blocked)
-            for name, error in failures:
-                self.receiver_failed(scope, name, error, kind)
+            failures = bus.deliver(draft, receivers, blocked, relayed)
+            fatal = relayed.send(scope, blocked) if relayed else None
+            if failures:
+                fatal = self._conclude(scope, kind, failures) or fatal
         finally:
             CURRENT.reset(token)
         if fatal:
-            if scope.root and not scope.root.failure:
-                scope.root.failure = fatal
             raise fatal
+
+    def _conclude(self, scope: Scope, kind: str, failures: Failures) -> ListenerFailed | None:
+        """Report the failures. If a required listener is among them, fail the run and return the emitter's error."""
+        fatal = None
+        for place, (receiver, error) in enumerate(failures):
+            own = receiver if isinstance(receiver, Receiver) else None
+            name = own.name if own else getattr(receiver, "__qualname__", type(receiver).__name__)
+            if not any(error is earlier for _, earlier in failures[:place]):  # one hook fails for all of them
+                self.receiver_failed(scope, name, error, kind)
+            if own and own.required and fatal is None:
+                fatal = ListenerFailed(f"{name} is required, and raised {type(error).__name__} on {kind}")
+                fatal.__cause__ = error
+        if fatal and scope.root and not scope.root.failure:
+            scope.root.failure = fatal
+        return fatal
 
     def receiver_failed(self, scope: Scope, name: str, error: BaseException, kind: str) -> None:
         self.bus.count_failure()
@@ -102,6 +130,9 @@ class Reporter:
     async def drain(self) -> None:
         await drain(list(self.busy), self.drain_timeout)
         await drain(list(self.busy), self.drain_timeout)  # what those listeners have emitted for others
+        if PORTAL.has_started:
+            self._relay_of_nobody.post((heard := Latch()).set)
+            await heard.wait(self.drain_timeout)
 
     def stop(self) -> None:
         for listener in list(self.busy):
@@ -133,7 +164,7 @@ class Reporter:
         return [listener for reference in known if (listener := reference()) is not None]
 
     def _forget_loop(self) -> None:
-        self.loop = None
+        self.loop, self._relay_of_nobody = None, Relay()
 
 
 def _is_the_apps(receiver: Receiver) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from agentroster._reporting.companions import OPENING, Companion
 from agentroster._reporting.reporter import Reporter
@@ -14,6 +14,7 @@ from agentroster._values.ids import ComponentId
 from agentroster.errors import ApprovalNeeded, ListenerFailed
 from agentroster.events.bus import Blocked, wait_for_room
 from agentroster.events.payloads import failure
+from agentroster.events.queues import Wait
 
 PAUSES: list[type[BaseException]] = [ApprovalNeeded]
 """The exceptions by which frameworks pause for a person. An adapter adds its own, and they are no failure."""
@@ -88,9 +89,22 @@ class Pair:
             details = failure(error) | (also or {})
             with suppress(ListenerFailed):  # the error that is on its way says more
                 self.emit(self._prefix + "failed", details, None if details["cancelled"] else blocked)
+            if blocked:
+                blocked[:] = map(_WithoutListenersFailure, blocked)
 
     def emit(self, kind: str, payload: Any, blocked: Blocked | None, opens: bool = False) -> None:
         self._reporter.emit(self._scope, kind, self._component, payload, span=self._span, opens=opens, blocked=blocked)
+
+
+class _WithoutListenersFailure(NamedTuple):
+    inner: Wait
+
+    async def wait(self) -> None:
+        with suppress(ListenerFailed):
+            await self.inner.wait()
+
+    def abandon(self) -> None:
+        self.inner.abandon()
 
 
 def _with_versions(payload: Any, scope: Scope) -> Any:

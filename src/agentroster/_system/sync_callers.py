@@ -4,7 +4,8 @@ So what blocks holds up only its own caller, and never the loop that all callers
 the caller's thread, such as a `sqlite3` connection or Django's transaction.
 
 The work is one task on the loop. It sends errands to the caller's queue, one at a time. While the caller is busy with
-one, or once the task has ended, an offer is declined, and the work must find another thread.
+one, or once the task has ended, an offer is declined, and the work must find another thread. Calls that must keep
+their order, and so cannot do that, go through the caller's `Relay`.
 """
 
 from __future__ import annotations
@@ -12,16 +13,19 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import CancelledError
 from contextlib import aclosing
 from contextvars import ContextVar, copy_context
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
 
 from agentroster._system.loops import Latch, Loop
+from agentroster._system.relay import RELAY, Relay
 from agentroster.errors import ScopeClosed
 
 T = TypeVar("T")
@@ -35,12 +39,17 @@ _CHECK_EVERY = 1.0
 """Seconds between a waiting caller's checks that the loop is still there."""
 
 
+def leave_sync_caller() -> None:
+    """For a context in which the caller's own thread will work, which must not send itself errands."""
+    _CALLER.set(None)
+
+
 class Errand:
     """A function for the caller to call, in the context of the task that asks for it."""
 
     def __init__(self, fn: Callable[[], Any]) -> None:
         self._fn, self._context = fn, copy_context()
-        self._context.run(_CALLER.set, None)
+        self._context.run(leave_sync_caller)
         self.done = Latch()
         self._value: Any = None
         self._error: Exception | None = None
@@ -72,12 +81,16 @@ class _Item:
 
 
 class SyncCaller:
-    """One piece of work on `loop`. Use `call` or `iterate`, once."""
+    """One piece of work on `loop`. Use `call` or `iterate`, once.
+
+    A generator that `call` has returned may keep the call's context, so `iterate` it with the same caller.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop.started()
         self._process = os.getpid()
-        self._inbox: SimpleQueue[Errand | _Item | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Errand | Relay | _Item | None] = SimpleQueue()
+        self._relay = Relay(partial(_summon, weakref.ref(self)))
         self._lock = threading.Lock()
         self._is_busy = self._has_ended = False
         self._cancel: Callable[[], object] | None = None
@@ -105,6 +118,13 @@ class SyncCaller:
             self._inbox.put(errand := Errand(fn))
         return errand
 
+    def summon(self) -> bool:
+        """Have the caller's thread catch up with its relay. Returns whether it is free to do that now."""
+        with self._lock:
+            if not self._has_ended:
+                self._inbox.put(self._relay)
+            return not (self._is_busy or self._has_ended)
+
     def _items(self, generator: AsyncGenerator[Any, Any]) -> Generator[Any, None, None]:
         async def hand_over(value: Any) -> None:
             with self._lock:
@@ -131,7 +151,7 @@ class SyncCaller:
             except GeneratorExit:
                 is_closed = True
                 if not self._can_wait():
-                    self._has_ended = True
+                    self._give_up()
                     return
             finally:
                 self._is_busy = False
@@ -156,8 +176,10 @@ class SyncCaller:
         def start() -> None:
             self._cancel = self._loop.start(run, context)
 
+        self._has_ended, self._cancel = False, None
         context = copy_context()
         context.run(_CALLER.set, self)
+        context.run(RELAY.set, self._relay)
         self._loop.call(start)
 
     def _end(self) -> None:
@@ -165,23 +187,30 @@ class SyncCaller:
             self._has_ended = True
             self._inbox.put(None)
 
+    def _give_up(self) -> None:
+        self._has_ended = True
+        self._relay.leave()
+
     def _serve(self, work: Callable[[], Awaitable[Any]] | None = None) -> _Item | None:
         """Start `work`, if given. Then run errands until there is an item, or the work has ended.
 
         An exception in this thread, such as Ctrl-C or a worker's time limit, cancels the work. It is raised once the
         work has unwound, so that nothing is still using the run when the caller goes on to close it.
         """
+        self._relay.serve_here()
         try:
             if work is not None:
                 self._start(work)
-            return self._run_errands()
+            if (item := self._run_errands()) is None:
+                self._relay.leave()
+            return item
         except BaseException:
             self._loop.call(lambda: (self._cancel or self._end)())  # the second, if it never started
             try:
                 while self._loop.is_running and self._run_errands():
                     pass
             finally:
-                self._has_ended = True
+                self._give_up()
             raise
 
     def _run_errands(self) -> _Item | None:
@@ -193,6 +222,9 @@ class SyncCaller:
                     return None
                 if not self._loop.is_running:
                     raise ScopeClosed("the event loop stopped before the call had ended") from None
+                continue
+            if isinstance(message, Relay):
+                message.catch_up()
                 continue
             if not isinstance(message, Errand):
                 return message
@@ -207,3 +239,8 @@ class SyncCaller:
         if error is not None:
             raise error
         return self._value
+
+
+def _summon(caller: weakref.ref[SyncCaller]) -> bool:
+    """Weakly, so that a call's result is not left to the garbage collector."""
+    return (alive := caller()) is not None and alive.summon()

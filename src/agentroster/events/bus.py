@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 from agentroster._system.forks import repair_after_fork
-from agentroster.errors import InvalidDefinition, ListenerFailed, RedactionFailed
+from agentroster.errors import InvalidDefinition, RedactionFailed
 from agentroster.events.envelope import RegistryEvent
 from agentroster.events.failures import ThrottledLog
 from agentroster.events.filters import EventFilter, Heading
@@ -24,6 +24,8 @@ from agentroster.events.queues import wait_for_room as wait_for_room
 from agentroster.events.signals import EventSignal
 
 Hook = Callable[[RegistryEvent], RegistryEvent]
+Failures = list[tuple[Any, Exception]]
+"""Each receiver that has failed, which for a signal is a function, and how."""
 
 RECEIVING: ContextVar[tuple[object, ...]] = ContextVar("agentroster.receiving", default=())
 """The receivers that the current code runs for. They do not hear what it emits, or they would never stop."""
@@ -37,6 +39,14 @@ class Draft(Heading, Protocol):
     def ancestors(self) -> Iterator[str]: ...
 
     def event(self, content: bool) -> RegistryEvent: ...
+
+
+class Holder(Protocol):
+    """Calls some of an event's receivers later."""
+
+    def takes(self, receiver: Any) -> bool: ...
+
+    def hold(self, receiver: Any, call: Callable[[], object]) -> None: ...
 
 
 class Receiver:
@@ -193,17 +203,16 @@ class Bus:
             self.failures += 1
 
     def deliver(
-        self, draft: Draft, receivers: list[Receiver], blocked: Blocked | None
-    ) -> tuple[list[tuple[str, Exception]], ListenerFailed | None]:
-        """Returns who failed and how, and the error for the run if one of them is required."""
+        self, draft: Draft, receivers: list[Receiver], blocked: Blocked | None, holder: Holder | None
+    ) -> Failures:
+        """Those that `holder` takes are left for it to call, with the event as it is now."""
         busy = RECEIVING.get()
         sender = draft.component and draft.component.key
         everyone: list[Any] = receivers
         if self._signals:
             signals = [signal for signal in self._signals_for(draft.kind) if not signal.is_muted]
             everyone = [fn for signal in signals for fn in signal.receivers_for(sender)] + receivers
-        failures: list[tuple[str, Exception]] = []
-        fatal = None
+        failures: Failures = []
         reached_anyone = False
         for receiver in everyone:
             own = receiver if isinstance(receiver, Receiver) else None
@@ -212,23 +221,20 @@ class Bus:
             reached_anyone = True
             token = RECEIVING.set((*busy, receiver))
             try:
-                if own is None:
-                    receiver(sender, event=draft.event(False))
+                event = draft.event(own is not None and own.content)
+                if own and own.redact:
+                    event = redacted(event, [own.redact])
+                if holder and holder.takes(receiver):
+                    holder.hold(receiver, partial(_hand_over, receiver, sender, event, None))
                 else:
-                    event = draft.event(own.content)
-                    own.receive(redacted(event, [own.redact]) if own.redact else event, blocked)
+                    _hand_over(receiver, sender, event, blocked)
             except Exception as error:
-                name = own.name if own else getattr(receiver, "__qualname__", type(receiver).__name__)
-                if not any(error is earlier for _, earlier in failures):  # one hook fails for all of them
-                    failures.append((name, error))
-                if own and own.required and fatal is None:
-                    fatal = ListenerFailed(f"{name} is required, and raised {type(error).__name__} on {draft.kind}")
-                    fatal.__cause__ = error
+                failures.append((receiver, error))
             finally:
                 RECEIVING.reset(token)
         if not reached_anyone:
             self._recheck(draft.kind)
-        return failures, fatal
+        return failures
 
     def _signals_for(self, kind: str) -> list[EventSignal]:
         exact = [self._signals[kind]] if kind in self._signals else []
@@ -256,6 +262,13 @@ class Bus:
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
+
+
+def _hand_over(receiver: Any, sender: object, event: RegistryEvent, blocked: Blocked | None) -> None:
+    if isinstance(receiver, Receiver):
+        receiver.receive(event, blocked)
+    else:
+        receiver(sender, event=event)
 
 
 def _interest_of(receiver: Receiver) -> EventFilter:

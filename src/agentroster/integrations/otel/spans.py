@@ -142,6 +142,8 @@ class _Root(_Traced):
 class _Listener:
     """It is sync, so it is called in the context of the code that each event is about."""
 
+    accompanies = True
+
     def __init__(self, tracer: trace.Tracer, content: bool) -> None:
         self._tracer, self._content = tracer, content
         self._open: dict[_Key, _Traced] = {}
