@@ -56,12 +56,12 @@ class Relay:
         self.hurry()
 
     def post(self, call: Callable[[], None]) -> bool:
-        """Returns whether the caller is free to make it now."""
+        """Returns whether a thread is free to make it now."""
         self._calls.append(call)
-        is_free = self._summon()
-        if self._thread is None:
-            self.hurry()
-        return is_free
+        if self._thread is not None:
+            return self._summon()
+        self.hurry()
+        return True
 
     def catch_up(self) -> None:
         if os.getpid() == self._process:
