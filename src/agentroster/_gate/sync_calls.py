@@ -18,9 +18,9 @@ def run_and_wait(invocation: Invocation, app: App, bound: Scope | None) -> Any:
     """The invocation's result. An async generator comes back as a sync one."""
     if is_on_a_loop():
         raise ScopeError("invoke_sync would block this thread's event loop. Use `await ....invoke(...)` here")
-    loop = app.loop_for_sync_code()
-    output = SyncCaller(loop).call(partial(invocation.run, app, bound))
+    caller = SyncCaller(app.loop_for_sync_code())
+    output = caller.call(partial(invocation.run, app, bound))
     invocation.share_place()
     if isinstance(output, AsyncGeneratorType):
-        return SyncCaller(loop).iterate(output)
+        return caller.iterate(output)
     return output
