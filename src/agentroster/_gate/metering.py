@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
@@ -25,11 +24,10 @@ Find = Callable[..., Found | None]
 """Looks a provider and a model's id up in the scope's catalog."""
 
 
-@dataclass
 class Meter:
     """Collects what the adapter reports while the request runs."""
 
-    counts: Mapping[str, int | float] = field(default_factory=dict)
+    counts: Mapping[str, int | float] = EMPTY
     answered_by: str | None = None
     price_context: Mapping[str, Any] | None = None
     billed: Decimal | None = None

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from decimal import Decimal
-from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import anyio
@@ -27,8 +26,10 @@ from agentroster._scopes.scope import Scope
 from agentroster._values.config import RunConfig
 from agentroster._values.frozen import EMPTY, thaw
 from agentroster._values.ids import ComponentId
+from agentroster._values.limits import LimitInForce
 from agentroster.errors import LimitExceeded
 from agentroster.events.bus import Blocked, wait_for_room
+from agentroster.models.catalog import Found
 from agentroster.models.resolver import ResolvedModel
 from agentroster.models.usage import ModelRequest, ModelUsage, size_of
 
@@ -54,11 +55,13 @@ class ModelChoice(NamedTuple):
     @classmethod
     def of(cls, declared: Definition, model: Any, record: ResolvedModel | None = None) -> Self:
         option = declared.options.get
-        defaults, window = thaw(option("request_defaults", {})), option("context_window")
+        defaults, window = thaw(option("request_defaults")) or {}, option("context_window")
         return cls(model, declared.id, option("provider"), option("model_id"), defaults, record, window)
 
     def or_else(self, provider: str | None, model_id: str | None) -> Self:
         """With what the model says of itself, where its registration is silent."""
+        if self.provider and self.model_id:
+            return self
         return self._replace(provider=self.provider or provider, model_id=self.model_id or model_id)
 
 
@@ -93,25 +96,20 @@ class ModelCall:
     ) -> None:
         self._app = app
         self._reporter, self._scope, self.choice, self._streamed = app.reporter, scope, choice, streamed
-        self._find: Callable[..., Any] = partial(Catalog(app, app.reporter, None).read, scope)
         self._requests = requests or Requests()
-        self._request = ModelRequest(
-            provider=choice.provider,
-            model_id=choice.model_id,
-            max_output_tokens=max_output_tokens,
-            request=request,
-            _prompt=(prompt, tools),
-            _usage=lambda: self.usage,
-        )
-        about: dict[str, Any] = {
+        self._native, self._prompt, self._max_output_tokens = request, (prompt, tools), max_output_tokens
+        started = {
+            "input": prompt,
             "provider": choice.provider,
             "model_id": choice.model_id,
             "resolved_model": choice.record,
+            "streamed": streamed,
+            "max_output_tokens": max_output_tokens,
         }
-        about |= {"streamed": streamed, "max_output_tokens": max_output_tokens}
-        self._span = SpanBlock(self._reporter, scope, choice.id, {"input": prompt, **about}, "model.", calls)
+        self._span = SpanBlock(self._reporter, scope, choice.id, started, "model.", calls)
         self._meter = Meter()
-        self._bill = Bill(app, scope, choice.id, self._request, choice.context_window, self._find)
+        self._described: ModelRequest | None = None
+        self._bill: Bill | None = None
         self._admission: Admission | None = None
         self._cancel_scope: anyio.CancelScope | None = None
         self._pieces: Pieces | None = None
@@ -119,6 +117,22 @@ class ModelCall:
         self._error: BaseException | None = None
         self._usage: ModelUsage | None = None
         self._has_begun = self.has_ended = False
+
+    @property
+    def _request(self) -> ModelRequest:
+        """As middleware and the ledger see it. It is made when first needed, since most requests have neither."""
+        self._described = self._described or ModelRequest(
+            provider=self.choice.provider,
+            model_id=self.choice.model_id,
+            max_output_tokens=self._max_output_tokens,
+            request=self._native,
+            _prompt=self._prompt,
+            _usage=lambda: self.usage,
+        )
+        return self._described
+
+    def _find(self, provider: str, model_id: str, **options: Any) -> Found | None:
+        return Catalog(self._app, self._reporter, None).read(self._scope, provider, model_id, **options)
 
     @property
     def config(self) -> RunConfig:
@@ -164,11 +178,13 @@ class ModelCall:
             meter.billed = cost
         if output is not None:
             meter.output = output
+        payload = self._span.payload
         if response is not None:
-            self._response = response
-        for name, value in (("response", response), ("finish_reason", finish_reason), ("response_id", response_id)):
-            if value is not None:
-                self._span.payload[name] = value
+            self._response = payload["response"] = response
+        if finish_reason is not None:
+            payload["finish_reason"] = finish_reason
+        if response_id is not None:
+            payload["response_id"] = response_id
 
     def count(self, text: str) -> None:
         """Note streamed output that is no answer, such as thoughts or a tool's arguments, for an estimate."""
@@ -210,13 +226,15 @@ class ModelCall:
             self._finish(error, blocked)
         finally:
             try:
-                await self._bill.settle()
+                if self._bill:
+                    await self._bill.settle()
             finally:
                 if self._admission:
                     await self._admission.task.join()
         if blocked:
             await wait_for_room(blocked)
-        self._raise_from_middleware(error)
+        if self._admission:
+            _raise_from_middleware(self._admission, error)
 
     async def __aenter__(self) -> Self:
         await self._start()
@@ -258,21 +276,25 @@ class ModelCall:
                 raise
         blocked: Blocked = []
         try:
-            await self._pass_limits()
+            if (limits := limits_in_force(self._scope)) or self._app.ledger is not None:
+                await self._pass_limits(limits)
             self._begin(blocked)
             if blocked:
                 await wait_for_room(blocked)
         except BaseException as error:
             await self.end(error)
             raise
-        self._bill.is_sent = True
+        if self._bill:
+            self._bill.is_sent = True
 
-    async def _pass_limits(self) -> None:
+    async def _pass_limits(self, limits: tuple[LimitInForce, ...]) -> None:
         """Budgets come last, so that a request holds no money while it waits for something else."""
+        choice = self.choice
+        self._bill = Bill(self._app, self._scope, choice.id, self._request, choice.context_window, self._find)
         try:
             with self._watch_scope() if self._admission else nullcontext():
-                if limits := limits_in_force(self._scope):
-                    await count_call(self._app, self._scope, self.choice.id, limits)
+                if limits:
+                    await count_call(self._app, self._scope, choice.id, limits)
                 await self._bill.open()
         except LimitExceeded as refusal:
             self._requests.refusal = refusal
@@ -326,8 +348,9 @@ class ModelCall:
         finally:
             self._span._end(error, blocked, spent)
 
-    def _raise_from_middleware(self, error: BaseException | None) -> None:
-        """What middleware makes of a cancellation does not replace it."""
-        own = self._admission.task.error if self._admission else None
-        if isinstance(own, Exception) and own is not error and isinstance(error, Exception | None):
-            raise own
+
+def _raise_from_middleware(admission: Admission, error: BaseException | None) -> None:
+    """What middleware makes of a cancellation does not replace it."""
+    own = admission.task.error
+    if isinstance(own, Exception) and own is not error and isinstance(error, Exception | None):
+        raise own

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, AsyncExitStack
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,6 +15,7 @@ from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
 from agentroster._values.ids import ComponentId
 from agentroster._values.policies import AgentModelPolicy, as_name
+from agentroster.adapters.variables import setting
 from agentroster.errors import NoModelAvailable
 from agentroster.models.resolver import ResolvedModel
 
@@ -139,19 +140,16 @@ class ModelGate:
 
     async def abandon(self, error: BaseException | None = None) -> None:
         """End the requests that were started, and whose end the framework never reported."""
+        if not self._requests.open:
+            return
         async with AsyncExitStack() as stack:
             for call in list(self._requests.open):
                 call.report(partial=True)
                 stack.push_async_callback(call.end, error)
 
-    @contextmanager
-    def as_parent(self) -> Iterator[None]:
+    def as_parent(self) -> AbstractContextManager[None]:
         """Put it around the agent's tools, so that a sub-agent is gated too, and can inherit the chosen model."""
-        token = _CALLER.set(self)
-        try:
-            yield
-        finally:
-            _CALLER.reset(token)
+        return setting(_CALLER, self)
 
     def _scope(self) -> Scope:
         return locate(self._registry._app, self._registry._bound, "a model").scope

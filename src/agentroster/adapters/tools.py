@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,16 +42,26 @@ _MAX_LISTS = 64
 _PLAIN = re.compile(r"[a-z0-9]+(?:[_/][a-z0-9]+)*")
 
 
-class OfferedTool(NamedTuple):
+@dataclass(slots=True)
+class OfferedTool:
     """What a model is shown of a tool. `ref` is its name in the registry."""
 
     ref: str
     description: str | None
-    schema: dict[str, Any]
-    injected: Mapping[str, Any] = EMPTY
+    schema_json: bytes
+    """The schema as the registry has it, whatever has been done to `schema`."""
+    injected: Mapping[str, Any]
     """The annotation of each parameter that a framework must fill, by name. The schema has none of them."""
-    original: Any = None
+    original: Any
     """The framework's own tool object, if that is what was registered."""
+    _schema: dict[str, Any] | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of its arguments. Each offer has a copy of its own, which a framework may edit in place."""
+        if self._schema is None:
+            self._schema = from_json(self.schema_json)
+        return self._schema
 
 
 def wire_name(ref: str) -> str:
@@ -95,9 +106,8 @@ class ToolOffer:
             return self._tools
         tools, is_fixed = {}, True
         for name, offer in (await self._offers(position, table)).items():
-            ref, description, _, injected, original = offer.tool
-            # A framework may edit a schema in place, so each offer has a copy of its own.
-            tools[name] = OfferedTool(ref, description, from_json(offer.schema), injected, original)
+            tool = offer.tool
+            tools[name] = OfferedTool(tool.ref, tool.description, tool.schema_json, tool.injected, tool.original)
             is_fixed &= offer.is_fixed
         self._tools, self._table = tools, table if is_fixed else None
         return tools
@@ -153,7 +163,6 @@ def _warn_if_unknown(app: App, scope: Scope, id: ComponentId) -> None:
 class _Offer(NamedTuple):
     name: str
     tool: OfferedTool
-    schema: bytes
     is_fixed: bool
     """Whether it is a plain tool, whose schema no factory can change."""
 
@@ -174,10 +183,8 @@ async def _offer(registry: Registry, lookup: Lookup) -> _Offer:
         own = interface.description if isinstance(interface, ForeignTool) else instance.__doc__
         description, schema = description or own, interface.input_schema()
     original = interface.original if isinstance(interface, ForeignTool) else None
-    tool = OfferedTool(id.ref, description, {}, interface.injected if interface else EMPTY, original)
-    offer = _Offer(
-        wire_name(id.at(None)), tool, to_json(schema), declared.compile is None and metadata.schema is not None
-    )
+    tool = OfferedTool(id.ref, description, to_json(schema), interface.injected if interface else EMPTY, original)
+    offer = _Offer(wire_name(id.at(None)), tool, declared.compile is None and metadata.schema is not None)
     if offer.is_fixed:
         declared.memo["offer"] = offer
     return offer

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from agentroster import Link, Media
 from agentroster._system.extras import needs_extra
 from agentroster.adapters import ModelCall, as_tool_result
+from agentroster.adapters.variables import setting
 
 with needs_extra("openai"):
     from openai._base_client import BaseClient
@@ -37,18 +38,13 @@ _UNITS = {"prompt_tokens": _INPUT, "input_tokens": _INPUT, "completion_tokens": 
 _METER: ContextVar[_Meter | None] = ContextVar("agentroster.openai.meter", default=None)
 
 
-@contextmanager
-def reporting_to(call: ModelCall) -> Iterator[None]:
+def reporting_to(call: ModelCall) -> AbstractContextManager[None]:
     """Within the block, `call` is told the usage, the model and the service tier that OpenAI's client receives.
 
     That covers chat completions, responses and embeddings, whole or streamed. The usage of several requests is added
     up. If the block sends with another client, nothing is reported, and so the call's usage is an estimate.
     """
-    token = _METER.set(_Meter(call))
-    try:
-        yield
-    finally:
-        _METER.reset(token)
+    return setting(_METER, _Meter(call))
 
 
 class _Meter:
@@ -77,7 +73,8 @@ def _units_of(usage: Mapping[str, Any]) -> dict[str, int]:
         if name in usage:
             counts[unit] = usage[name]
             details = usage.get(f"{name}_details") or {}
-            counts |= {detail_unit: details.get(detail) for detail, detail_unit in detail_units.items()}
+            for detail, detail_unit in detail_units.items():
+                counts[detail_unit] = details.get(detail)
     return {unit: count for unit, count in counts.items() if isinstance(count, int) and count > 0}
 
 

@@ -22,9 +22,9 @@ from pydantic import StrictBool
 from agentroster import Registry
 from agentroster.adapters import Decision, Pause, Question, Resume
 from agentroster.adapters.pauses import answering, approval_of, approval_request, as_decision
+from agentroster.adapters.variables import setting
 from agentroster.errors import ApprovalNeeded, TypeMismatch
 from agentroster.integrations.langgraph import results
-from agentroster.integrations.langgraph.invocation import setting
 from agentroster.integrations.langgraph.private import ANSWERS, INTERRUPTS, NO_TASK, SavedAnswers, calls_in
 
 _QUESTION = "agentroster_approval"

@@ -12,9 +12,10 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableConfig
 
 from agentroster import AgentModelPolicy, Registry
 from agentroster.adapters import ModelChoice, check_type
+from agentroster.adapters.variables import setting
 from agentroster.errors import InvalidDefinition, RegistryError, TypeMismatch
 from agentroster.integrations.langgraph.fakes import FakeChatModel
-from agentroster.integrations.langgraph.invocation import Invocation, Policy, invocation_of, setting
+from agentroster.integrations.langgraph.invocation import Invocation, Policy, invocation_of
 from agentroster.integrations.langgraph.requests import FAILURES
 from agentroster.integrations.langgraph.tools import with_tools
 from agentroster.testing import FakeModel

@@ -6,7 +6,6 @@ changed, since a callback or the stream's reader may still hold it.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -25,13 +24,14 @@ class ChunkAdder:
     """For one request, which has an answer for each prompt of a batch."""
 
     def __init__(self) -> None:
-        self._waits: defaultdict[UUID | None, int] = defaultdict(lambda: _CHUNKS_AT_ONCE)
+        self._waits: dict[UUID | None, int] = {}
 
     def hear(self, answer: UUID | None) -> None:
         """Call it for each chunk, from an inline callback."""
-        self._waits[answer] -= 1
-        if self._waits[answer] == 0:
-            self._waits[answer] = _CHUNKS_AT_ONCE + _add_up(chunks_so_far()) // _CHARACTERS_FOR_A_CHUNK
+        wait = self._waits.get(answer, _CHUNKS_AT_ONCE) - 1
+        if wait == 0:
+            wait = _CHUNKS_AT_ONCE + _add_up(chunks_so_far()) // _CHARACTERS_FOR_A_CHUNK
+        self._waits[answer] = wait
 
 
 def _add_up(chunks: list[Any]) -> int:

@@ -13,8 +13,9 @@ from typing import Any
 from langchain_core.embeddings import Embeddings
 
 from agentroster.adapters import ModelCall
+from agentroster.adapters.variables import setting
 from agentroster.integrations.langgraph.blocking import inside
-from agentroster.integrations.langgraph.invocation import Invocation, current_invocation, setting
+from agentroster.integrations.langgraph.invocation import Invocation, current_invocation
 from agentroster.integrations.langgraph.models import embedder_names
 
 _EMBEDDING: ContextVar[Embeddings | None] = ContextVar("agentroster.langgraph.embedding", default=None)

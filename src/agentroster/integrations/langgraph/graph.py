@@ -16,13 +16,14 @@ from langgraph.types import StateSnapshot
 from agentroster import Component, ComponentDescriptor, ComponentId, Ref, Registry
 from agentroster._values.frozen import thaw
 from agentroster.adapters import PausedOn, Resume, Send, has_tenants, on_versions, require_run
+from agentroster.adapters.variables import setting
 from agentroster.errors import ComponentNotFound, InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.langgraph.approvals import as_command
 from agentroster.integrations.langgraph.cache import ScopedCache
 from agentroster.integrations.langgraph.checkpoints import ScopedSaver
 from agentroster.integrations.langgraph.config import HIDDEN, to_runnable_config, unreserved, with_configurable
 from agentroster.integrations.langgraph.events import GraphEvents
-from agentroster.integrations.langgraph.invocation import Invocation, setting
+from agentroster.integrations.langgraph.invocation import Invocation
 from agentroster.integrations.langgraph.keys import OWNER, Owner, StoreScope
 from agentroster.integrations.langgraph.plans import STORAGE, Plan, isolate, plan_of
 from agentroster.integrations.langgraph.private import CACHE_KEY

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from agentroster import AgentModelPolicy, ComponentId, Registry
 from agentroster.adapters import ModelChoice, ModelGate, ToolOffer, calling_registry, current_model_call, unbound
-
-T = TypeVar("T")
+from agentroster.adapters.variables import setting
 
 Policy = AgentModelPolicy | str | None
 
@@ -35,7 +34,7 @@ class Invocation:
         """The LangChain tools that were made for registered ones, so that each step need not make them again."""
         self.offers: dict[tuple[str, ...] | None, ToolOffer] = {}
         """By the names that were asked for."""
-        self.binding: tuple[object, bytes, Any] | None = None
+        self.binding: tuple[object, object, Any] | None = None
         """The model that was last bound to registered tools, all that it was told of them, and the result."""
         self._prompts: dict[ComponentId, str] = {}
         # Both are by run, because a node may open one that has other models.
@@ -67,7 +66,9 @@ class Invocation:
 
     def remember(self, model: object, choice: ModelChoice) -> None:
         """Note which registered model a LangChain model was made for."""
-        self._choices[self.registry.config.run_id, id(model)] = choice._replace(model=model)
+        self._choices[self.registry.config.run_id, id(model)] = (
+            choice if choice.model is model else choice._replace(model=model)
+        )
 
     def recall(self, model: object) -> ModelChoice | None:
         return self._choices.get((self.registry.config.run_id, id(model)))
@@ -86,30 +87,12 @@ def in_invocation() -> bool:
     return _CURRENT.get() is not None
 
 
-@contextmanager
-def invocation_of(registry: Registry) -> Iterator[Invocation]:
+def invocation_of(registry: Registry) -> AbstractContextManager[Invocation]:
     """The adapted graph's. For a tool or a middleware that is used outside one, a new one that lasts for the block."""
     invocation = _CURRENT.get()
     if invocation and not invocation.has_ended and unbound(invocation.registry) is unbound(registry):
-        yield invocation
-    else:
-        with Invocation(registry).current() as invocation:
-            yield invocation
-
-
-class setting(Generic[T]):
-    """Sets a variable for a block. A turn passes dozens of these, so it is no generator."""
-
-    __slots__ = ("_token", "_value", "_variable")
-
-    def __init__(self, variable: ContextVar[T], value: T) -> None:
-        self._variable, self._value = variable, value
-
-    def __enter__(self) -> None:
-        self._token = self._variable.set(self._value)
-
-    def __exit__(self, *details: object) -> None:
-        self._variable.reset(self._token)
+        return nullcontext(invocation)
+    return Invocation(registry).current()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

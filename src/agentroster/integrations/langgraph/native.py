@@ -18,12 +18,13 @@ from langgraph.prebuilt import ToolRuntime
 
 from agentroster import Registry
 from agentroster.adapters import invoke_native, permits
+from agentroster.adapters.variables import setting
 from agentroster.errors import ApprovalNeeded, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.approvals import pause_for
 from agentroster.integrations.langgraph.blocking import Relay
 from agentroster.integrations.langgraph.injection import injected_parameters
-from agentroster.integrations.langgraph.invocation import current_invocation, setting
+from agentroster.integrations.langgraph.invocation import current_invocation
 from agentroster.integrations.langgraph.private import is_only_sync
 from agentroster.integrations.langgraph.threads import in_tenants_thread
 

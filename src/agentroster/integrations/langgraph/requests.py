@@ -7,7 +7,7 @@ it only calls that.
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -23,14 +23,15 @@ from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import RunnableConfig, ensure_config
 
 from agentroster.adapters import ModelCall, current_model_call
+from agentroster.adapters.variables import setting
 from agentroster.integrations.langgraph.blocking import inside
 from agentroster.integrations.langgraph.callbacks import OwnHandler
 from agentroster.integrations.langgraph.chunks import ChunkAdder
 from agentroster.integrations.langgraph.events import GraphEvents
-from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, running_loop, setting
+from agentroster.integrations.langgraph.invocation import SENDING, Invocation, current_invocation, running_loop
 from agentroster.integrations.langgraph.models import identify
 from agentroster.integrations.langgraph.private import model_params
-from agentroster.integrations.langgraph.usage import report, units_of
+from agentroster.integrations.langgraph.usage import add_units, report
 
 Model = BaseLanguageModel[Any]
 _Finish = Callable[[], None] | None
@@ -49,7 +50,7 @@ class _Request(OwnHandler):
         self.invocation = invocation
         """`None` under `registry.models.invoke`, which has started the call and will end it."""
         self.inner_requests = 0
-        self._counts: Counter[str] = Counter()
+        self._counts: defaultdict[str, int] = defaultdict(int)
         self._adder = ChunkAdder()
         self._has_spoken = self._has_tokens = False
         self.responses: list[Any] = []
@@ -98,7 +99,8 @@ class _Request(OwnHandler):
 
     def report(self, result: LLMResult) -> None:
         report(self.call, result, self._sent)
-        self.call.report(partial=self.inner_requests > 1)  # a wrapper's answer carries the usage of one at most
+        if self.inner_requests > 1:  # a wrapper's answer carries the usage of one at most
+            self.call.report(partial=True)
 
     def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
         """Without this, LangChain would write the whole prompt out for `on_llm_start`."""
@@ -112,7 +114,7 @@ class _Request(OwnHandler):
             if isinstance(message.content, list):
                 self.call.count(_thoughts(message.content))
             if message.usage_metadata:
-                self._counts.update(units_of(message.usage_metadata))
+                add_units(self._counts, message.usage_metadata)
                 self.call.report(self._counts)
             self._adder.hear(kwargs.get("run_id"))
         self._stop_if_cancelled()

@@ -17,12 +17,13 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from agentroster import Registry
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import OfferedTool, ToolOffer, call_tool, check_type, permits, report_unoffered
+from agentroster.adapters.variables import setting
 from agentroster.errors import ApprovalNeeded, DuplicateComponent, InvalidDefinition, ToolFailed, TypeMismatch
 from agentroster.integrations.langgraph import results
 from agentroster.integrations.langgraph.approvals import pause_for, pausing_node
 from agentroster.integrations.langgraph.callbacks import as_tool_run
 from agentroster.integrations.langgraph.injection import fill
-from agentroster.integrations.langgraph.invocation import Invocation, current_invocation, invocation_of, setting
+from agentroster.integrations.langgraph.invocation import Invocation, current_invocation, invocation_of
 from agentroster.integrations.langgraph.native import GatedTool, NativeTool, split_call
 
 
@@ -46,7 +47,7 @@ async def scoped_tools(
         offers[asked] = ToolOffer(registry, asked)
     tools: dict[str, BaseTool] = {}
     for name, offered in (await offers[asked].current()).items():
-        if (tool := made.get(name)) is None or tool.offered != offered:
+        if (tool := made.get(name)) is None or (tool.offered is not offered and tool.offered != offered):
             tool = made[name] = _Registered.of(name, offered, registry)
         tools[name] = tool
     for own in _listed(native):
@@ -81,24 +82,33 @@ class _Injected(BaseModel):
 
 
 class _Registered(GatedTool):
-    """It holds no instance, only the name to look up."""
+    """It holds no instance, only the name to look up. Its `args_schema` is made when first read."""
 
     registry: Registry
     offered: SkipValidation[OfferedTool]
 
     @staticmethod
     def of(name: str, offered: OfferedTool, registry: Registry) -> _Registered:
-        tool = copy.copy(_BLANK)  # a run makes one for each tool, and validating it would take most of the time
-        vars(tool).update(
-            name=name,
-            description=offered.description or "",
-            args_schema={"properties": {}, **offered.schema},
-            registry=registry,
-            offered=offered,
-        )
-        if isinstance(original := offered.original, BaseTool):
+        tool = _BLANK.__copy__()  # a run makes one for each tool, and validating it would take most of the time
+        vars(tool).update(name=name, description=offered.description or "", registry=registry, offered=offered)
+        if (original := offered.original) is not None and isinstance(original, BaseTool):
             tool.extras, tool.return_direct = copy.copy(original.extras), original.return_direct
         return tool
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "args_schema":
+            return super().__getattr__(name)  # type: ignore[misc]
+        return vars(self).setdefault(name, _with_properties(self.offered.schema_json))
+
+    def model_dump(self, **options: Any) -> dict[str, Any]:
+        self.args_schema = self.args_schema
+        return super().model_dump(**options)
+
+    def as_told(self) -> tuple[str, str, bytes]:
+        """Its name, description and schema as they are now, since a node may edit a tool."""
+        fields = vars(self)
+        schema = to_json(fields["args_schema"]) if "args_schema" in fields else fields["offered"].schema_json
+        return fields["name"], fields["description"], schema
 
     def get_input_schema(self, config: RunnableConfig | None = None) -> type[BaseModel]:
         return _Injected
@@ -129,6 +139,11 @@ class _Registered(GatedTool):
 
 
 _BLANK = _Registered.model_construct()
+del _BLANK.args_schema
+
+
+def _with_properties(schema: bytes) -> dict[str, Any]:
+    return {"properties": {}, **from_json(schema)}
 
 
 def with_tools(model: Any, tools: Any, options: dict[str, Any], invocation: Invocation) -> Any:
@@ -141,14 +156,14 @@ def with_tools(model: Any, tools: Any, options: dict[str, Any], invocation: Invo
     return last[2]
 
 
-def _as_told(tools: Any, options: dict[str, Any]) -> bytes | None:
-    """All that a model reads of them, since a node may edit a tool. It is `None` where that is not known."""
-    if type(tools) is not list or not all(type(tool) is _Registered for tool in tools):
+def _as_told(tools: Any, options: dict[str, Any]) -> object:
+    """All that a model reads of them. It is `None` where that is not known."""
+    if type(tools) is not list or not {*map(type, tools)} <= {_Registered}:
         return None
     if not all(isinstance(value, str | bool | None) for value in options.values()):
         return None
     try:
-        return to_json([options, [(tool.name, tool.description, tool.args_schema, tool.extras) for tool in tools]])
+        return to_json([options, [tool.extras for tool in tools]]), [*map(_Registered.as_told, tools)]
     except PydanticSerializationError:
         return None
 
@@ -157,13 +172,15 @@ def formatted_once(format: Callable[..., Any], /, function: Any, **options: Any)
     """Stands in for LangChain's conversion of a schema. The scope's tools are bound anew for each request."""
     if type(function) is not _Registered:
         return format(function, **options)
-    return from_json(_formatted(format, function.name, function.description, to_json(function.args_schema), **options))
+    return from_json(_formatted(format, *function.as_told(), **options))
 
 
 @lru_cache(maxsize=1024)
 def _formatted(format: Callable[..., Any], name: str, description: str, schema: bytes, **options: Any) -> bytes:
     """The key is all that goes into the result, and each caller gets a copy. So tenants can share it."""
-    return to_json(format(GatedTool(name=name, description=description, args_schema=from_json(schema)), **options))
+    return to_json(
+        format(GatedTool(name=name, description=description, args_schema=_with_properties(schema)), **options)
+    )
 
 
 def injected_once(find: Callable[[BaseTool], Any], tool: BaseTool) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,15 +22,14 @@ _INPUT_UNITS = {
 _OUTPUT_UNITS = {"reasoning": ("output_reasoning_tokens",), "audio": ("output_audio_tokens",)}
 
 
-def units_of(usage: Mapping[str, Any]) -> Counter[str]:
+def add_units(counts: defaultdict[str, int], usage: Mapping[str, Any]) -> None:
     """From a message's `usage_metadata`."""
-    counts = Counter({unit: usage.get(unit) or 0 for unit in ("input_tokens", "output_tokens")})
-    for side, known in (("input_token_details", _INPUT_UNITS), ("output_token_details", _OUTPUT_UNITS)):
-        for detail, count in (usage.get(side) or {}).items():
+    for unit, known in (("input", _INPUT_UNITS), ("output", _OUTPUT_UNITS)):
+        counts[f"{unit}_tokens"] += usage.get(f"{unit}_tokens") or 0
+        for detail, count in (usage.get(f"{unit}_token_details") or {}).items():
             if count:
-                units = known.get(detail) or known.get(detail.partition("_")[2], ())
-                counts.update(dict.fromkeys(units, count))
-    return counts
+                for part in known.get(detail) or known.get(detail.partition("_")[2], ()):
+                    counts[part] += count
 
 
 def report(call: ModelCall, result: LLMResult, request: Any) -> None:
@@ -41,12 +40,12 @@ def report(call: ModelCall, result: LLMResult, request: Any) -> None:
     if not messages:
         _report_completion(call, result.llm_output or {})
         return
-    counts: Counter[str] = Counter()
+    counts: defaultdict[str, int] = defaultdict(int)
     sent = [message for message in messages if not _is_from_cache(message)]
     for message in sent or messages:
         about = message.response_metadata
         usage = getattr(message, "usage_metadata", None)
-        counts.update(units_of(usage or {}))
+        add_units(counts, usage or {})
         if searches := _searches(message):
             counts["web_searches"] += searches
         call.report(
@@ -58,10 +57,11 @@ def report(call: ModelCall, result: LLMResult, request: Any) -> None:
         )
     if not sent:
         call.report(cached=True)
-    elif counts["cache_write_tokens"] > counts["cache_write_5m_tokens"] + counts["cache_write_1h_tokens"]:
+    elif written := counts.get("cache_write_tokens"):
         # LangChain drops the lifetimes from a streamed answer. Where the longer was asked for, assume the dearer.
-        if _asks_for_an_hour(request):
-            counts["cache_write_1h_tokens"] = counts["cache_write_tokens"] - counts["cache_write_5m_tokens"]
+        not_brief = written - counts.get("cache_write_5m_tokens", 0)
+        if not_brief > counts.get("cache_write_1h_tokens", 0) and _asks_for_an_hour(request):
+            counts["cache_write_1h_tokens"] = not_brief
             call.report(partial=True)
     call.report(counts)
 
@@ -80,7 +80,7 @@ def _is_from_cache(message: Any) -> bool:
 def _price_context(about: Mapping[str, Any]) -> dict[str, Any]:
     """Anthropic gives the tier and its kin inside the usage, and OpenAI beside it."""
     usage = about.get("usage")
-    context = {**about, **usage} if isinstance(usage, Mapping) else dict(about)
+    context = {**about, **usage} if usage and isinstance(usage, Mapping) else dict(about)
     context.pop("id", None)  # a price is remembered by its context, and no two answers have the same id
     return context
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
@@ -86,17 +86,19 @@ class AdaptedAgent:
             added = given.get("instructions") or []
             text = await self.registry.prompts.aget(self.prompt, str)
             given["instructions"] = [text, *added] if isinstance(added, list | tuple) else [text, added]
-        async with AsyncExitStack() as stack:
-            tools = list(self.tools)
-            if self.mcp_servers:
-                from agentroster.integrations.mcp import manifest_tools  # an extra of its own
-
-                tools += await stack.enter_async_context(manifest_tools(self.registry, self.mcp_servers))
-            if tools:
+        async with self._tools_of_servers() as served:
+            if tools := (*self.tools, *served):
                 follow.offer = RegistryToolset(self.registry, tools)
             with gate.as_parent():
                 result: AgentRunResult[Any] = await self.agent.run(**given)
         return result
+
+    def _tools_of_servers(self) -> AbstractAsyncContextManager[Iterable[str]]:
+        if not self.mcp_servers:
+            return nullcontext(())
+        from agentroster.integrations.mcp import manifest_tools  # an extra of its own
+
+        return manifest_tools(self.registry, self.mcp_servers)
 
 
 def _keywords(input: Any) -> dict[str, Any]:

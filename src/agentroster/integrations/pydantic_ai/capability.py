@@ -80,8 +80,8 @@ class InRun(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         # Here, and not in the wrapper, since Pydantic AI reads the timeouts before it calls that.
-        choice = self._choice_in(request_context.model)
-        if choice is None or not choice.defaults:
+        choice = self.gate.chosen
+        if choice is None or not choice.defaults or not self._choice_in(request_context.model):
             return request_context
         settings = merge_model_settings(cast("ModelSettings", choice.defaults), request_context.model_settings)
         return replace(request_context, model_settings=settings)
@@ -92,9 +92,9 @@ class InRun(AbstractCapability[Any]):
         return bool(self.gate.chosen and self.gate.chosen.defaults)
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        if is_gated(model):  # the agent has a second `RegistryCapability`
-            return None
         parts = list(parts_of(model))
+        if is_gated(parts):  # the agent has a second `RegistryCapability`
+            return None
         if model is self.chosen and self.gate.chosen:
             self.gate.check_parts(parts)
             choice = self.gate.chosen

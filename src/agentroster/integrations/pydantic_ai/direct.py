@@ -96,7 +96,7 @@ def _gated_request_stream(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _gated(model: Model) -> Model:
-    if (gate := calling_gate()) is None or is_gated(model):
+    if (gate := calling_gate()) is None or is_gated(parts_of(model)):
         return model
     if is_sending():  # a model that hands its own request on, which must not be billed twice
         gate.check_parts(parts_of(model))

@@ -24,7 +24,7 @@ def gate_nested_agents() -> None:
     def iter(agent: Agent[Any, Any], *args: Any, **options: Any) -> Any:
         if registry := calling_registry():
             given = options.get("capabilities") or ()
-            if not _has_gate([*given, agent.root_capability]):
+            if not (_has_gate(given) or _has_gate([agent.root_capability])):
                 options["capabilities"] = [*given, RegistryCapability(registry)]
         return original(agent, *args, **options)
 

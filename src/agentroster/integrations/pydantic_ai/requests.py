@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -24,7 +24,8 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
 
 from agentroster.adapters import ModelCall, ModelChoice, ModelGate, current_model_call
-from agentroster.integrations.pydantic_ai.models import can_stream, parts_of
+from agentroster.adapters.variables import setting
+from agentroster.integrations.pydantic_ai.models import can_stream
 from agentroster.integrations.pydantic_ai.private import EVENT_ITERATOR
 
 _OPENING: ContextVar[ModelCall | None] = ContextVar("agentroster.pydantic_ai.opening", default=None)
@@ -37,8 +38,7 @@ class GatedModel(WrapperModel):
     def __init__(self, model: Model, gate: ModelGate, choice: ModelChoice) -> None:
         super().__init__(model)
         self._gate, self._choice = gate, choice
-        has_members = any(isinstance(part, FallbackModel) for part in parts_of(model))
-        self._with_gated_members = self._gate_members(model) if has_members else None
+        self._with_gated_members = self._gate_members(model) if _has_members(model) else None
 
     async def request(
         self,
@@ -84,7 +84,7 @@ class GatedModel(WrapperModel):
             await call.start()
             try:
                 async with AsyncExitStack() as stack:
-                    with call.current(), _opening(call):
+                    with call.current(), setting(_OPENING, call):
                         opened = await stack.enter_async_context(self.wrapped.request_stream(*request, run_context))
                     # The hook that models implement. A proxy would miss what Pydantic AI sets on the stream itself.
                     vars(opened)[EVENT_ITERATOR] = partial(_tapped, call, getattr(opened, EVENT_ITERATOR))
@@ -116,7 +116,7 @@ class GatedModel(WrapperModel):
         )
 
     def _gate_members(self, model: Model) -> Model:
-        if not any(isinstance(part, FallbackModel) for part in parts_of(model)):
+        if not _has_members(model):
             choice = self._choice
             if model.model_name != choice.model_id:
                 choice = choice._replace(provider=model.system, model_id=model.model_name)
@@ -129,23 +129,20 @@ class GatedModel(WrapperModel):
         return own  # type: ignore[no-any-return]
 
 
-def is_gated(model: Model) -> bool:
-    return any(isinstance(part, GatedModel) for part in parts_of(model))
+def _has_members(model: Model) -> bool:
+    if isinstance(model, WrapperModel):
+        return _has_members(model.wrapped)
+    return isinstance(model, FallbackModel)
+
+
+def is_gated(parts: Iterable[Model]) -> bool:
+    return GatedModel in map(type, parts)
 
 
 def is_sending() -> bool:
     """Whether this code is a model's own, at work on a request that has passed the gate."""
     opening = _OPENING.get()
     return current_model_call() is not None or (opening is not None and not opening.has_ended)
-
-
-@contextmanager
-def _opening(call: ModelCall) -> Iterator[None]:
-    token = _OPENING.set(call)
-    try:
-        yield
-    finally:
-        _OPENING.reset(token)
 
 
 async def _tapped(call: ModelCall, source: Callable[[], Any]) -> AsyncIterator[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from functools import lru_cache, wraps
 
@@ -28,8 +27,8 @@ def rewrite_schemas_once() -> None:
         if not (is_registered(tool) and dialect.__module__.startswith("pydantic_ai.")):
             return original(dialect, tool)
         schema, strict = rewritten(dialect, tool.name, to_json(tool.parameters_json_schema), tool.strict)
-        result = copy.copy(tool)  # `replace` would go through each of its many fields
-        result.parameters_json_schema, result.strict = from_json(schema), strict
+        result = object.__new__(type(tool))  # `replace` and `copy` take longer than all the rest
+        vars(result).update(vars(tool), parameters_json_schema=from_json(schema), strict=strict)
         return result
 
     setattr(models, REWRITE_TOOL, rewrite)
