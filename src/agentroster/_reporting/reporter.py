@@ -19,7 +19,7 @@ from agentroster._scopes.context import CURRENT
 from agentroster._scopes.scope import AppScope, Scope
 from agentroster._scopes.spans import current_span
 from agentroster._system.forks import repair_after_fork
-from agentroster._system.loops import Latch, Loop
+from agentroster._system.loops import Loop
 from agentroster._system.portal import PORTAL
 from agentroster._system.relay import RELAY, Relay
 from agentroster._values.ids import ComponentId
@@ -130,9 +130,7 @@ class Reporter:
     async def drain(self) -> None:
         await drain(list(self.busy), self.drain_timeout)
         await drain(list(self.busy), self.drain_timeout)  # what those listeners have emitted for others
-        if PORTAL.has_started:
-            self._relay_of_nobody.post((heard := Latch()).set)
-            await heard.wait(self.drain_timeout)
+        await self._relay_of_nobody.finish(self.drain_timeout)
 
     def stop(self) -> None:
         for listener in list(self.busy):

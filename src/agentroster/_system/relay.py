@@ -14,7 +14,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from weakref import WeakSet
 
-from agentroster._system.loops import is_on_a_loop
+from agentroster._system.loops import Latch, is_on_a_loop
 
 RELAY: ContextVar[Relay | None] = ContextVar("agentroster.relay", default=None)
 """That of the sync caller for whom this code works, in whichever thread."""
@@ -76,10 +76,22 @@ class Relay:
         if not self.is_needed:
             self.catch_up()
         elif not self._summon():
-            with self._lock:
-                if not self._has_stand_in:
-                    threading.Thread(target=self._stand_in, name="agentroster-relay", daemon=False).start()
-                    self._has_stand_in = True
+            try:
+                self._call_stand_in()
+            except RuntimeError:  # no thread starts while the process exits
+                self.catch_up()
+
+    async def finish(self, timeout: float) -> None:
+        """Wait for what a stand-in has still to do."""
+        if self._has_stand_in:
+            self.post((done := Latch()).set)
+            await done.wait(timeout)
+
+    def _call_stand_in(self) -> None:
+        with self._lock:
+            if not self._has_stand_in:
+                threading.Thread(target=self._stand_in, name="agentroster-relay", daemon=False).start()
+                self._has_stand_in = True
 
     def _stand_in(self) -> None:
         while True:
