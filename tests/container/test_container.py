@@ -377,3 +377,31 @@ def test_a_resource_may_be_overridden_with_a_factory_on_a_component(tenants):
     app.db.override(providers.Factory(dict, key=app.credentials["key"]))
     with registry.run(tenant="acme"):
         assert app.db() == {"key": "acme-key-123"}
+
+
+def test_a_warm_get_sees_an_option_that_changed_with_no_override():
+    settings = {"dsn": "first"}
+
+    class Configured(RegistryContainer):
+        config = providers.Configuration()
+        stores = Components(db=Component(providers.Factory(dict, dsn=config.dsn), lifetime="app"))
+
+    app = Configured()
+    app.config.override(settings)
+    stores = app.registry().stores
+    assert [stores.get("db")["dsn"] for _ in range(3)] == ["first"] * 3
+
+    settings["dsn"] = "second"
+    app.config.reset_cache()
+
+    assert stores.get("db")["dsn"] == "second"
+
+
+def test_a_warm_get_sees_an_override_where_overrides_cannot_be_counted(app, monkeypatch):
+    monkeypatch.setattr("agentroster._graph.overriding.OVERRIDING.uses", float("nan"))
+    tools = app.registry().root.tools
+    original = tools["report"]
+    assert tools["report"] is tools["report"] is original
+
+    with app.db.override("fake"):
+        assert tools["report"].content == "fake"

@@ -6,8 +6,8 @@ from pathlib import Path
 from dependency_injector import providers
 
 import agentroster
+from agentroster._graph.overriding import OVERRIDING
 from agentroster._providers import private
-from agentroster._providers.overriding import OVERRIDING
 
 
 class Echo(private.CustomProvider):

@@ -7,10 +7,10 @@ from typing import Any
 
 from dependency_injector import containers, providers
 
+from agentroster._graph.overriding import OVERRIDING
 from agentroster._providers.captive import secure
 from agentroster._providers.graph import Handle
 from agentroster._providers.link import Link
-from agentroster._providers.overriding import OVERRIDING
 from agentroster._providers.refs import Anchor
 
 
@@ -36,7 +36,7 @@ class Watch:
         self._link = link
         self._changed = changed
         self._states: list[tuple[Any, Any, Any]] = []
-        self._uses_seen: int | None = None
+        self._uses_seen: float = -1
         self._linked: object = None  # until the first check, and whenever the container says that it has changed
         self._tables: list[dict[str, Any]] = []
         self._copies: list[dict[str, Any]] = []
@@ -46,7 +46,7 @@ class Watch:
 
     def look(self) -> None:
         """Call `changed` unless all is as at the last check."""
-        if (uses := OVERRIDING.uses) is None or uses != self._uses_seen:
+        if (uses := OVERRIDING.uses) != self._uses_seen:
             for provider, overriding, overrides in self._states:
                 if provider.last_overriding is not overriding or provider.overrides is not overrides:
                     return self._changed()

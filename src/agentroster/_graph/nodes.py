@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
+from agentroster._graph.overriding import OVERRIDING
 from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER, Definition, Layer
-from agentroster._names.recipes import Arguments, Call, Need, Recipe
+from agentroster._names.recipes import Arguments, Call, Need, Recipe, Setting
 from agentroster._names.tables import Lookup, Table
 from agentroster._values.descriptors import Lifetime
 
@@ -39,6 +40,7 @@ class Node:
         "__weakref__",
         "_reach",
         "call",
+        "checked_at",
         "constant",
         "definition",
         "enter",
@@ -48,7 +50,7 @@ class Node:
         "functions",
         "is_async",
         "is_cached",
-        "is_particular", "is_shared",
+        "is_particular", "is_shared", "is_volatile",
         "kinds",
         "level",
         "lifetime",
@@ -56,13 +58,11 @@ class Node:
         "needs",
         "needs_record",
         "recipe",
-        "watched",
+        "settings",
     )  # fmt: skip
 
     enter: Callable[..., Any]
     enter_async: Callable[..., Any]
-    watched: tuple[tuple[Any, Any], ...]
-    """The DI providers of all its recipes, each with the `last_overriding` that it must still have."""
 
     def __init__(
         self,
@@ -81,12 +81,15 @@ class Node:
         """Whether one of its instances has ever had a record that narrows it."""
         self.functions: dict[Any, dict[str, Any]] = {}  # what `builder` has generated for it
         self._reach: Reach | None = None
+        self.checked_at: float = -1
+        """What `OVERRIDING.uses` was when its recipes were last found to hold."""
 
         self.level = level
         self.is_async: bool = recipe is not None and recipe.is_async
         self.expires: bool = self.is_cached and "ttl" in definition.options
         """Whether it, or anything that it is built on, has a ttl."""
         lifetimes: set[str] = {lifetime}
+        settings = set(recipe.settings if recipe else ())
         kinds, fakes = {definition.id.kind}, {definition.layer} if definition.layer.role == "override" else set()
         for lookup, node in needs.values():
             kinds.add(lookup.question.partition(":")[0])
@@ -94,11 +97,15 @@ class Node:
                 self.is_async |= node.is_async
                 self.expires |= node.expires
                 lifetimes |= node.lifetimes
+                settings.update(node.settings)
                 kinds |= node.kinds
                 fakes.update(lookup.fakes, node.fakes)
         self.kinds: frozenset[str] = _one_of(frozenset(kinds))
         self.lifetimes: frozenset[str] = _one_of(frozenset(lifetimes))
         """Its own, and those of all that it is built on."""
+        self.settings: tuple[Setting, ...] = tuple(settings)
+        self.is_volatile = self.expires or bool(settings)
+        """Whether its instance can go out of date with no change to a layer, and no DI override."""
         self.fakes: tuple[Layer, ...] = tuple(fakes)
         self.is_shared = self.is_cached and self.level < RUN
         """Whether its instance outlives the run."""
@@ -122,12 +129,16 @@ class Node:
             nodes += new
         return nodes
 
-    def watch(self) -> tuple[tuple[Any, Any], ...]:
-        """Work out `watched`, which only the nodes that are asked for directly need."""
-        if not hasattr(self, "watched"):
-            pairs = (pair for node in self.walk() if node.recipe for pair in node.recipe.watched)
-            self.watched = tuple({(id(provider), id(was)): (provider, was) for provider, was in pairs}.values())
-        return self.watched
+    def holds(self) -> bool:
+        """Whether the DI overrides and settings that it was made under, at any depth, are still in force."""
+        if (uses := OVERRIDING.uses) != self.checked_at:
+            if not all(recipe.holds() for recipe in self.reach.recipes):
+                return False
+            self.checked_at = uses
+        for setting in self.settings:  # noqa: SIM110 (`all` takes twice as long)
+            if not setting.holds():
+                return False
+        return True
 
     @property
     def reach(self) -> Reach:

@@ -45,6 +45,12 @@ class Call(NamedTuple):
     finish: Computed | None = None
 
 
+class Setting(Protocol):
+    """An option of a DI `Configuration`, with the value that it had when a recipe was made."""
+
+    def holds(self) -> bool: ...
+
+
 class Recipe(Protocol):
     """It is right for as long as the DI providers that it uses keep the overrides that they had when it was made."""
 
@@ -67,10 +73,10 @@ class Recipe(Protocol):
     def references(self) -> Sequence[ComponentId]: ...
 
     @property
-    def watched(self) -> Sequence[tuple[Any, Any]]:
-        """Providers, each with the `last_overriding` that it must have for the recipe to hold."""
+    def settings(self) -> Sequence[Setting]: ...
 
-    def holds(self) -> bool: ...
+    def holds(self) -> bool:
+        """Whether its providers have the overrides, and its settings the values, that it was made under."""
 
     def lapsed(self) -> bool:
         """Whether it can never hold again."""

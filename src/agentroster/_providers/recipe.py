@@ -66,26 +66,26 @@ def _is_pending(value: Any) -> bool:
 
 
 class _Setting:
-    """Lets a configuration option be watched as a provider is.
+    """A configuration option with its present value.
 
-    DI overrides an option through its `Configuration`, which leaves the option's own `last_overriding` unchanged. This
-    one's is `None` for as long as the option has its first value.
+    DI changes an option through its `Configuration`, which leaves the option's own `last_overriding` as it is. The new
+    value shows only some time after that override, or without any after `reset_cache()`. So it must be read each time.
     """
 
     def __init__(self, option: providers.ConfigurationOption) -> None:
         self._option, self._value = option, _value_of(option)
 
-    @property
-    def last_overriding(self) -> object:
-        return None if _same(_value_of(self._option), self._value) else self
+    def holds(self) -> bool:
+        value = _value_of(self._option)
+        return value is self._value or (type(value) is type(self._value) and (value == self._value) is True)
 
 
 class ProviderRecipe:
     """How to build a source under the overrides that DI has at one moment. A recipe never changes.
 
-    DI tells nobody when a provider is overridden. So `watched` pairs each provider that the source reaches with the
-    override that it had, and the recipe holds only while all are the same. It holds again when a later override ends,
-    and has lapsed for good once an override that it was made under is gone.
+    DI tells nobody when a provider is overridden. So the recipe notes the override of each provider that the source
+    reaches, and holds only while all are the same. It holds again when a later override ends, and has lapsed for good
+    once an override that it was made under is gone.
 
     It stops at refs, since what a name means is for the table to say. A ref that is a direct argument becomes a `Need`,
     and so part of the node. Every other provider becomes a `Computed`, which DI calls during the build.
@@ -100,8 +100,7 @@ class ProviderRecipe:
         watched = [provider for provider in walk([source], reached) if not isinstance(provider, Ref)]
         options = [p for p in watched if isinstance(p, providers.ConfigurationOption)]
         self._overridings = [(provider, provider.last_overriding) for provider in watched]
-        self._settings = [(_Setting(option), None) for option in options if not list(reached(option))]
-        self.watched: list[tuple[Any, Any]] = [*self._overridings, *self._settings]
+        self.settings = [_Setting(option) for option in options if not list(reached(option))]
         self._roots = [(root, root.last_overriding) for root in map(root_of, options)]
         self.references = [
             provider.id
@@ -127,7 +126,8 @@ class ProviderRecipe:
         )
 
     def holds(self) -> bool:
-        return all(provider.last_overriding is overriding for provider, overriding in self.watched)
+        has_same_overrides = all(provider.last_overriding is overriding for provider, overriding in self._overridings)
+        return has_same_overrides and all(setting.holds() for setting in self.settings)
 
     def lapsed(self) -> bool:
         used = (*self._overridings, *self._roots)
@@ -136,7 +136,7 @@ class ProviderRecipe:
     def constant(self) -> Any:
         source = self._source
         if isinstance(source, providers.ConfigurationOption):
-            return _value_of(source) if self._settings else NOTHING
+            return _value_of(source) if self.settings else NOTHING
         return source() if type(source) is providers.Object else NOTHING
 
     def call(self, added: Arguments | None) -> Call:
@@ -314,7 +314,3 @@ def _value_of(option: providers.ConfigurationOption) -> Any:
         return option()
     except errors.Error:  # required but undefined, which matters only if the build gets to it
         return NOTHING
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and (a == b) is True)

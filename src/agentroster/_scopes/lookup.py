@@ -77,7 +77,6 @@ def remember(position: Position, lookup: Lookup, ref: str) -> None:
     if ref not in (normalised, lookup.question, definition.id.spelling):  # of odd spellings there is no end
         return
     node = node_for(definition, table)
-    node.watch()
     if definition.slot is not None and not hasattr(node, "enter"):
         node.enter, node.enter_async = _slot_getters(definition)
     elif definition.compile is not None and not hasattr(node, "enter"):
@@ -85,6 +84,12 @@ def remember(position: Position, lookup: Lookup, ref: str) -> None:
     with scope.owner.lock:
         if not table.stale and table.answers.get(lookup.question) is lookup:
             table.nodes.setdefault(kind, {})[ref] = node
+
+
+def check_still_current(node: Node, scope: Scope) -> None:
+    """Raise `LookupError` if a node that was remembered needs the whole lookup again."""
+    if not node.holds() or (node.expires and expiry.is_due(scope)):
+        raise LookupError
 
 
 def _first_enter(node: Node, is_async: bool, scope: Scope, parent: None, config_scope: Scope) -> Any:
@@ -140,7 +145,7 @@ def _requester(position: Position) -> tuple[Scope, Build | None, Scope]:
 def _current_node(definition: Definition, table: Table, app: AppScope) -> Node:
     """DI tells nobody when a provider is overridden, so each lookup checks those that its node was made from."""
     node = node_for(definition, table)
-    if all(provider.last_overriding is overriding for provider, overriding in node.watch()):
+    if node.holds():
         return node
     forget_nodes(table)
     reaper.sweep(app, [recipe for recipe in node.reach.recipes if recipe.lapsed()])

@@ -6,6 +6,7 @@ module wraps that lock in one that counts its uses.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from dependency_injector.providers import Provider
@@ -13,23 +14,20 @@ from dependency_injector.providers import Provider
 
 class _CountingLock:
     def __init__(self, lock: Any) -> None:
-        self._lock = lock
-        self.uses: int | None = 0
-        """`None` if they cannot be counted."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lock, name)
+        self.acquire, self.release = lock.acquire, lock.release
+        self.uses: float = 0
+        """Where they cannot be counted it is NaN, which differs from every earlier reading."""
 
     def __enter__(self) -> None:
-        self._lock.acquire()
+        self.acquire()
 
     def __exit__(self, *outcome: object) -> None:
-        self.uses = (self.uses or 0) + 1
-        self._lock.release()
+        self.uses += 1
+        self.release()
 
 
 OVERRIDING = _CountingLock(Provider.overriding_lock)  # type: ignore[attr-defined]
 try:
     Provider.overriding_lock = OVERRIDING  # type: ignore[attr-defined]
 except TypeError:  # built without the stable ABI that its wheels use, DI's classes cannot be changed
-    OVERRIDING.uses = None
+    OVERRIDING.uses = math.nan
