@@ -151,6 +151,22 @@ def random_graph(seed, size, *, keyword_only):
     return graph
 
 
+def with_teardowns(graph, *, every, is_async=False):
+    """The graph, with a generator in place of some of its "run" classes."""
+
+    def generator_of(cls):
+        hints = typing.get_type_hints(cls.__init__)
+        names = ", ".join(hints)
+        exec(f"{'async ' * is_async}def generate({names}): yield cls({names})", scope := {"cls": cls})
+        scope["generate"].__annotations__ = {**hints, "return": (AsyncIterator if is_async else Iterator)[cls]}
+        return scope["generate"]
+
+    return {
+        generator_of(cls) if lifetime == "run" and number % every == 1 else cls: lifetime
+        for number, (cls, lifetime) in enumerate(graph.items())
+    }
+
+
 def five(session=Session):
     return {Client: "app", session: "run", **dict.fromkeys(PER_REQUEST[1:], "run")}
 
@@ -221,12 +237,17 @@ def rows():
     yield "Five objects", side_by_side(five())
     yield "With a teardown", side_by_side(five(open_session))
     yield "And built on the run's credential", side_by_side(five(keyed_session), key=True)
+    yield "With three teardowns", side_by_side(with_teardowns(five(), every=2))
     yield "In a child run", side_by_side(five(), child=True)
     yield "Five objects, async", side_by_side(five(), is_async=True)
     yield "With an async factory", side_by_side(five(async_session), is_async=True)
     yield "With an async generator", side_by_side(five(async_open_session), is_async=True)
+    three_async = with_teardowns(five(), every=2, is_async=True)
+    yield "With three async generators", side_by_side(three_async, is_async=True)
     for seed, size in enumerate((10, 100)):
-        yield f"A random graph of {size}", side_by_side(random_graph(seed, size, keyword_only=False))
+        graph = random_graph(seed, size, keyword_only=False)
+        yield f"A random graph of {size}", side_by_side(graph)
+        yield "  with a teardown for every fifth", side_by_side(with_teardowns(graph, every=5))
         yield "  with keyword-only arguments", side_by_side(random_graph(seed, size, keyword_only=True))
 
 

@@ -138,20 +138,52 @@ def closing(request, registry):
     return registry
 
 
-@pytest.mark.parametrize("in_a_child", [False, True])
-def test_a_teardown_is_never_given_an_instance_that_has_closed(closing, ledger, in_a_child):
+def _after_a_change(registry):
+    registry.root.tools.register("new", print, replace=True)
+    assert "new" in registry.tools
+    return nullcontext()
+
+
+WAYS_TO_GET = {
+    "directly": lambda registry: nullcontext(),
+    "in a child": lambda registry: registry.run(),
+    "in an override": lambda registry: registry.override(),
+    "after a change": _after_a_change,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_GET)
+def test_a_teardown_is_never_given_an_instance_that_has_closed(closing, ledger, way):
     def audit():
         yield
-        with closing.run() if in_a_child else nullcontext():
+        with WAYS_TO_GET[way](closing):
             assert closing.stores["repo"]["db"] is not first
 
     closing.stores.register_factory("audit", audit, lifetime="run")
     closing.stores.register_factory("db", ledger.sync("db"), lifetime="run")
     closing.stores.register("repo", providers.Factory(dict, db=Ref("store:db")), lifetime="run")
-    with closing.run():
-        closing.stores.get("audit")
-        first = closing.stores["repo"]["db"]
-    assert ledger.closed == ["db", "db"]
+    for _ in range(2):  # the second finds the names remembered
+        with closing.run():
+            closing.stores.get("audit")
+            first = closing.stores["repo"]["db"]
+    assert ledger.closed == ["db"] * 4
+
+
+async def test_an_async_teardown_is_never_given_an_instance_that_has_closed(closing, ledger):
+    async def audit():
+        yield
+        assert (await closing.stores.aget("repo"))["db"] is not first
+        assert await closing.stores.aget("notes") is notes
+
+    closing.stores.register_factory("audit", audit, lifetime="run")
+    closing.stores.register_factory("db", ledger.later("db"), lifetime="run")
+    closing.stores.register("repo", providers.Factory(dict, db=Ref("store:db")), lifetime="run")
+    closing.stores.register_factory("notes", list, lifetime="run")
+    for _ in range(2):
+        async with closing.run():
+            await closing.stores.aget("audit")
+            first, notes = (await closing.stores.aget("repo"))["db"], closing.stores["notes"]
+    assert ledger.closed == ["db"] * 4
 
 
 def test_a_teardown_gets_the_instance_that_is_still_open(closing, ledger):

@@ -49,19 +49,12 @@ class Keeper(Frame):
         for node in self.cache.copy():
             if node.lifetime != spared and not node.reach.nodes.isdisjoint(nodes):
                 self._uncache(node)
-        for claim in self.claims.copy().values():
-            if claim is not TAKEN:
-                claim.spoil(nodes, stay_open)
+        for build in {claim for node, claim in self.claims.copy().items() if node not in self.cache} - {TAKEN}:
+            build.spoil(nodes, stay_open)
         dropped = [each for each in self.instances() if each.node.lifetime != spared and each.uses(nodes)]
         for instance in dropped:
             self.drop(instance)
         return dropped
-
-    def forget_closed(self, closer: Closer) -> None:
-        """A later teardown may get what `closer` has closed, and must be given a new instance."""
-        with self.owner.lock:
-            closer.is_forgotten = True
-            self.forget(closer.ends)
 
     def forget_all_but(self, nodes: set[Node]) -> None:
         """Stop serving all other instances. Call under the lock."""

@@ -122,6 +122,7 @@ class Run(RunScope):
         if up.user is not None or up.thread_id is not None:
             self._take_identity(up.user, up.thread_id)
         if up.__dict__ or _get_span() is not None:
+            up.forget_spent()
             self.agent, self.enclosing = up.agent, current_span(up)
             self.calls = (self.enclosing or up).calls
 
@@ -232,14 +233,20 @@ class Run(RunScope):
         """Run the teardowns for as long as none has to be waited for. Returns whether all is closed, and well."""
         closers = self.closers
         while closers:
-            closer = closers[-1]
+            closer = closers.pop()
+            place = len(closers)
             if not closer.close_here():
+                closers.insert(place, closer)
                 return False
-            if len(closers) > 1 or closer.failure:
-                self.forget_closed(closer)
-            if closer.failure or closers[-1] is not closer:  # the second, if its teardown has got another component
+            if closers or closer.failure:
+                self.note_spent(closer)
+            if closer.failure:  # which the long way reports
+                closers.insert(place, closer)
                 return False
-            closers.remove(closer)
+            if (
+                len(closers) > place
+            ):  # it has got another component, and only the long way bounds how often that repeats
+                return False
         return True
 
     def wind_down(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:

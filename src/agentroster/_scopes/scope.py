@@ -17,7 +17,7 @@ from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER, Definition
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Names, Table
 from agentroster._names.versions import Picks, Subject
-from agentroster._scopes.closers import Closing
+from agentroster._scopes.closers import Closer, Closing
 from agentroster._scopes.context import Frame, get_current, reset_current, set_current
 from agentroster._scopes.crowds import Crowd
 from agentroster._scopes.instances import Instance
@@ -505,6 +505,8 @@ class RunScope(Scope):
     failure: Exception | None = None
     """What the run must end with, even if the code that it was raised in has caught it."""
     at_end: tuple[Callable[[], None], ...] = ()
+    spent: list[Node] | None = None
+    """The nodes whose instances have been closed, and are still in the cache. No lookup is warm meanwhile."""
 
     # For the gate and for events.
     enclosing: Any = None
@@ -556,8 +558,29 @@ class RunScope(Scope):
             yield from child.family()
 
     def use(self, table: Table) -> None:
+        self.forget_spent()
         self.table = table
         self.nodes = table.nodes
+
+    def note_spent(self, closer: Closer) -> None:
+        """A later teardown may get what `closer` has closed, and must be given a new instance.
+
+        Few teardowns get anything, so finding all that was built on it is left to the next lookup.
+        """
+        closer.is_forgotten = True
+        vars(self).setdefault("spent", []).extend(closer.ends)
+        for run in self.family() if self.children else (self,):
+            run.nodes = EMPTY
+
+    def forget_spent(self) -> None:
+        """Call before reading the cache of this run, or of one around it."""
+        if self.up is not None:
+            self.up.forget_spent()
+        if spent := self.spent:
+            with self.owner.lock:
+                nodes = spent.copy()
+                self.forget(set(nodes))
+                del spent[: len(nodes)]
 
     def changed(self) -> None:
         super().changed()

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from agentroster._names.layers import RUN
 from agentroster._scopes.closers import Closer, Closing
-from agentroster._scopes.scope import AppScope, Scope, SharedScope
+from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope
 from agentroster._system.loops import Steps, Wait, block_on
 from agentroster._system.threads import in_own_thread
 
@@ -137,8 +136,8 @@ class Teardown:
                         closer.give_up(timeout)
                 if error:
                     error.__traceback__ = origin  # without the frames of the generator it was thrown into
-                if home.level >= RUN and (home is self._followed or home.closing) and not closer.is_forgotten:
-                    home.forget_closed(closer)
+                if isinstance(home, RunScope) and (home is self._followed or home.closing) and not closer.is_forgotten:
+                    home.note_spent(closer)
                 if closer.failure:
                     failed.append(closer)
                 if home is self._followed:
