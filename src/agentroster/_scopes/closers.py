@@ -165,7 +165,7 @@ class AsyncCloser(Closer):
         self.loop = Loop()
         self._cancel = self.loop.start(self._own, context)
         try:
-            await self._opened.wait()
+            await self._opened.wait_for_ready_task()
         except BaseException as error:
             if not self._opened.is_set:
                 self._cancel()

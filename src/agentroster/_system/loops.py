@@ -136,7 +136,6 @@ class Latch:
             finally:
                 self._wakers.discard(wake)
             return
-        # With a bare future, since each instance of an async generator waits three times.
         future = native.create_future()
         self._wakers.add(wake := partial(_resolve, future, threading.get_ident()))
         timer = None if timeout is None else native.call_later(timeout, wake)
@@ -148,11 +147,18 @@ class Latch:
             if timer:
                 timer.cancel()
 
+    async def wait_for_ready_task(self, timeout: float | None = None) -> None:
+        """`wait`, where another task may well set it in its next step. That takes one turn of the loop and not two."""
+        if not self.is_set and running_asyncio_loop() is not None:
+            await asyncio.sleep(0)
+        if not self.is_set:
+            await self.wait(timeout)
+
     async def outwait(self, timeout: float | None = None) -> BaseException | None:
         """Wait even if cancelled. Returns a `Task.cancel()` that got through, for the caller to raise."""
         cancelled, began = None, time.monotonic()
         try:
-            await self.wait(timeout)
+            await self.wait_for_ready_task(timeout)
             return None
         except anyio.get_cancelled_exc_class() as error:
             if anyio.current_effective_deadline() > -math.inf:  # a cancel scope would raise its own again
