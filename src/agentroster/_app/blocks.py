@@ -16,7 +16,7 @@ from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import NOWHERE, get_current
 from agentroster._scopes.lookup import not_found
 from agentroster._scopes.overrides import end_override, open_override
-from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement
+from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement, tell_framework
 from agentroster._scopes.position import locate
 from agentroster._scopes.releases import draw, warn_of_late_thread
 from agentroster._scopes.runs import Run
@@ -169,7 +169,7 @@ class RunBlock(Run, Generic[R]):
             adds_something = self.settings or self.sources or self.slot_names
             is_plain_child = self.up and self.up.thread_id == self.thread_id and not adds_something
             if not is_plain_child:  # which shows its consumer nothing new
-                check_placement("a run", caller)
+                tell_framework(self, check_placement("a run", caller))
         try:
             if self.up is not None:
                 with app.lock:  # or a change to the parent's layer could pass it by

@@ -11,6 +11,7 @@ import ast
 import inspect
 import linecache
 import math
+import pkgutil
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
@@ -30,8 +31,11 @@ _FIXTURE_RUNNERS = ("_pytest", "pluggy", "pytest_asyncio", "pytest_trio", "behav
 _THREAD_POOLS = ("anyio", "trio", "asgiref", "concurrent")
 
 
-def check_placement(what: str, frame: FrameType | None) -> None:
-    """Raise unless the block that `frame` is entering will be current for its own code, and for no other."""
+def check_placement(what: str, frame: FrameType | None) -> FrameType | None:
+    """Raise unless the block that `frame` is entering will be current for its own code, and for no other.
+
+    Returns the frame that holds the block open, beyond any generators and context managers.
+    """
     holder = None
     while frame is not None:
         if frame.f_code.co_name in ENTERING:
@@ -46,7 +50,7 @@ def check_placement(what: str, frame: FrameType | None) -> None:
         elif frame is holder or _is_generator_that_yields_inside_block(frame):
             generator, frame, holder = frame, frame.f_back, None
             if frame and _runs_fixtures(frame):
-                return
+                break
             if not frame or not (frame.f_code.co_name in ENTERING or _delegates(frame)):
                 raise ScopeError(
                     f"{generator.f_code.co_name}() yields inside {what}, which would move its consumer there too. "
@@ -54,7 +58,17 @@ def check_placement(what: str, frame: FrameType | None) -> None:
                     "consumes it"
                 )
         else:
-            return
+            break
+    return frame
+
+
+def tell_framework(run: object, holder: FrameType | None) -> None:
+    """FastAPI ends a dependency after the response, which is too late to commit. Its adapter sees to that.
+
+    The adapter is found by name, since such an app need not have imported it.
+    """
+    if holder is not None and holder.f_globals.get("__name__") == "fastapi.dependencies.utils":
+        pkgutil.resolve_name("agentroster.integrations.asgi.dependencies:settle_with_response")(run, holder)
 
 
 def _is_generator_that_yields_inside_block(frame: FrameType) -> bool:
