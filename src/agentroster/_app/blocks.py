@@ -241,7 +241,7 @@ class RunBlock(Run, Generic[R]):
         finally:
             try:
                 self.closing = True
-                if self.closers or self.children:
+                if self.closers or self.children or self.closing_elsewhere:
                     failed += yield from self.close_the_rest(error or self.failure, blocking)
                 else:
                     self.seal()
