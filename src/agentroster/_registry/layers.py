@@ -71,6 +71,12 @@ class OpenRun:
     def has_ended(self) -> bool:
         return bool(self._root.closed)
 
+    @property
+    def tenant(self) -> str | None:
+        """Whose run it is, for counting what it uses. Reading it ties no instance to that tenant."""
+        tenant: str | None = self._root.tenant_id
+        return tenant
+
 
 def current_run(registry: Registry) -> OpenRun | None:
     """The root run that the caller is in, if any. Asking is no lookup, so it ties no instance to that run."""
