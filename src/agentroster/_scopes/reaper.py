@@ -16,7 +16,7 @@ from agentroster._graph.nodes import Node
 from agentroster._names.tables import Table
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.instances import Instance
-from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope
+from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope, TenantScope
 from agentroster._scopes.teardown import Teardown, log, unfinished
 from agentroster.errors import ScopeClosed
 
@@ -96,11 +96,11 @@ def reap(app: AppScope) -> None:
                 earlier |= instances
         app.retired = waiting  # only now, since a run that ends reads it without the lock
         of_app = due.pop(app, None)
-        by_tenant: dict[Scope | None, Teardown] = defaultdict(partial(Teardown, app))
+        by_tenant: dict[TenantScope | None, Teardown] = defaultdict(partial(Teardown, app))
         for home, instances in due.items():
             _take(by_tenant[home.tenant], home, instances)
-        for batch in by_tenant.values():
-            batch.start_in_background()
+        for tenant, batch in by_tenant.items():
+            batch.start_in_background(tenant.id if tenant else None)
         if of_app:  # last, since the others may depend on these
             _take(batch := Teardown(app), app, of_app)
             batch.after = unfinished(app.in_background) if batch.parts else ()

@@ -8,7 +8,11 @@ from functools import partial
 from agentroster._scopes.closers import Closer, Closing
 from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope
 from agentroster._system.loops import Steps, Wait, block_on
+from agentroster._system.pools import Pool
 from agentroster._system.threads import in_own_thread
+
+_RETIRING = Pool("teardown", each=8, total=64, daemon=False)  # an exit must not cut a teardown short
+"""Closes what has been replaced or evicted, by tenant. No request waits for it."""
 
 
 def unfinished(batches: Iterable[Closing]) -> tuple[Closing, ...]:
@@ -96,12 +100,15 @@ class Teardown:
         A `blocking` caller may be on the very loop that an async teardown needs. That batch goes to the background.
         """
         if blocking and self.needs_loop and not self._can_be_waited_for():
-            self.start_in_background()
+            self.start_in_background(is_awaited=True)
             return []
         return (yield from self._close())
 
-    def start_in_background(self) -> None:
-        """Close everything from a thread, and log the failures. What the instances may depend on waits for that."""
+    def start_in_background(self, tenant: str | None = None, *, is_awaited: bool = False) -> None:
+        """Close everything from a thread, and log the failures. What the instances may depend on waits for that.
+
+        It takes its turn among the tenant's batches, unless it `is_awaited` by a run's end.
+        """
         if not self.parts and not unfinished(self.after):
             self._seal()
             return
@@ -110,7 +117,10 @@ class Teardown:
             app.in_background = (*unfinished(app.in_background), done)
             for scope in {scope for home, _ in self.parts for scope in home.homes()[:-1]}:
                 scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
-        in_own_thread("teardown", partial(self._close_and_log, done), daemon=False)  # an exit must not cut it short
+        if is_awaited:
+            in_own_thread("teardown", partial(self._close_and_log, done), daemon=False)
+        else:
+            _RETIRING.submit((app, tenant), partial(self._close_and_log, done))
 
     def _close_and_log(self, done: Closing) -> None:
         try:
