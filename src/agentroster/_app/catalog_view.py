@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -179,14 +180,16 @@ class Catalog:
         known = scope.last_table().memo.setdefault("catalog", {})  # first, since a change of the catalog outdates it
         if loaded := self._app.names.loaded_catalog:
             self._check_age(loaded)
-        at = (at or datetime.datetime.now(datetime.UTC)).replace(second=0, microsecond=0)
-        question = provider, model_id, at, frozenset(context.items()) if context else None
+        at = at and at.replace(second=0, microsecond=0)
+        minute = time.time() // 60
+        question = provider, model_id, at or minute, frozenset(context.items()) if context else None
         found: Found | None = known.get(question)
         if found is None:
             around: list[tuple[Source, Scope | None]] = [("app", self._app), ("tenant", scope.tenant)]
             overrides = [(source, each.own().catalog) for source, each in around if each]
             if len(known) >= _MAX_KNOWN:
                 known.clear()
+            at = at or datetime.datetime.fromtimestamp(minute * 60, datetime.UTC)
             found = look_up(provider, model_id, loaded.entries if loaded else {}, overrides, at, context)
             known[question] = found
         which = {"provider": provider, "model_id": model_id}

@@ -114,7 +114,8 @@ class ModelChoice:
         except BaseException as error:
             self._report("model.resolution_failed", agent, failure(error))
             raise
-        self._report("model.resolved", _id_of(record.name), dict(vars(record)))
+        if self._catalog._reporter.bus.heard["model.resolved"]:
+            self._report("model.resolved", _id_of(record.name), dict(vars(record)))
 
     def check(self, policy: AgentModelPolicy) -> None:
         wanted = preferences(policy, self._policies, None, None, None)

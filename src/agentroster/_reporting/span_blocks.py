@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
 from agentroster._reporting.companions import OPENING, Companion
@@ -171,16 +171,9 @@ class SpanBlock:
             if blocked:
                 await wait_for_room(blocked)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Step into the open span for a block, from any context."""
-        token = SPAN.set(self._span)
-        self._pair.enter()
-        try:
-            yield
-        finally:
-            self._pair.leave()
-            SPAN.reset(token)
+        return _Visit(self._span, self._pair)
 
     def _begin(self, blocked: Blocked | None) -> None:
         self._outer = SPAN.get()
@@ -196,3 +189,20 @@ class SpanBlock:
         self._span.ended = True
         self._step_out()
         self._pair.end(error, self.payload, blocked, also)
+
+
+class _Visit:
+    """A stream makes one for each piece, so it is no generator."""
+
+    __slots__ = ("_pair", "_span", "_token")
+
+    def __init__(self, span: Span, pair: Pair) -> None:
+        self._span, self._pair = span, pair
+
+    def __enter__(self) -> None:
+        self._token = SPAN.set(self._span)
+        self._pair.enter()
+
+    def __exit__(self, *details: object) -> None:
+        self._pair.leave()
+        SPAN.reset(self._token)

@@ -208,8 +208,6 @@ def narrowed(settings: Mapping[str, Any], outer: RunConfig) -> dict[str, Any]:
 
 def _restrictions(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
     """The lists and limits under which those of both runs hold."""
-    if _UNRESTRICTED.keys().isdisjoint(inner):
-        return {name: outer.get(name, nothing) for name, nothing in _UNRESTRICTED.items()}
     return {
         "allow": intersect(outer.get("allow", EMPTY), inner.get("allow", EMPTY)),
         "deny": unite(outer.get("deny", EMPTY), inner.get("deny", EMPTY)),
@@ -223,30 +221,28 @@ def derive(
 ) -> RunConfig:
     """The config of a run, from its parent's and from settings that `split_options` has checked."""
     inherited = vars(parent) if parent else EMPTY
-
-    def merged(name: str) -> Mapping[str, Any]:
-        items = {**inherited.get(name, EMPTY), **own.get(name, EMPTY), **of_tenant.get(name, EMPTY)}
-        return FrozenDict(items) if items else EMPTY
-
-    def lowest(name: str) -> int | None:
-        return min(filter(None, (inherited.get(name), own.get(name), of_tenant.get(name))), default=None)
-
     config = object.__new__(RunConfig)  # skips `__post_init__`: the values are frozen already
-    vars(config).update(
-        {"versions": (), **identity},
-        parent_run_id=inherited.get("run_id"),
-        root_run_id=inherited.get("root_run_id", identity["run_id"]),
-        thread_id=own.get("thread_id", inherited.get("thread_id")),
-        user=own.get("user", inherited.get("user")),
-        tags=tuple(dict.fromkeys((*of_tenant.get("tags", ()), *inherited.get("tags", ()), *own.get("tags", ())))),
-        metadata=merged("metadata"),
-        local_tags=own.get("local_tags", ()),
-        local_metadata=own.get("local_metadata", EMPTY),
-        configurable=merged("configurable"),
-        **_restrictions(inherited, own),
-        model_policy=own.get("model_policy", inherited.get("model_policy")),
-        _policies=(*inherited.get("_policies", own.get("_policies", ())), *filter(None, [own.get("model_policy")])),
-        max_concurrency=lowest("max_concurrency"),
-        recursion_limit=lowest("recursion_limit") or DEFAULT_RECURSION_LIMIT,
-    )
+    values = vars(config)
+    values.update(inherited or _DEFAULTS, local_tags=(), local_metadata=EMPTY, versions=())
+    values.update(identity, parent_run_id=inherited.get("run_id"))
+    values["root_run_id"] = inherited.get("root_run_id", identity["run_id"])
+    for name in {**own, **of_tenant}:
+        if name in ("user", "thread_id", "local_tags", "local_metadata", "model_policy") and name in own:
+            values[name] = own[name]
+        elif name == "tags":
+            values[name] = tuple(dict.fromkeys((*of_tenant.get(name, ()), *values[name], *own.get(name, ()))))
+        elif name in ("metadata", "configurable"):
+            items = {**values[name], **own.get(name, EMPTY), **of_tenant.get(name, EMPTY)}
+            values[name] = FrozenDict(items) if items else EMPTY
+        elif name in ("max_concurrency", "recursion_limit"):
+            bounds = filter(None, (inherited.get(name), own.get(name), of_tenant.get(name)))
+            values[name] = min(bounds, default=values[name])
+    if not _UNRESTRICTED.keys().isdisjoint(own):
+        values.update(_restrictions(values, own))
+    values["_policies"] = inherited.get("_policies", own.get("_policies", ()))
+    if policy := own.get("model_policy"):
+        values["_policies"] += (policy,)
     return config
+
+
+_DEFAULTS = vars(RunConfig())

@@ -66,11 +66,12 @@ def freeze_strings(name: str, value: Iterable[str] | None) -> tuple[str, ...]:
         return (value,)
     if value is None:
         return ()
-    items = tuple(value) if isinstance(value, Iterable) else (value,)
+    is_in_order = isinstance(value, (tuple, list))
+    items = tuple(value) if is_in_order or isinstance(value, Iterable) else (value,)
     for item in items:
         if not isinstance(item, str):
             raise InvalidDefinition(f"{name} must be a list of strings")
-    return tuple(sorted(items) if isinstance(value, Set) else dict.fromkeys(items))
+    return tuple(dict.fromkeys(items) if is_in_order or not isinstance(value, Set) else sorted(items))
 
 
 def thaw(value: Any) -> Any:

@@ -71,7 +71,7 @@ class InRun(AbstractCapability[Any]):
     needs: list[ApprovalNeeded] = field(default_factory=list, init=False)
 
     def get_ordering(self) -> CapabilityOrdering:
-        return CapabilityOrdering(position="innermost")  # so that it sees the very model that serves
+        return _INNERMOST  # so that it sees the very model that serves
 
     def get_model(self) -> Any:
         return self._select if self.chooses else None
@@ -199,4 +199,5 @@ def _not_chosen(*_: object) -> NoReturn:
     raise ScopeError("RegistryCapability chooses a model only within an agent's run")
 
 
+_INNERMOST = CapabilityOrdering(position="innermost")
 _NOT_CHOSEN = FunctionModel(_not_chosen)

@@ -158,7 +158,7 @@ async def _tapped(call: ModelCall, source: Callable[[], Any]) -> AsyncIterator[A
 
 
 def counts_of(response: ModelResponse | EmbeddingResult) -> dict[str, Any]:
-    counts = {unit: count for unit, count in vars(response.usage).items() if type(count) in (int, float) and count}
+    counts = {unit: count for unit, count in vars(response.usage).items() if count and type(count) in (int, float)}
     counts.pop("unmeasured_requests", None)
     return counts
 
