@@ -10,6 +10,7 @@ from agentroster.integrations.mcp.components import add_tools
 from agentroster.integrations.mcp.failures import ServerUnavailable
 from agentroster.integrations.mcp.idle import limit_idle
 from agentroster.integrations.mcp.manifests import manifest_tools
+from agentroster.integrations.mcp.processes import limit_processes
 from agentroster.integrations.mcp.server import ToolServer, create_server
 from agentroster.integrations.mcp.sessions import Session
 from agentroster.integrations.mcp.transports import http, stdio
@@ -23,6 +24,7 @@ __all__ = [
     "create_server",
     "http",
     "limit_idle",
+    "limit_processes",
     "manifest_tools",
     "stdio",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
@@ -16,6 +17,7 @@ from mcp.client import IncomingMessage, Transport
 from mcp.shared.message import SessionMessage
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from agentroster._system.loops import Latch, Loop
 from agentroster.adapters import OpenRun
 from agentroster.integrations.mcp.failures import ATTEMPT, Attempt, Failure, Fate, diagnose
 from agentroster.integrations.mcp.idle import Kind, Recency
@@ -57,6 +59,9 @@ class Connection:
     ) -> None:
         """`on_change` is called when the server announces a change to its tools, or one may have been missed."""
         self.is_retired = False
+        self.ended = Latch()
+        self.last_used = time.monotonic()
+        self._loop = Loop()
         self._endpoint, self._recency, self._on_change, self._scrub = endpoint, recency, on_change, scrub
         self._client: Client | None = None
         self._failure = replace(_ENDED, fate=Fate.UNCONNECTED)
@@ -66,15 +71,27 @@ class Connection:
         self._tasks: TaskGroup | None = None
         self._requests = 0
         self._runs: set[OpenRun] = set()
-        self._last_used = anyio.current_time()
         self._is_listening = self._is_doubted = False
 
-    async def hold(self) -> None:
+    @property
+    def is_spare(self) -> bool:
+        """Whether it can be closed without loss to a call, an open run, or an app that asked to keep it."""
+        is_kept = self._endpoint.max_idle == math.inf or not all(run.has_ended for run in self._runs.copy())
+        return not self._requests and (self.is_retired or not is_kept)
+
+    def make_way(self) -> None:
+        """Retire it, from any thread."""
+        self._loop.call(self._retire)
+
+    async def hold(self, after: Latch | None) -> None:
+        """`after` is the end of the connection whose place it takes."""
         timeout = self._endpoint.timeout
         self._scope.deadline = anyio.current_time() + timeout
         self._context = copy_context()
         ATTEMPT.set(attempt := Attempt())
         try:
+            if after and (cancelled := await after.outwait(timeout)):
+                raise cancelled
             with self._scope:
                 async with self._new_client() as client, anyio.create_task_group() as self._tasks:
                     self._client, self._scope.deadline = client, math.inf
@@ -96,6 +113,7 @@ class Connection:
             self.is_retired = True
             self._recency.forget(self)
             self._settled.set()
+            self.ended.set()
 
     def close(self) -> None:
         self.is_retired = True
@@ -117,7 +135,7 @@ class Connection:
             return await self._send_and_judge(send)
         finally:
             self._requests -= 1
-            self._last_used = anyio.current_time()
+            self.last_used = time.monotonic()
             if not self.is_retired:
                 self._recency.touch(self)
             elif not self._requests:
@@ -193,7 +211,7 @@ class Connection:
             self._runs = {run for run in self._runs if not run.has_ended}
             if self._requests or self._endpoint.max_idle == math.inf:
                 continue
-            is_old = anyio.current_time() - self._last_used >= self._endpoint.max_idle
+            is_old = time.monotonic() - self.last_used >= self._endpoint.max_idle
             if is_old or not (self._runs or self._recency.is_recent(self)):
                 return
 

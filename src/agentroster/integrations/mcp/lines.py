@@ -13,7 +13,8 @@ from mcp.types import Tool
 from pydantic_core import to_jsonable_python
 
 from agentroster import Registry
-from agentroster.adapters import current_run
+from agentroster._system.loops import Latch
+from agentroster.adapters import OpenRun, current_run
 from agentroster.errors import ScopeClosed, ToolFailed, TypeMismatch
 from agentroster.events.secrets import Scrubber, strings_in
 from agentroster.integrations.mcp.connections import Connection, Endpoint
@@ -21,6 +22,7 @@ from agentroster.integrations.mcp.failures import ATTEMPT, Failure, Fate, Server
 from agentroster.integrations.mcp.following import Follower, ListWatch
 from agentroster.integrations.mcp.idle import recency
 from agentroster.integrations.mcp.listing import read_list
+from agentroster.integrations.mcp.processes import processes
 from agentroster.integrations.mcp.results import from_wire, text_of
 
 T = TypeVar("T")
@@ -39,19 +41,22 @@ class Switchboard:
         self.is_closed = False
         self._secrets, self._tasks = list(secrets), tasks
         self._recency = recency(registry, endpoint.kind)
+        self._processes = processes(registry)
         self._context = copy_context()
         self._connections: set[Connection] = set()
 
-    def connect(self, on_change: Callable[[], None]) -> Connection:
+    def connect(self, on_change: Callable[[], None], tenant: str | None) -> Connection:
+        """A child process counts against the limit of `tenant`."""
+        self._check_open()
         connection = Connection(self.endpoint, self._recency, on_change, self.scrub)
-        self.spawn(self._hold, connection)
+        after = self._processes.admit(connection, tenant, self.label) if self.endpoint.kind == "stdio" else None
+        self.spawn(self._hold, connection, after)
         self._connections.add(connection)
         return connection
 
     def spawn(self, job: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
         """The job keeps nothing of the request that happens to start it."""
-        if self.is_closed:
-            raise ScopeClosed(f"the session with {self.label} has closed. Look it up again")
+        self._check_open()
         self._context.run(self._tasks.start_soon, job, *arguments)
 
     def scrub(self, text: str, authorization: str = "") -> str:
@@ -69,9 +74,16 @@ class Switchboard:
             connection.close()
         self._tasks.cancel_scope.cancel()  # connections are shielded from it
 
-    async def _hold(self, connection: Connection) -> None:
-        await connection.hold()
-        self._connections.discard(connection)
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise ScopeClosed(f"the session with {self.label} has closed. Look it up again")
+
+    async def _hold(self, connection: Connection, after: Latch | None) -> None:
+        try:
+            await connection.hold(after)
+        finally:
+            self._processes.release(connection)
+            self._connections.discard(connection)
 
 
 class Line:
@@ -80,6 +92,8 @@ class Line:
     def __init__(self, board: Switchboard) -> None:
         self._board = board
         self._current: Connection | None = None
+        self._tenant: str | None = None
+        """That of the last run to connect. A list is read again outside any run."""
         self.watch = ListWatch(board.label, self._list_again, board.spawn, polls=board.endpoint.kind == "http")
 
     async def list_tools(self) -> list[Tool]:
@@ -123,9 +137,9 @@ class Line:
     async def _request(self, what: str, send: Callable[[Client], Awaitable[T]], answered: type[Exception]) -> T:
         board = self._board
         run = current_run(board.registry)
-        outcome = await self._connection().request(send, run)
+        outcome = await self._connection(run).request(send, run)
         if isinstance(outcome, Failure) and outcome.fate in (Fate.UNSENT, Fate.FORGOTTEN):
-            outcome = await self._connection().request(send, run)
+            outcome = await self._connection(run).request(send, run)
         if not isinstance(outcome, Failure):
             return outcome
         if outcome.oauth_error:
@@ -134,10 +148,12 @@ class Line:
         message = f"{board.label} {outcome.problem} {what}: {board.scrub(outcome.reason, outcome.authorization)}"
         raise answered(message) if outcome.fate is Fate.ANSWERED else ServerUnavailable(message)
 
-    def _connection(self) -> Connection:
+    def _connection(self, run: OpenRun | None) -> Connection:
         if self._current is None or self._current.is_retired:
+            if run:
+                self._tenant = run.tenant
             is_replacement = self._current is not None
-            self._current = self._board.connect(self.watch.notice)
+            self._current = self._board.connect(self.watch.notice, self._tenant)
             if is_replacement:
                 self.watch.notice()  # it may be another version of the server that answers now
         return self._current

@@ -47,6 +47,7 @@ def stdio(
 
     Each user of each tenant has a process of their own, and a tenant's runs without a user share one. With
     `shared_by="tenant"` a tenant's users share one, and with `"app"`, everyone who has the same settings does.
+    All servers together get 100 processes, and 25 for one tenant: see `limit_processes`.
 
     That list is `HOME`, `LOGNAME`, `PATH`, `SHELL`, `TERM` and `USER` on POSIX, and `env` adds to it. The child shares
     this process's stderr, and has ended when `async with registry` does.
