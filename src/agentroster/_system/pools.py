@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import sys
 import threading
 from collections import Counter, deque
@@ -11,14 +10,12 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from agentroster._system.forks import repair_after_fork
-from agentroster._system.loops import Latch
 
 
 class _Job(NamedTuple):
     number: int
     party: Hashable
     fn: Callable[[], object]
-    done: Latch
 
 
 class Pool:
@@ -27,26 +24,22 @@ class Pool:
     The oldest job that may start goes first. So a job can wait for any that was submitted before it.
     """
 
-    def __init__(self, name: str, *, each: int, total: float = math.inf, daemon: bool) -> None:
+    def __init__(self, name: str, *, each: int, total: int, daemon: bool) -> None:
         self._name, self._each, self._total, self._daemon = f"agentroster-{name}", each, total, daemon
         self._numbers = itertools.count()
         self._start_afresh()
         repair_after_fork(self, Pool._start_afresh)
 
-    def is_full(self, party: Hashable) -> bool:
-        return self._running[party] >= self._each
-
-    def submit(self, party: Hashable, fn: Callable[[], object]) -> Latch:
-        """`fn` must not raise. The latch is set when it has returned."""
-        job = _Job(next(self._numbers), party, fn, Latch())
+    def submit(self, party: Hashable, fn: Callable[[], object]) -> None:
+        """`fn` must not raise."""
+        job = _Job(next(self._numbers), party, fn)
         with self._lock:
-            if self.is_full(party) or self._threads >= self._total:
+            if self._running[party] >= self._each or self._threads >= self._total:
                 self._waiting.setdefault(party, deque()).append(job)
             else:
                 threading.Thread(target=self._work, args=([job],), name=self._name, daemon=self._daemon).start()
                 self._threads += 1
                 self._running[party] += 1
-        return job.done
 
     def _work(self, first: list[_Job]) -> None:
         """The job comes in a list, since a thread keeps its arguments for as long as it lives."""
@@ -56,13 +49,12 @@ class Pool:
                 job.fn()
             except BaseException:
                 sys.excepthook(*sys.exc_info())  # as if it had ended the thread, which later jobs need
-            done, job = job.done, self._after(job)
-            done.set()
+            job = self._after(job)
 
     def _after(self, finished: _Job) -> _Job | None:
         with self._lock:
             self._running -= Counter([finished.party])
-            heads = [jobs[0] for party, jobs in self._waiting.items() if not self.is_full(party)]
+            heads = [jobs[0] for party, jobs in self._waiting.items() if self._running[party] < self._each]
             if not heads:
                 self._threads -= 1
                 return None
