@@ -226,3 +226,26 @@ def test_what_outlives_the_call_or_is_part_of_none_is_kept_off_the_loop_too(regi
         has_returned.set()
         registry.tools.invoke_sync("finish")
     assert sorted(heard) == ["listener.failed", "my.late"]
+
+
+def test_an_async_listener_whose_factory_runs_during_the_call_keeps_its_order(registry):
+    def make():
+        is_made.set()
+
+        async def listener(event):
+            heard.append(event.payload["number"])
+
+        return listener
+
+    @registry.tools.register
+    async def count():
+        for number in range(200):
+            registry.emit("my.step", payload={"number": number})
+            if number == 100:
+                await asyncio.to_thread(is_made.wait)
+
+    heard, is_made = [], threading.Event()
+    registry.listeners.register("made", providers.Factory(make), filter=EventFilter("my.step"))
+    with registry:
+        registry.tools.invoke_sync("count")
+    assert heard == list(range(200))
