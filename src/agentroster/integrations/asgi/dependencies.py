@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from types import FrameType
 from typing import Any
 
 from starlette.requests import empty_receive
+from starlette.types import Message
 
 from agentroster.adapters import RunBlock
 from agentroster.errors import ScopeError
 from agentroster.integrations.asgi.exchange import Exchange
-from agentroster.integrations.asgi.private import FastAPIRequest, request_that_outlasts_response
+from agentroster.integrations.asgi.private import request_that_outlasts_response
 from agentroster.integrations.outcomes import OUTCOME
 
 
@@ -30,29 +29,22 @@ def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
         ) from error
     if request is None or (OUTCOME in request.scope and (run.up or run.opened_in)):  # the middleware settles those
         return
-
-    async def after_endpoint(kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:  # else the run ends with it, before there is a response
-            await request.around_response.enter_async_context(_exchange(run, request))
-
-    request.around_endpoint.push_async_exit(after_endpoint)
-
-
-@asynccontextmanager
-async def _exchange(run: RunBlock[Any], request: FastAPIRequest) -> AsyncIterator[None]:
     send = request.send.cell_contents
     exchange = Exchange(run, dict(request.scope), empty_receive, send)
     if "extensions" in exchange.scope:
         request.scope["extensions"] = exchange.scope["extensions"]
-    request.send.cell_contents = exchange.send
-    try:
-        yield
-    except BaseException as error:
+
+    async def end(kind: object, error: BaseException | None, traceback: object) -> None:
         exchange.end(error)
         if isinstance(error, Exception):
             await exchange.outbox.break_off(error)
-        raise
-    else:
-        exchange.end(None)
-    finally:
-        request.send.cell_contents = send
+
+    async def pass_on(message: Message) -> None:
+        if run.closed:  # with an exception, to which this is a handler's answer
+            await send(message)
+            return
+        if message["type"] == "http.response.start":
+            request.stack.push_async_exit(end)  # only now, so that it comes before the run's own exit
+        await exchange.send(message)
+
+    request.send.cell_contents = pass_on

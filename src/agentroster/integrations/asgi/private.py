@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from contextlib import AsyncExitStack
 from types import CellType, FrameType
 from typing import Any, NamedTuple
@@ -29,8 +30,8 @@ class UnfinishedChunk(dict[str, Any]):
 
 class FastAPIRequest(NamedTuple):
     scope: Scope
-    around_endpoint: AsyncExitStack
-    around_response: AsyncExitStack
+    stack: AsyncExitStack
+    """It leaves the dependencies, after the response."""
     send: CellType
     """Holds the function that is given the response's messages."""
 
@@ -38,19 +39,17 @@ class FastAPIRequest(NamedTuple):
 def request_that_outlasts_response(solver: FrameType) -> FastAPIRequest | None:
     """The HTTP request whose dependency FastAPI is entering in this frame, if it will leave it after the response.
 
-    A dependency is not given `send`. Starlette's wrapper around the endpoint has it, in a closure.
+    FastAPI has done that since 0.118, which is also when it began to keep that stack in the scope. A dependency is not
+    given `send`. Starlette's wrapper around the endpoint has it, in a closure.
     """
-    request, stack = solver.f_locals["request"], solver.f_locals["stack"]
-    if request is None or request.scope["type"] != "http" or stack is request.scope["fastapi_function_astack"]:
+    stack, frames = solver.f_locals["stack"], (frame for frame, _ in traceback.walk_stack(solver))
+    request = next((frame.f_locals["request"] for frame in frames if "request" in frame.f_locals), None)
+    if request is None or request.scope["type"] != "http" or stack is not request.scope.get("fastapi_inner_astack"):
         return None
-    frame: FrameType | None = solver
-    while frame is not None:
+    for frame in frames:
         if frame.f_code.co_name == "_solve_dependencies":  # those of static files, which have no endpoint
             return None
-        if frame.f_code.co_name == "app" and frame.f_locals.get("request_stack") is stack:
-            names = frame.f_locals
-            sender = names["send"]
-            send = sender.__closure__[sender.__code__.co_freevars.index("send")]
-            return FastAPIRequest(request.scope, names["function_stack"], names["request_stack"], send)
-        frame = frame.f_back
+        if frame.f_globals.get("__name__") == "fastapi.routing" and "send" in frame.f_locals:
+            sender = frame.f_locals["send"]
+            return FastAPIRequest(request.scope, stack, sender.__closure__[sender.__code__.co_freevars.index("send")])
     raise LookupError("the function that sends the response was not found")
