@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import json
 import operator
 import sqlite3
@@ -237,7 +238,7 @@ async def test_a_tenants_store_serves_its_other_users_and_a_thread_that_it_is_ha
 
 def without_context(fn, *args):
     with ThreadPoolExecutor() as pool:
-        return pool.submit(fn, *args).result()
+        return pool.submit(contextvars.Context().run, fn, *args).result()
 
 
 async def test_a_graph_is_refused_in_a_thread_that_lacks_the_context(shared):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from decimal import Decimal
 
 import anyio
@@ -315,7 +316,7 @@ async def test_outside_an_adapted_graph_a_model_is_left_alone(registry, server):
 async def test_a_thread_that_has_the_config_but_not_the_context_is_refused(registry, server):
     def node(state, config: RunnableConfig):
         with ThreadPoolExecutor() as pool:
-            pool.submit(gpt(server).invoke, "hi", config).result()
+            pool.submit(Context().run, gpt(server).invoke, "hi", config).result()
 
     with pytest.raises(ScopeError, match="lacks the context"):
         await run(registry, adapt(graph_of(node)))

@@ -155,6 +155,11 @@ class ModelGate:
         return locate(self._registry._app, self._registry._bound, "a model").scope
 
 
+def in_gated_agent() -> bool:
+    """Whether this code is inside a gate's `as_parent`, or was left behind by code that was."""
+    return _CALLER.get() is not None
+
+
 def calling_registry() -> Registry | None:
     """Inside a gate's `as_parent`, its registry: an agent that starts here should be gated too."""
     caller = _CALLER.get()

@@ -74,9 +74,10 @@ def adapt(
       known subgraph keeps its own checkpointer, isolated, and any other raises `ScopeError`.
     - Calling a graph or a `@task`, or using the store, in a run of another tenant or user raises `ScopeError`. Invoke a
       registered graph there.
-    - In a thread that lacks the context, the store keeps to its owner. A call raises `ScopeError` if it is given the
-      node's config, is a `ScopedGraph`, or is a known subgraph with storage of its own. So once a registry with tenants
-      has built the graph, such a subgraph cannot be used alone: compile a second one.
+    - A `ThreadPoolExecutor`'s jobs have the run, but a `threading.Thread` lacks it. There the store keeps to its owner.
+      A call raises `ScopeError` if it is given the node's config, is a `ScopedGraph`, or is a known subgraph with
+      storage of its own. So once a registry with tenants has built the graph, such a subgraph cannot be used alone:
+      compile a second one.
 
     Sync nodes, routers, tasks and a `ToolNode`'s tools run in the tenant's threads. Other sync code that LangChain
     awaits, such as a `RunnableLambda`, runs in the event loop's pool, which all tenants share.

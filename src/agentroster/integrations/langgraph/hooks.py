@@ -24,6 +24,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode, tool_node
 
 from agentroster.adapters import declare_pauses, read_pauses_with
+from agentroster.adapters.pools import carry_runs_into_pools
 from agentroster.integrations.langgraph import (
     answers,
     approvals,
@@ -96,6 +97,7 @@ _WRAPPERS: WeakSet[Callable[..., Any]] = WeakSet()
 def install() -> None:
     declare_pauses(GraphInterrupt)
     read_pauses_with(approvals.read_pause)
+    carry_runs_into_pools()
     for holder, hooks in HOOKS.items():
         for name, hook in hooks.items():
             wrap(holder, name, hook)

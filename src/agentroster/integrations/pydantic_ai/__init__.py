@@ -6,6 +6,7 @@ with needs_extra("pydantic-ai"):
     import pydantic_ai  # noqa: F401
 
 from agentroster.adapters import read_pauses_with
+from agentroster.adapters.pools import carry_runs_into_pools
 from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_agent
 from agentroster.integrations.pydantic_ai.approvals import read_pause
 from agentroster.integrations.pydantic_ai.capability import RegistryCapability, resolve_without_tasks
@@ -22,6 +23,7 @@ gate_embeddings()
 resolve_without_tasks()
 rewrite_schemas_once()
 use_tenants_threads()
+carry_runs_into_pools()
 read_pauses_with(read_pause)
 
 __all__ = ["Prompt", "RegistryCapability", "RegistryToolset", "adapt", "build_agent"]
