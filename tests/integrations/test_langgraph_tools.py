@@ -376,3 +376,21 @@ async def test_what_one_request_does_to_a_tools_schema_reaches_no_other(registry
     (second,) = await scoped_tools(registry)
     shown = [[*convert_to_openai_function(each)["parameters"]["properties"]] for each in (first, second)]
     assert shown == [["order", "note"], ["order"]]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda tool: tool.args_schema,
+        lambda tool: tool.tool_call_schema,
+        lambda tool: tool.model_dump()["args_schema"],
+        lambda tool: tool.model_copy().args_schema,
+    ],
+)
+async def test_each_scoped_tool_has_a_schema_of_its_own_however_it_is_read(desk, read):
+    desk.tools.register("count", lambda number: number)
+    async with desk.run(tenant="acme"):
+        for _ in range(2):
+            (count,) = await scoped_tools(desk, ["count"])
+            assert [*read(count)["properties"]] == ["number"]
+            count.args_schema["properties"].clear()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from agentroster._names.layers import Definition
 from agentroster._scopes.lookup import aprovide, gone
@@ -26,6 +28,22 @@ class PausedOn(NamedTuple):
     released: Iterable[Mapping[str, str]]
 
 
+class Versions(TypedDict):
+    """A `PausedOn` as it is stored."""
+
+    component: str
+    released: list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The input that `Pause.resume` makes. It is no dict, so that the JSON of a request can never approve."""
+
+    answers: Mapping[str, Any]
+    state: str | None
+    versions: Versions | None = None
+
+
 class Resumes(Protocol):
     """What an agent or a graph has if its source has the option `is_resume`."""
 
@@ -37,7 +55,10 @@ class Resumes(Protocol):
         """
 
 
-async def paused_on(definition: Definition, input: Any, scope: Scope) -> PausedOn | None:
+async def paused_on(id: ComponentId, definition: Definition, input: Any, scope: Scope) -> PausedOn | None:
+    if isinstance(input, Resume) and (saved := input.versions):
+        # An app may hand a pause to another agent, which is then the one to run.
+        return PausedOn(**saved) if ComponentId(saved["component"]).key == id.key else None
     is_resume = definition.options.get("is_resume")
     if is_resume is None or not is_resume(input):
         return None

@@ -3,7 +3,7 @@
 from agentroster._app.blocks import RunBlock
 from agentroster._gate.approvals import presenting
 from agentroster._gate.model_calls import ModelCall, ModelChoice
-from agentroster._gate.resuming import PausedOn, Resumes
+from agentroster._gate.resuming import PausedOn, Resume, Resumes, Versions
 from agentroster._gate.streams import Send, Streams
 from agentroster._providers.arguments import check_type
 from agentroster._registry.batches import Batches
@@ -24,7 +24,7 @@ from agentroster.adapters.inspection import (
     use_ids_and_clock,
 )
 from agentroster.adapters.models import ModelGate, calling_gate, calling_registry, current_model_call
-from agentroster.adapters.pauses import Decision, Pause, Question, Resume, pause_in, read_pauses_with
+from agentroster.adapters.pauses import Decision, Pause, Question, pause_in, read_pauses_with
 from agentroster.adapters.runs import (
     access_digest,
     current_config,
@@ -77,6 +77,7 @@ __all__ = [
     "ToolOffer",
     "Turn",
     "Unnamed",
+    "Versions",
     "access_digest",
     "accompany",
     "agent_source",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter, ValidationError
@@ -12,7 +11,10 @@ from pydantic_core import to_jsonable_python
 
 from agentroster._approval import Approval, as_answer
 from agentroster._gate.approvals import replaying
+from agentroster._gate.resuming import Resume, Versions
 from agentroster._registry.registry import Registry
+from agentroster._registry.releases import saved_versions
+from agentroster._scopes.position import locate
 from agentroster._values.faults import word_faults
 from agentroster._values.ids import ComponentId
 from agentroster.adapters.text import AnswerScrubber
@@ -49,14 +51,6 @@ class Decision(_Value):
         return f"The tool call was denied. {self.reason or ''}".rstrip()
 
 
-@dataclass(frozen=True)
-class Resume:
-    """The input that `Pause.resume` makes. It is no dict, so that the JSON of a request can never approve."""
-
-    answers: Mapping[str, Any]
-    state: str | None
-
-
 class Pause(_Value):
     """What `pause_in` finds in the result of an agent or a graph that waits for answers.
 
@@ -68,6 +62,10 @@ class Pause(_Value):
     in its checkpoint. For a Pydantic AI agent, `state` is the whole conversation: keep it where only the app can read
     and write.
 
+    `invoke` and `stream` resume on the version of the agent that paused, and with those that releases had chosen then.
+    A graph has them in its checkpoint, and a Pydantic AI agent in `versions`. If one is gone, `ComponentNotFound` is
+    raised. With `versions` set to `None`, as in a pause of version 1, such an agent resumes on today's.
+
     A yes serves once. If the same pause is resumed again within 30 days, or a node is retried, the result is a new
     pause for that call. With several workers, or over a restart, that needs the registry to have a `limit_storage`.
     It does not cover an approval that only the framework asks for. A tool that pauses midway starts again from its
@@ -75,9 +73,10 @@ class Pause(_Value):
     time, as a random id is, is made again for the call that runs.
     """
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     questions: tuple[Question, ...]
     state: str | None = Field(default=None, repr=False)
+    versions: Versions | None = None
 
     def resume(self, answers: Mapping[str, Any]) -> Resume:
         """The input with which to invoke or stream the same agent or graph again. The result may be another pause.
@@ -88,7 +87,7 @@ class Pause(_Value):
         if answers.keys() != (asked := {question.id for question in self.questions}):
             raise InvalidDefinition(f"answer exactly the questions {sorted(asked)}, and not {sorted(answers)}")
         decisions = {each.id: as_decision(answers[each.id]) for each in self.questions if each.tool is not None}
-        return Resume({**answers, **decisions}, self.state)
+        return Resume({**answers, **decisions}, self.state, self.versions)
 
 
 _ANSWER: TypeAdapter[bool | Decision] = TypeAdapter(StrictBool | Decision, config=ConfigDict(defer_build=True))
@@ -103,6 +102,18 @@ def pause_in(result: Any) -> Pause | None:
 def read_pauses_with(read: Callable[[Any], Pause | None]) -> None:
     """Teach `pause_in` a framework's results. `read` gives `None` for any other value."""
     _READERS.append(read)
+
+
+def versions_now(registry: Registry, id: ComponentId) -> Versions | None:
+    """For `id` to save when it pauses. There are none if it has no version, in a run without releases."""
+    released = saved_versions(registry)
+    return Versions(component=str(id), released=released) if id.version or released else None
+
+
+def versions_of_agent(registry: Registry) -> Versions | None:
+    """`versions_now` for the agent whose invocation this code is in."""
+    run = locate(registry._app, registry._bound).untied.run
+    return versions_now(registry, run.agent) if run and run.agent else None
 
 
 def as_decision(answer: Any) -> Decision:

@@ -16,6 +16,7 @@ from langgraph.types import StateSnapshot
 from agentroster import Component, ComponentDescriptor, ComponentId, Ref, Registry
 from agentroster._values.frozen import thaw
 from agentroster.adapters import PausedOn, Resume, Send, has_tenants, on_versions, require_run
+from agentroster.adapters.pauses import versions_now
 from agentroster.adapters.variables import setting
 from agentroster.errors import ComponentNotFound, InvalidDefinition, ScopeError, TypeMismatch
 from agentroster.integrations.langgraph.approvals import as_command
@@ -29,7 +30,7 @@ from agentroster.integrations.langgraph.plans import STORAGE, Plan, isolate, pla
 from agentroster.integrations.langgraph.private import CACHE_KEY
 from agentroster.integrations.langgraph.streams import GraphStream
 from agentroster.integrations.langgraph.structure import Graph, describe
-from agentroster.integrations.langgraph.versions import are_in_force, is_resume, versions_in, versions_now
+from agentroster.integrations.langgraph.versions import are_in_force, is_resume, versions_in
 
 T = TypeVar("T")
 G = TypeVar("G", bound="ScopedGraph")

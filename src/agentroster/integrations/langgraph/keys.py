@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from agentroster import ComponentId, Registry
-from agentroster.adapters import current_config
+from agentroster.adapters import Versions, current_config
 from agentroster.errors import ScopeError
-from agentroster.integrations.langgraph.versions import Versions
 
 _VERSION = 1
 

@@ -2,28 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any
 
 from langgraph.checkpoint.base import CheckpointMetadata
 from langgraph.types import Command
 
-from agentroster import ComponentId, Registry
-from agentroster.adapters import Resume, saved_versions
+from agentroster.adapters import Resume, Versions
 
 _KEY = "agentroster_versions_v1"
-
-
-class Versions(TypedDict):
-    component: str
-    """The id of the graph or the agent itself."""
-    released: list[dict[str, str]]
-    """What `saved_versions` gave."""
-
-
-def versions_now(registry: Registry, id: ComponentId) -> Versions | None:
-    """There are none to save for a graph without a version, in a run without releases."""
-    released = saved_versions(registry)
-    return Versions(component=str(id), released=released) if id.version or released else None
 
 
 def are_in_force(saved: Versions, now: Versions | None) -> bool:

@@ -16,7 +16,7 @@ from agentroster._values.descriptors import AgentOptions, check_options
 from agentroster._values.frozen import freeze_strings
 from agentroster.adapters import ModelGate, Resume, Send, native_id, parse_names
 from agentroster.errors import InvalidDefinition, TypeMismatch
-from agentroster.integrations.pydantic_ai.approvals import resuming
+from agentroster.integrations.pydantic_ai.approvals import note_versions, resuming
 from agentroster.integrations.pydantic_ai.capability import InRun
 from agentroster.integrations.pydantic_ai.requests import text_of
 from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
@@ -91,6 +91,7 @@ class AdaptedAgent:
                 follow.offer = RegistryToolset(self.registry, tools)
             with gate.as_parent():
                 result: AgentRunResult[Any] = await self.agent.run(**given)
+        note_versions(self.registry, result)
         return result
 
     def _tools_of_servers(self) -> AbstractAsyncContextManager[Iterable[str]]:
@@ -136,7 +137,8 @@ def adapt(
 
     A tool call that needs an approval is deferred, so with `DeferredToolRequests` among the agent's output types the
     run ends with one. Resume with `Prompt(message_history=..., deferred_tool_results=...)`, whose `answered_by` names
-    the approver, or use `adapters.pause_in`. An agent that cannot defer or handle it raises `ApprovalNeeded`.
+    the approver, or use `adapters.pause_in`. Only the latter resumes on the versions that paused, since a history may
+    have come from a client. An agent that cannot defer or handle it raises `ApprovalNeeded`.
 
     An `Agent` that a tool runs directly keeps its own model, and is gated as part of the caller's run. So is a request
     sent with `pydantic_ai.direct` or a model's own `request`. A batch is one request, whose cost is an estimate. Under

@@ -23,7 +23,7 @@ from pydantic_core import to_jsonable_python
 
 from agentroster import ComponentId, Registry
 from agentroster.adapters import Decision, Pause, Question, Resume
-from agentroster.adapters.pauses import answering, approval_of, approval_request
+from agentroster.adapters.pauses import answering, approval_of, approval_request, versions_of_agent
 from agentroster.errors import ApprovalNeeded, TypeMismatch
 from agentroster.integrations.pydantic_ai.private import approver_of
 
@@ -33,6 +33,8 @@ _REQUEST = "agentroster_approval"
 """The key in the metadata of a deferred call."""
 _ASKED = "agentroster_approvals_v1"
 """The key in a response's metadata. By call, it has the model's `arguments` and the `fingerprints` asked for."""
+_VERSIONS = "agentroster_versions_v1"
+"""The key in a response's metadata for the versions that the run has paused on."""
 
 
 async def with_approvals(
@@ -88,6 +90,15 @@ def _as_json(arguments: dict[str, Any]) -> Any:
     return to_jsonable_python(arguments, bytes_mode="base64", inf_nan_mode="strings", fallback=str)
 
 
+def note_versions(registry: Registry, result: AgentRunResult[Any]) -> None:
+    """If the run has paused. Only `read_pause` reads the note, since a client may edit a history that it sends."""
+    if isinstance(result.output, DeferredToolRequests):
+        response = result.response
+        others = {key: value for key, value in (response.metadata or {}).items() if key != _VERSIONS}
+        versions = versions_of_agent(registry)
+        response.metadata = {**others, _VERSIONS: versions} if versions else others or None
+
+
 def read_pause(result: Any) -> Pause | None:
     if not isinstance(result, AgentRunResult) or not isinstance(requests := result.output, DeferredToolRequests):
         return None
@@ -102,7 +113,8 @@ def read_pause(result: Any) -> Pause | None:
         questions.append(
             Question(id=call.tool_call_id, value={"tool": call.tool_name, "arguments": call.args_as_dict()})
         )
-    return Pause(questions=tuple(questions), state=result.all_messages_json().decode())
+    versions = (result.response.metadata or {}).get(_VERSIONS)
+    return Pause(questions=tuple(questions), state=result.all_messages_json().decode(), versions=versions)
 
 
 def resuming(resume: Resume) -> dict[str, Any]:
