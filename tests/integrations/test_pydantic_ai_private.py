@@ -6,6 +6,7 @@ import pytest
 from pydantic_ai import Agent, direct
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.models.openai import OpenAIStreamedResponse
 
 from agentroster.integrations.pydantic_ai import private
 
@@ -32,3 +33,9 @@ def test_fences_are_still_stripped():
 
 def test_a_capability_is_still_asked_whether_it_prepares_requests():
     assert isinstance(AbstractCapability._has_prepare_model_request, property)
+
+
+def test_a_stream_of_openais_chat_api_only_adds_to_this_list_and_joins_it():
+    source = inspect.getsource(OpenAIStreamedResponse)
+    uses = f"self.{private.RAW_TEXT}.append(", f"''.join(self.{private.RAW_TEXT})"
+    assert source.count(f"self.{private.RAW_TEXT}") == sum(map(source.count, uses)) > 0

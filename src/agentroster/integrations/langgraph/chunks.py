@@ -16,7 +16,7 @@ from langchain_core.outputs import ChatGenerationChunk
 from agentroster.integrations.langgraph.private import chunks_so_far
 
 _CHUNKS_AT_ONCE = 32
-_CHARACTERS_FOR_A_CHUNK = 256
+_CHARACTERS_FOR_A_CHUNK = 128
 """Each sum parses its tool calls' arguments again, so the next waits one more chunk for each so many characters."""
 
 

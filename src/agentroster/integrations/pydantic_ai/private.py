@@ -14,6 +14,9 @@ from pydantic_ai._utils import strip_markdown_fences
 EVENT_ITERATOR = "_get_event_iterator"
 """The method of a `StreamedResponse` that each model implements, and that gives the stream's events."""
 
+RAW_TEXT = "_raw_text_deltas"
+"""The list in which a stream of OpenAI's chat API keeps its text a second time. It only ever reads it joined."""
+
 PREPARE_MODEL, RUN_BATCHES = "_prepare_model", "_run_batches"
 """The functions of `pydantic_ai.direct` that its single requests and its batches go through."""
 
@@ -35,6 +38,7 @@ def approver_of(ctx: RunContext[Any]) -> str | None:
 __all__ = [
     "EVENT_ITERATOR",
     "PREPARE_MODEL",
+    "RAW_TEXT",
     "RESOLVE_LAYERS",
     "REWRITE_TOOL",
     "RUN_BATCHES",

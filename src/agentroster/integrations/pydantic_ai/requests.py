@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
@@ -26,7 +27,9 @@ from pydantic_ai.settings import ModelSettings, merge_model_settings
 from agentroster.adapters import ModelCall, ModelChoice, ModelGate, current_model_call
 from agentroster.adapters.variables import setting
 from agentroster.integrations.pydantic_ai.models import can_stream
-from agentroster.integrations.pydantic_ai.private import EVENT_ITERATOR
+from agentroster.integrations.pydantic_ai.private import EVENT_ITERATOR, RAW_TEXT
+
+_PIECES_AT_ONCE = 128
 
 _OPENING: ContextVar[ModelCall | None] = ContextVar("agentroster.pydantic_ai.opening", default=None)
 """The streamed request that its model is opening. `current_model_call` knows only those that are not streamed."""
@@ -87,7 +90,7 @@ class GatedModel(WrapperModel):
                     with call.current(), setting(_OPENING, call):
                         opened = await stack.enter_async_context(self.wrapped.request_stream(*request, run_context))
                     # The hook that models implement. A proxy would miss what Pydantic AI sets on the stream itself.
-                    vars(opened)[EVENT_ITERATOR] = partial(_tapped, call, getattr(opened, EVENT_ITERATOR))
+                    vars(opened)[EVENT_ITERATOR] = partial(_tapped, call, opened, getattr(opened, EVENT_ITERATOR))
                     yield opened
             except BaseException as raised:
                 error = raised
@@ -145,16 +148,25 @@ def is_sending() -> bool:
     return current_model_call() is not None or (opening is not None and not opening.has_ended)
 
 
-async def _tapped(call: ModelCall, source: Callable[[], Any]) -> AsyncIterator[Any]:
-    events = source()
+async def _tapped(call: ModelCall, stream: StreamedResponse, source: Callable[[], Any]) -> AsyncIterator[Any]:
+    events, numbers = source(), itertools.count(1)
     try:
         while (event := await call.wait_for(anext(events, None))) is not None:
             if text := text_of(event):
                 await call.adelta(text)
             yield event
+            if next(numbers) % _PIECES_AT_ONCE == 0:
+                _join_pieces(stream)
     finally:
         if hasattr(events, "aclose"):
             await events.aclose()
+
+
+def _join_pieces(stream: StreamedResponse) -> None:
+    """The stream would keep each as a string of its own until it ends, at many times the size of its text."""
+    stream.get()
+    if pieces := getattr(stream, RAW_TEXT, None):
+        pieces[:] = ["".join(pieces)]
 
 
 def counts_of(response: ModelResponse | EmbeddingResult) -> dict[str, Any]:
