@@ -39,6 +39,7 @@ def main():
         "one version": requests(Release("1")),
         "a canary": requests(Release("1", canary="2", percent=50)),
         "a canary from configuration": requests(Release("1", canary="2", percent=config.canary)),
+        "  with as_int()": requests(Release("1", canary="2", percent=config.canary.as_int())),
         "a canary from a function": requests(Release("1", canary="2", percent=lambda: 50)),
     }
     report("By tenant", interleaved(by_tenant, rounds=2001), "no release")
@@ -50,6 +51,12 @@ def main():
         "a canary from a function": requests(Release("1", canary="2", percent=lambda: 50, by="user"), users),
     }
     report("By user", interleaved(by_user, rounds=2001), "no release")
+    strangers = [f"user-{number}" for number in range(20_000)]
+    by_new_user = {
+        "no release": requests(None, strangers),
+        "a canary": requests(Release("1", canary="2", percent=50, by="user"), strangers),
+    }
+    report("By a user who has had no run lately", interleaved(by_new_user, rounds=2001), "no release")
 
 
 if __name__ == "__main__":

@@ -398,7 +398,7 @@ def test_a_warm_get_sees_an_option_that_changed_with_no_override():
 
 
 def test_a_warm_get_sees_an_override_where_overrides_cannot_be_counted(app, monkeypatch):
-    monkeypatch.setattr("agentroster._graph.overriding.OVERRIDING.uses", float("nan"))
+    monkeypatch.setattr("agentroster._system.di_changes.DI_CHANGES.count", float("nan"))
     tools = app.registry().root.tools
     original = tools["report"]
     assert tools["report"] is tools["report"] is original

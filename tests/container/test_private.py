@@ -6,8 +6,8 @@ from pathlib import Path
 from dependency_injector import providers
 
 import agentroster
-from agentroster._graph.overriding import OVERRIDING
 from agentroster._providers import private
+from agentroster._system.di_changes import DI_CHANGES
 
 
 class Echo(private.CustomProvider):
@@ -54,11 +54,12 @@ def test_every_override_and_reset_takes_the_lock_that_is_counted():
         lambda: providers.Dependency().override(service),
         service.reset_override,
         lambda: config.a.override(1),
+        config.reset_cache,
     ]
     for change in changes:
-        before = OVERRIDING.uses
+        before = DI_CHANGES.count
         change()
-        assert OVERRIDING.uses > before
+        assert DI_CHANGES.count > before
 
 
 def test_no_other_file_uses_these_names():

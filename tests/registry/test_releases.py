@@ -190,6 +190,70 @@ def test_the_last_good_percentage_stands_while_its_source_fails(trouble, caplog)
     assert caplog.text.count("the percent of the release of prompt:support") == 1
 
 
+@pytest.mark.parametrize("as_number", [False, True])
+def test_each_way_to_change_a_setting_counts_at_the_next_run(as_number):
+    config, settings = providers.Configuration(), {"canary": "0"}
+    config.override(settings)
+    registry = released(Release("1", canary="2", percent=config.canary.as_int() if as_number else config.canary))
+
+    def versions():
+        return {version(registry, tenant="acme") for _ in range(3)}
+
+    assert versions() == {"1"}
+    with config.canary.override("100"):
+        assert versions() == {"2"}
+    assert versions() == {"1"}
+    settings["canary"] = "100"
+    config.reset_cache()
+    assert versions() == {"2"}
+    config.from_dict({"canary": 0})
+    assert versions() == {"1"}
+
+
+def test_a_setting_that_a_function_overrides_is_asked_each_time():
+    percent, answers = providers.Configuration(default={"canary": 0}).canary.as_int(), iter([0, 100, 0])
+    registry = released(Release("1", canary="2", percent=percent))
+    assert version(registry, tenant="acme") == "1"
+    percent.override(providers.Callable(next, providers.Object(answers)))
+    assert [version(registry, tenant="acme") for _ in range(3)] == ["1", "2", "1"]
+
+
+def test_the_percentage_sees_nothing_of_the_new_run_itself():
+    def percent():
+        seen.append((registry.stores.get("whose"), registry.config.tenant))
+        return 100
+
+    registry, seen = released(Release("1", canary="2", percent=percent)), []
+    registry.stores.register("whose", "the app's")
+    for _ in range(3):
+        with registry.run(tenant="acme", user="ada", stores={"whose": "the run's"}):
+            assert (registry.stores.get("whose"), registry.prompts["support"]) == ("the run's", "2")
+    assert seen == [("the app's", "acme")] * 3
+
+
+def test_a_warm_lookup_by_the_percentage_is_not_given_the_new_runs_config():
+    def percent():
+        seen.append(registry.stores.get("tags"))
+        return 100
+
+    def tags(config: RunConfig):
+        return list(config.tags)
+
+    registry, seen = released(Release("1", canary="2", percent=percent)), []
+    registry.stores.register_factory("tags", tags)
+    for _ in range(3):
+        with registry.run(tenant="acme", tags=["private"]):
+            assert registry.stores.get("tags") == ["private"]
+    assert seen == [[]] * 3
+
+
+def test_users_keep_their_versions_when_there_are_more_than_can_be_remembered():
+    registry, users = released(Release("1", canary="2", percent=50, by="user")), [str(n) for n in range(9000)]
+    first, second = ([version(registry, tenant="acme", user=user) for user in users] for _ in range(2))
+    assert first == second
+    assert 4000 < first.count("2") < 5000
+
+
 def test_the_percentage_is_asked_for_as_the_tenant_of_the_new_run():
     percent = Ref("store:percent")
     registry = released(Release("1", canary="2", percent=percent), eager=Tenant(stores={"percent": 100}))

@@ -7,11 +7,11 @@ from typing import Any
 
 from dependency_injector import containers, providers
 
-from agentroster._graph.overriding import OVERRIDING
 from agentroster._providers.captive import secure
 from agentroster._providers.graph import Handle
 from agentroster._providers.link import Link
 from agentroster._providers.refs import Anchor
+from agentroster._system.di_changes import DI_CHANGES
 
 
 def outermost(container: Any) -> Any:
@@ -36,7 +36,7 @@ class Watch:
         self._link = link
         self._changed = changed
         self._states: list[tuple[Any, Any, Any]] = []
-        self._uses_seen: float = -1
+        self._checked_at: float = -1
         self._linked: object = None  # until the first check, and whenever the container says that it has changed
         self._tables: list[dict[str, Any]] = []
         self._copies: list[dict[str, Any]] = []
@@ -46,11 +46,11 @@ class Watch:
 
     def look(self) -> None:
         """Call `changed` unless all is as at the last check."""
-        if (uses := OVERRIDING.uses) != self._uses_seen:
+        if (count := DI_CHANGES.count) != self._checked_at:
             for provider, overriding, overrides in self._states:
                 if provider.last_overriding is not overriding or provider.overrides is not overrides:
                     return self._changed()
-            self._uses_seen = uses
+            self._checked_at = count
         if self._linked is not self._link.overrides or (self._tables and self._tables != self._copies):
             self._changed()
         return None

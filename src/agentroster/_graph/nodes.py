@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from agentroster._graph.overriding import OVERRIDING
 from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER, Definition, Layer
-from agentroster._names.recipes import Arguments, Call, Need, Recipe, Setting
+from agentroster._names.recipes import Arguments, Call, Need, Recipe
 from agentroster._names.tables import Lookup, Table
+from agentroster._system.di_changes import DI_CHANGES
 from agentroster._values.descriptors import Lifetime
 
 LEVELS: dict[Lifetime, int] = {"call": APP, "app": APP, "tenant": TENANT, "user": USER, "thread": THREAD, "run": RUN}
@@ -50,7 +50,7 @@ class Node:
         "functions",
         "is_async",
         "is_cached",
-        "is_particular", "is_shared", "is_volatile",
+        "is_particular", "is_shared",
         "kinds",
         "level",
         "lifetime",
@@ -58,7 +58,6 @@ class Node:
         "needs",
         "needs_record",
         "recipe",
-        "settings",
     )  # fmt: skip
 
     enter: Callable[..., Any]
@@ -82,14 +81,13 @@ class Node:
         self.functions: dict[Any, dict[str, Any]] = {}  # what `builder` has generated for it
         self._reach: Reach | None = None
         self.checked_at: float = -1
-        """What `OVERRIDING.uses` was when its recipes were last found to hold."""
+        """What `DI_CHANGES.count` was when its recipes were last found to hold."""
 
         self.level = level
         self.is_async: bool = recipe is not None and recipe.is_async
         self.expires: bool = self.is_cached and "ttl" in definition.options
         """Whether it, or anything that it is built on, has a ttl."""
         lifetimes: set[str] = {lifetime}
-        settings = set(recipe.settings if recipe else ())
         kinds, fakes = {definition.id.kind}, {definition.layer} if definition.layer.role == "override" else set()
         for lookup, node in needs.values():
             kinds.add(lookup.question.partition(":")[0])
@@ -97,15 +95,11 @@ class Node:
                 self.is_async |= node.is_async
                 self.expires |= node.expires
                 lifetimes |= node.lifetimes
-                settings.update(node.settings)
                 kinds |= node.kinds
                 fakes.update(lookup.fakes, node.fakes)
         self.kinds: frozenset[str] = _one_of(frozenset(kinds))
         self.lifetimes: frozenset[str] = _one_of(frozenset(lifetimes))
         """Its own, and those of all that it is built on."""
-        self.settings: tuple[Setting, ...] = tuple(settings)
-        self.is_volatile = self.expires or bool(settings)
-        """Whether its instance can go out of date with no change to a layer, and no DI override."""
         self.fakes: tuple[Layer, ...] = tuple(fakes)
         self.is_shared = self.is_cached and self.level < RUN
         """Whether its instance outlives the run."""
@@ -131,13 +125,10 @@ class Node:
 
     def holds(self) -> bool:
         """Whether the DI overrides and settings that it was made under, at any depth, are still in force."""
-        if (uses := OVERRIDING.uses) != self.checked_at:
+        if (count := DI_CHANGES.count) != self.checked_at:
             if not all(recipe.holds() for recipe in self.reach.recipes):
                 return False
-            self.checked_at = uses
-        for setting in self.settings:  # noqa: SIM110 (`all` takes twice as long)
-            if not setting.holds():
-                return False
+            self.checked_at = count
         return True
 
     @property

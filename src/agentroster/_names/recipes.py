@@ -45,12 +45,6 @@ class Call(NamedTuple):
     finish: Computed | None = None
 
 
-class Setting(Protocol):
-    """An option of a DI `Configuration`, with the value that it had when a recipe was made."""
-
-    def holds(self) -> bool: ...
-
-
 class Recipe(Protocol):
     """It is right for as long as the DI providers that it uses keep the overrides that they had when it was made."""
 
@@ -71,9 +65,6 @@ class Recipe(Protocol):
 
     @property
     def references(self) -> Sequence[ComponentId]: ...
-
-    @property
-    def settings(self) -> Sequence[Setting]: ...
 
     def holds(self) -> bool:
         """Whether its providers have the overrides, and its settings the values, that it was made under."""

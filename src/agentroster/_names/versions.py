@@ -9,15 +9,22 @@ run takes from the table that it opens on, and brings to every table that is mad
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from agentroster._names.layers import TENANT, Definition, Layer, Role
 from agentroster._names.recipes import NOTHING
 from agentroster._names.search import KeysAt, keys_at
+from agentroster._system.di_changes import is_setting
 from agentroster._values.access import names_version
 from agentroster._values.ids import ADDITIVE, ComponentId
 from agentroster._values.releases import Reason, Release, VersionChoice, rank, salt
+
+MAX_RANKS = 8192
+
+_ranked: deque[tuple[dict[str | None, float], str | None]] = deque()
+"""The entries in the `ranks` of all draws, the oldest first."""
 
 
 class Subject(NamedTuple):
@@ -42,7 +49,7 @@ class Pick(NamedTuple):
 class Draw:
     """A release of the app or a tenant whose outcome differs between one tenant's runs. Each root run draws it."""
 
-    __slots__ = ("ask", "bit", "by", "key", "last", "picks", "rank", "salt")
+    __slots__ = ("ask", "bit", "by", "is_by_user", "is_setting", "key", "last", "picks", "rank", "ranks", "salt")
 
     def __init__(self, bit: int, key: str, definition: Definition, layers: KeysAt, tenant: str | None) -> None:
         release = definition.release
@@ -50,11 +57,27 @@ class Draw:
         self.bit, self.key, self.by = bit, key, release.by
         self.picks = _outcome(definition, layers, is_canary=False), _outcome(definition, layers, is_canary=True)
         self.salt = salt(definition.id.path, tenant)
+        self.is_by_user = release.by == "user"
         self.rank = rank(self.salt, tenant) if release.by == "tenant" else None
         """The tenant's, if that is what counts."""
+        self.ranks: dict[str | None, float] = {}
+        """Else those of the latest users or threads. `lru_cache` would add a thirtieth to each request."""
+        self.is_setting = is_setting(release.percent)
         self.ask = release.percent if callable(release.percent) else None
         self.last: tuple[object, float] = NOTHING, 0.0 if callable(release.percent) else release.percent
-        """The last answer of `ask`, and the percentage in force. One pair, since threads replace it without a lock."""
+        """The last answer of `ask` or, for a setting, DI's count of changes then. And the percentage in force.
+
+        It is one pair, since threads replace it without a lock.
+        """
+
+    def rank_of(self, member: str | None) -> float:
+        """Work it out, and keep it in `ranks` for a while."""
+        self.ranks[member] = found = rank(self.salt, member)
+        _ranked.append((self.ranks, member))
+        if len(_ranked) > MAX_RANKS:
+            ranks, oldest = _ranked.popleft()
+            ranks.pop(oldest, None)
+        return found
 
 
 class Picks:

@@ -65,21 +65,6 @@ def _is_pending(value: Any) -> bool:
     return type(value) is CoroutineType or asyncio.isfuture(value)
 
 
-class _Setting:
-    """A configuration option with its present value.
-
-    DI changes an option through its `Configuration`, which leaves the option's own `last_overriding` as it is. The new
-    value shows only some time after that override, or without any after `reset_cache()`. So it must be read each time.
-    """
-
-    def __init__(self, option: providers.ConfigurationOption) -> None:
-        self._option, self._value = option, _value_of(option)
-
-    def holds(self) -> bool:
-        value = _value_of(self._option)
-        return value is self._value or (type(value) is type(self._value) and (value == self._value) is True)
-
-
 class ProviderRecipe:
     """How to build a source under the overrides that DI has at one moment. A recipe never changes.
 
@@ -100,7 +85,8 @@ class ProviderRecipe:
         watched = [provider for provider in walk([source], reached) if not isinstance(provider, Ref)]
         options = [p for p in watched if isinstance(p, providers.ConfigurationOption)]
         self._overridings = [(provider, provider.last_overriding) for provider in watched]
-        self.settings = [_Setting(option) for option in options if not list(reached(option))]
+        # DI changes an option through its `Configuration`, which leaves the option's own `last_overriding` as it is.
+        self._settings = [(option, _value_of(option)) for option in options if not list(reached(option))]
         self._roots = [(root, root.last_overriding) for root in map(root_of, options)]
         self.references = [
             provider.id
@@ -127,7 +113,7 @@ class ProviderRecipe:
 
     def holds(self) -> bool:
         has_same_overrides = all(provider.last_overriding is overriding for provider, overriding in self._overridings)
-        return has_same_overrides and all(setting.holds() for setting in self.settings)
+        return has_same_overrides and all(_same(_value_of(option), value) for option, value in self._settings)
 
     def lapsed(self) -> bool:
         used = (*self._overridings, *self._roots)
@@ -136,7 +122,7 @@ class ProviderRecipe:
     def constant(self) -> Any:
         source = self._source
         if isinstance(source, providers.ConfigurationOption):
-            return _value_of(source) if self.settings else NOTHING
+            return _value_of(source) if self._settings else NOTHING
         return source() if type(source) is providers.Object else NOTHING
 
     def call(self, added: Arguments | None) -> Call:
@@ -314,3 +300,7 @@ def _value_of(option: providers.ConfigurationOption) -> Any:
         return option()
     except errors.Error:  # required but undefined, which matters only if the build gets to it
         return NOTHING
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and (a == b) is True)

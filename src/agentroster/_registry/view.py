@@ -19,7 +19,6 @@ from agentroster._gate.invoke import Invocation
 from agentroster._gate.limiting import Passage
 from agentroster._gate.streams import Stream
 from agentroster._gate.sync_calls import run_and_wait
-from agentroster._graph.overriding import OVERRIDING
 from agentroster._names.layers import Definition
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import LIST, Lookup, listed
@@ -28,9 +27,11 @@ from agentroster._providers.sources import Component
 from agentroster._reporting.span_blocks import bracket
 from agentroster._scopes import changes
 from agentroster._scopes.context import NOWHERE, get_current
-from agentroster._scopes.lookup import aprovide, check_still_current, find, not_found, provide, remember
+from agentroster._scopes.expiry import is_due
+from agentroster._scopes.lookup import aprovide, find, not_found, provide, remember
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
+from agentroster._system.di_changes import DI_CHANGES
 from agentroster._values.descriptors import ComponentDescriptor, ComponentOptions
 from agentroster._values.ids import VIEWS, ComponentId, HasId
 from agentroster.errors import InvalidName, ScopeError, TypeMismatch
@@ -88,8 +89,8 @@ class View:
         scope: Any = get_current(app)
         try:
             node = scope.nodes[self.kind][ref]
-            if node.checked_at != OVERRIDING.uses or node.is_volatile:
-                check_still_current(node, scope)
+            if (node.checked_at != DI_CHANGES.count and not node.holds()) or (node.expires and is_due(scope)):
+                raise LookupError
             instance = scope.caches[node.level].get(node, node.constant)
         except (LookupError, TypeError):
             scope = NOWHERE
@@ -118,8 +119,8 @@ class View:
         scope: Any = get_current(app)
         try:
             node = scope.nodes[self.kind][ref]
-            if node.checked_at != OVERRIDING.uses or node.is_volatile:
-                check_still_current(node, scope)
+            if (node.checked_at != DI_CHANGES.count and not node.holds()) or (node.expires and is_due(scope)):
+                raise LookupError
             instance = scope.caches[node.level].get(node, node.constant)
         except (LookupError, TypeError):
             scope = NOWHERE

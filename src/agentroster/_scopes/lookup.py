@@ -86,12 +86,6 @@ def remember(position: Position, lookup: Lookup, ref: str) -> None:
             table.nodes.setdefault(kind, {})[ref] = node
 
 
-def check_still_current(node: Node, scope: Scope) -> None:
-    """Raise `LookupError` if a node that was remembered needs the whole lookup again."""
-    if not node.holds() or (node.expires and expiry.is_due(scope)):
-        raise LookupError
-
-
 def _first_enter(node: Node, is_async: bool, scope: Scope, parent: None, config_scope: Scope) -> Any:
     """Stands in for a node's `enter` until that is needed, as most nodes need only one of the two."""
     enter = functions_of(node, Form(is_async), _HELPERS)["enter"]

@@ -6,7 +6,7 @@ from agentroster._names.tables import Lookup, Table
 from agentroster._scopes import reaper
 from agentroster._scopes.build import Build
 from agentroster._scopes.context import CURRENT, Frame, within
-from agentroster._scopes.scope import NO_LEVEL, AppScope, Scope
+from agentroster._scopes.scope import NO_LEVEL, AppScope, RunScope, Scope
 from agentroster._values.config import RunConfig
 from agentroster._values.ids import ComponentId
 from agentroster.errors import ScopeError
@@ -109,6 +109,8 @@ def _walk(app: AppScope, asked: str | None) -> tuple[Scope, Build | None]:
             return frame.scope, frame if is_direct else None
         elif frame.closed and frame.leave():  # its block was ended from another context
             frame = CURRENT.get()
+        elif isinstance(frame, RunScope) and frame.picks.draws:  # see `releases.draw`
+            return frame.parent or app, None
         else:
             return frame, None
     return app, None

@@ -4,58 +4,61 @@ from __future__ import annotations
 
 from typing import Any
 
-from dependency_injector.providers import ConfigurationOption
-
 from agentroster._names.recipes import NOTHING
 from agentroster._names.versions import Draw
-from agentroster._scopes.context import NOWHERE, reset_current, set_current
 from agentroster._scopes.scope import RunScope
-from agentroster._values.releases import as_percent, rank
+from agentroster._system.di_changes import DI_CHANGES, is_setting
+from agentroster._values.frozen import EMPTY
+from agentroster._values.releases import as_percent
 from agentroster.events.failures import log_failure
 
 _FAILED = object()
 
 
 def draw(run: RunScope) -> None:
-    """Settle the releases that a root run's table leaves open. Call it without the lock, before any lookup.
+    """Settle the releases that a root run's table leaves open. The run must be current, and the lock not held.
 
-    Runs with the same outcome share a variant of that table, so their lookups are as warm as without a release.
+    Until then the run stands for its parent, so a percentage's provider looks things up as the tenant. Runs with the
+    same outcome share a variant of the table, and their lookups are as warm as without a release.
     """
     outcome = 0  # the bits of the draws that give the canary
     for each in run.picks.draws:
         known, percent = each.last
         if (ask := each.ask) is not None:
+            run.nodes = EMPTY
             try:
-                if type(ask) is ConfigurationOption:
-                    answer = ask()
-                else:  # it may look components up, and the run's own names are not settled yet
-                    token = set_current(run.parent or NOWHERE)
-                    try:
-                        answer = ask()
-                    finally:
-                        reset_current(token)
-                if answer is not known:
-                    percent = _take(each, answer)
+                reading = DI_CHANGES.count if each.is_setting else ask()  # the count is quicker to read
+                if reading != known:
+                    percent = _take(each, reading, ask() if each.is_setting else reading)
             except Exception as error:
                 _note_failure(each, error)
         place = each.rank
         if place is None:
-            place = rank(each.salt, run.user if each.by == "user" else run.thread_id)
+            member = run.user if each.is_by_user else run.thread_id
+            try:
+                place = each.ranks[member]
+            except KeyError:
+                place = each.rank_of(member)
         if place < percent:
             outcome += each.bit
 
-    table = run.table
-    if table.stale:  # it will make its own
-        run.picks = run.picks.drawn(outcome)
-        return
     try:
-        variant = table.variants[outcome]
+        variant = run.table.variants[outcome]
     except KeyError:
-        with run.owner.lock:
-            variant = table.variants.get(outcome) or table.add_drawn(outcome, run.picks.drawn(outcome))
-    run.table = variant
-    run.nodes = variant.nodes
-    run.picks = variant.picks
+        _draw_anew(run, outcome)
+    else:
+        run.table = variant
+        run.nodes = variant.nodes
+        run.picks = variant.picks
+
+
+def _draw_anew(run: RunScope, outcome: int) -> None:
+    with run.owner.lock:
+        table, picks = run.table, run.picks.drawn(outcome)
+        if not table.stale:  # or else the run will make its own
+            run.use(table.variants.get(outcome) or table.add_drawn(outcome, picks))
+            picks = run.table.picks
+        run.picks = picks
 
 
 def warn_of_late_thread(run: RunScope) -> None:
@@ -68,10 +71,11 @@ def warn_of_late_thread(run: RunScope) -> None:
             )
 
 
-def _take(draw: Draw, answer: Any) -> float:
+def _take(draw: Draw, reading: object, answer: Any) -> float:
     percent = 0.0 if answer is None else as_percent(answer)
     can_change_in_place = not isinstance(answer, int | float | str | None)
-    draw.last = NOTHING if can_change_in_place else answer, percent
+    is_overridden = draw.is_setting and not is_setting(draw.ask)
+    draw.last = NOTHING if can_change_in_place or is_overridden else reading, percent
     return percent
 
 

@@ -11,7 +11,7 @@ from agentroster._names.model_rules import refuse_label_clash
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
 from agentroster._scopes.closers import Closer
-from agentroster._scopes.context import NOWHERE, get_current
+from agentroster._scopes.context import NOWHERE, get_current, within
 from agentroster._scopes.members import join
 from agentroster._scopes.position import locate
 from agentroster._scopes.releases import draw
@@ -319,5 +319,6 @@ def as_seen_with(config: RunConfig, parent: Scope) -> Scope:
     run.find_parent()
     run.attach(parent)
     if run.picks.draws:
-        draw(run)
+        with within(run):
+            draw(run)
     return run

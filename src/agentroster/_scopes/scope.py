@@ -39,6 +39,7 @@ NO_LEVEL = -1
 NO_TABLE: Any = object.__new__(Table)
 NO_TABLE.stale = True
 NO_TABLE.picks = None
+NO_TABLE.variants = EMPTY
 
 _NOTHING_YET: Any = EMPTY
 _UNSET = Token.MISSING

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
 from typing import Any, Literal, get_args
 from zlib import crc32
 
@@ -117,7 +116,6 @@ def salt(name: str, tenant: str | None) -> int:
     return crc32(f"{name} {tenant or ''}".encode(errors="surrogatepass"))
 
 
-@lru_cache(maxsize=8192)
 def rank(salt: int, member: str | None) -> float:
     """From 0 to below 100. A tenant, user or thread is in the canary while the percentage is above its rank.
 
