@@ -156,12 +156,16 @@ class Build(PathFrame):
     def start_ttl(self, node: Node, value: Any) -> None:
         self.note(Record(expiries=(expiry.end_of_ttl(node, value),)))
 
-    def _since(self, mark: Notes) -> Record:
+    def _notes_since(self, mark: Notes) -> list[Record]:
+        """The oldest first."""
         records, notes = [], self.noted
         while notes is not mark and notes is not None:
             record, notes = notes
             records.append(record)
-        return Record.merge(reversed(records))
+        return records[::-1]
+
+    def _since(self, mark: Notes) -> Record:
+        return Record.merge(self._notes_since(mark))
 
     def _move(self, level: int) -> None:
         """Take the claim of a shared instance to a narrower scope. Waiters look again, and those outside it go on."""
@@ -331,7 +335,7 @@ class Build(PathFrame):
     def keep(self, node: Node, value: Any, mark: Notes) -> None:
         """Give the instance its record, and to the scope that it belongs in. Raises if that has ended meanwhile."""
         scope, home = self.scope, None
-        if any(not build.is_over for build in self._since(mark).builds):
+        if any(not build.is_over for record in self._notes_since(mark) for build in record.builds):
             self.confine()  # a task that the factory started is still building on the requester's layers
         with scope.owner.lock:
             if node.definition.id.kind == "credential":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from agentroster._graph.nodes import Node
@@ -57,18 +57,25 @@ class Record:
         )
 
     @classmethod
-    def merge(cls, records: Iterable[Record]) -> Record:
-        merged = cls()
+    def merge(cls, records: Sequence[Record]) -> Record:
+        """The result may be one of them, so copy it before changing it."""
+        if len(records) == 1:
+            return records[0]
+        facts: dict[str, Any] = {}
         for record in records:
             for name, value in vars(record).items():
-                if type(value) is frozenset:
-                    value |= getattr(merged, name)
+                earlier = facts.get(name)
+                if not earlier:
+                    facts[name] = value
+                elif type(value) is frozenset:
+                    facts[name] = earlier | value
                 elif type(value) is tuple:
-                    value = getattr(merged, name) + value
+                    facts[name] = earlier + value
                 elif name == "level":
-                    value = max(value, merged.level)
-                setattr(merged, name, value or getattr(merged, name))
-        return merged
+                    facts[name] = max(earlier, value)
+                elif value:
+                    facts[name] = value
+        return cls(**facts)
 
     def without(self, *names: str) -> Record:
         return Record(**{name: value for name, value in vars(self).items() if name not in names})
