@@ -140,6 +140,8 @@ def closing(request, registry):
 
 def _after_a_change(registry):
     registry.root.tools.register("new", print, replace=True)
+    with registry.run(parent=None):  # so that the new table remembers the name
+        registry.stores.get("repo")
     assert "new" in registry.tools
     return nullcontext()
 
@@ -166,7 +168,21 @@ def test_a_teardown_is_never_given_an_instance_that_has_closed(closing, ledger, 
         with closing.run():
             closing.stores.get("audit")
             first = closing.stores["repo"]["db"]
-    assert ledger.closed == ["db"] * 4
+    assert ledger.closed == ["db"] * (6 if way == "after a change" else 4)
+
+
+def test_a_child_that_is_left_open_is_not_given_what_its_parent_has_closed(closing, ledger):
+    def audit():
+        yield
+        assert in_the_child.run(closing.stores.get, "db") is not first
+
+    closing.stores.register_factory("audit", audit, lifetime="run")
+    closing.stores.register_factory("db", ledger.sync("db"), lifetime="run")
+    with closing.run():
+        closing.stores.get("audit")
+        first, in_the_child = closing.stores.get("db"), contextvars.copy_context()
+        in_the_child.run(closing.run().__enter__)
+    assert ledger.closed == ["db", "db"]
 
 
 async def test_an_async_teardown_is_never_given_an_instance_that_has_closed(closing, ledger):
