@@ -1,12 +1,16 @@
 """What a client is told when a stream fails after its status has gone out."""
 
-import json
+import itertools
 import threading
 
+import anyio
+import anyio.lowlevel
 import flask
 import httpx2
 import pytest
-from fastapi.responses import StreamingResponse
+from fastapi import Depends
+from fastapi.responses import Response, StreamingResponse
+from fastapi.sse import EventSourceResponse
 from werkzeug.test import create_environ
 
 from agentroster import Registry
@@ -14,12 +18,25 @@ from agentroster.errors import RateLimited
 from agentroster.integrations import wsgi
 from tests.integrations.test_asgi_outcomes import Shop, served
 
-REFUSAL = {"status": 429, "detail": "too many requests", "retry_after": 7}
+EVENT = 'event: error\ndata: {"status": 429, "detail": "too many requests", "retry_after": 7}\n\n'
+
+
+def read_broken(shop, path, has_head, after=""):
+    """All that arrives of a stream, which must not look whole. `has_head` is set once `after` has arrived too."""
+    body = ""
+    with served(shop.app) as client, client.stream("GET", path, timeout=30) as response:
+        with pytest.raises(httpx2.RemoteProtocolError):
+            for chunk in itertools.chain([""], response.iter_text()):
+                body += chunk
+                if after in body:
+                    has_head.set()
+    shop.engine.dispose()
+    return body
 
 
 def broken(tmp_path, middleware, media_type, first, error):
-    """All that arrives of a stream that raises once the client has its head. It must not look whole."""
-    shop, has_head, body = Shop(tmp_path / "shop.db", middleware), threading.Event(), b""
+    """All that arrives of a stream that raises once the client has its head."""
+    shop, has_head = Shop(tmp_path / "shop.db", middleware), threading.Event()
 
     def chunks():
         yield from first
@@ -27,13 +44,7 @@ def broken(tmp_path, middleware, media_type, first, error):
         raise error
 
     shop.app.get("/")(lambda: StreamingResponse(chunks(), media_type=media_type))
-    with served(shop.app) as client, client.stream("GET", "/", timeout=30) as response:
-        has_head.set()
-        with pytest.raises(httpx2.RemoteProtocolError):
-            for chunk in response.iter_bytes():
-                body += chunk
-    shop.engine.dispose()
-    return body.decode()
+    return read_broken(shop, "/", has_head)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +57,7 @@ def test_a_broken_stream_never_looks_whole(tmp_path, middleware):
 @pytest.mark.parametrize(("middleware", "first"), [("ours", []), ("base base ours base", ["data: a\r\n\r", "\n"])])
 def test_server_sent_events_end_with_a_limits_refusal(tmp_path, middleware, first):
     body = broken(tmp_path, middleware, "text/event-stream", first, RateLimited("secret", retry_after=6.5))
-    assert body == "".join(first) + f"event: error\ndata: {json.dumps(REFUSAL)}\n\n"
+    assert body == "".join(first) + EVENT
 
 
 @pytest.mark.parametrize(
@@ -69,6 +80,58 @@ def test_under_wsgi_server_sent_events_end_with_the_refusal_too():
     app = flask.Flask(__name__)
     app.get("/")(lambda: flask.Response(events(), mimetype="text/event-stream"))
     body = iter(wsgi.RegistryMiddleware(app, registry=Registry())(create_environ(), lambda *head: print))
-    assert [next(body), next(body)] == [b"data: a\n\n", f"event: error\ndata: {json.dumps(REFUSAL)}\n\n".encode()]
+    assert [next(body), next(body)] == [b"data: a\n\n", EVENT.encode()]
     with pytest.raises(RateLimited):
         next(body)
+
+
+@pytest.mark.parametrize("error", [RateLimited(retry_after=7), OSError()], ids=["refusal", "error"])
+@pytest.mark.parametrize(
+    ("middleware", "path"),
+    [("ours", "/"), ("base ours", "/"), ("ours base", "/"), ("", "/hooks"), ("base gzip", "/hooks")],
+)
+def test_an_endpoint_that_yields_events_and_then_raises_is_rolled_back(tmp_path, middleware, path, error):
+    """FastAPI reads such an endpoint in another task, and ends the body before it raises that task's error."""
+    shop, has_head = Shop(tmp_path / "shop.db", middleware), threading.Event()
+
+    async def as_acme():
+        async with shop.registry.run(tenant="acme"):
+            yield
+
+    @shop.app.get(path, response_class=EventSourceResponse, dependencies=[Depends(as_acme)] * (path == "/hooks"))
+    async def events():
+        shop.write("half")
+        yield "a"
+        assert await anyio.to_thread.run_sync(has_head.wait, 30)
+        raise error
+
+    last_words = EVENT if isinstance(error, RateLimited) else ""
+    assert read_broken(shop, path, has_head, after='"a"') == 'data: "a"\n\n' + last_words
+    assert shop.notes() == []
+
+
+def test_an_endpoint_that_is_refused_before_it_yields_an_event_gets_a_429(tmp_path):
+    shop = Shop(tmp_path / "shop.db", "ours")
+
+    @shop.app.get("/", response_class=EventSourceResponse)
+    async def events():
+        shop.write("half")
+        await anyio.lowlevel.checkpoint()
+        raise RateLimited()
+        yield
+
+    assert (shop.client.get("/").status_code, shop.notes()) == (429, [])
+    shop.engine.dispose()
+
+
+def test_a_handler_that_comes_too_late_for_a_stream_does_not_hide_the_refusal(tmp_path):
+    shop, has_head = Shop(tmp_path / "shop.db", "ours"), threading.Event()
+    shop.app.add_exception_handler(RateLimited, lambda request, error: Response("slow down", 429))
+
+    def chunks():
+        yield "data: a\n\n"
+        assert has_head.wait(30)
+        raise RateLimited(retry_after=7)
+
+    shop.app.get("/")(lambda: StreamingResponse(chunks(), media_type="text/event-stream"))
+    assert read_broken(shop, "/", has_head) == "data: a\n\n" + EVENT

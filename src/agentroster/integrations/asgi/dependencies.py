@@ -34,8 +34,10 @@ def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
     if "extensions" in exchange.scope:
         request.scope["extensions"] = exchange.scope["extensions"]
 
-    async def end(kind: object, error: BaseException | None, traceback: object) -> None:
+    def end(kind: object, error: BaseException | None, traceback: object) -> None:
         exchange.end(error)
+
+    async def break_off(kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             await exchange.outbox.break_off(error)
 
@@ -44,7 +46,8 @@ def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
             await send(message)
             return
         if message["type"] == "http.response.start":
-            request.stack.push_async_exit(end)  # only now, so that it comes before the run's own exit
+            request.stack.push(end)  # only now, so that it comes before the run's own exit
         await exchange.send(message)
 
+    request.stack.push_async_exit(break_off)  # now, so that it sees what is raised once the run has ended
     request.send.cell_contents = pass_on

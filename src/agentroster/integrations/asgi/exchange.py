@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import anyio.lowlevel
 from starlette.types import Message, Receive, Scope, Send
 
 from agentroster.adapters import RunBlock
@@ -54,6 +55,10 @@ class Exchange:
             self._note_head(message)
             may_go = False
         elif message["type"] == "http.response.body":
+            if self._is_streaming and not message.get("more_body"):
+                # FastAPI reads an endpoint's server-sent events in another task. If that raises, the body ends as if
+                # it were whole, and only the cancellation of this task tells otherwise.
+                await anyio.lowlevel.checkpoint()
             may_go = self._note_chunk(message)
             if not self._is_streaming:
                 self._is_settled = True

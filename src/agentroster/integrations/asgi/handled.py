@@ -43,6 +43,12 @@ class WatchedScope(dict[str, Any]):
         """Whether the request reached one of Starlette's endpoints, and not an app of another kind."""
         return HANDLERS in self and isinstance(self.get("route"), Route)
 
+    def cause_of(self, error: Exception) -> Exception:
+        """What the app has raised. Starlette wraps an exception whose handler comes too late for a stream."""
+        if type(error) is RuntimeError and isinstance(cause := error.__cause__, Exception):
+            return cause if cause is self.outcome.raised else error
+        return error
+
 
 class _Handlers:
     __slots__ = ("_handlers", "_outcome")

@@ -92,8 +92,9 @@ class RegistryMiddleware:
                 if not await _refuse_request(error, scope, receive, send):
                     raise
                 return
-            await exchange.outbox.break_off(error)
-            if scope["type"] != "http" or exchange.outbox.has_begun or not (refusal := refusal_by_limit(error)):
+            cause = exchange.scope.cause_of(error)
+            await exchange.outbox.break_off(cause)
+            if scope["type"] != "http" or exchange.outbox.has_begun or not (refusal := refusal_by_limit(cause)):
                 raise
             await _answer(refusal, scope, receive, send)
 
