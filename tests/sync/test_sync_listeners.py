@@ -12,6 +12,7 @@ from dependency_injector import providers
 from agentroster import EventFilter, Registry
 from agentroster.errors import ListenerFailed
 from agentroster.events import MemoryLog
+from agentroster.testing import FakeModel
 from tests.integrations.redis_server import PATIENCE
 
 DJANGO = """
@@ -104,9 +105,13 @@ def test_signals_and_a_listeners_factory_are_called_there_too(registry):
     assert threads == [threading.get_ident()] * 2
 
 
-@pytest.mark.parametrize(("kind", "required"), [("tool.started", False), ("tool.started", True), ("my.event", False)])
+@pytest.mark.parametrize(
+    ("kind", "required"),
+    [("tool.started", False), ("tool.started", True), ("my.event", False), ("model.resolved", True)],
+)
 def test_one_that_blocks_holds_up_no_other_tenant(shared, kind, required):
     is_blocked, may_go_on = threading.Event(), threading.Event()
+    shared.models.register("only", FakeModel("Hi"))
 
     @shared.listeners.register(filter=EventFilter(kind), required=required)
     def slow(event):
@@ -117,6 +122,7 @@ def test_one_that_blocks_holds_up_no_other_tenant(shared, kind, required):
     @shared.tools.register
     async def whose():
         shared.emit("my.event")
+        shared.models.resolve(override="only")
         return shared.config.tenant
 
     def call(tenant):
@@ -150,6 +156,26 @@ def test_a_required_one_that_fails_stops_the_work_where_the_event_was_emitted(re
         with pytest.raises(ListenerFailed):
             registry.tools.invoke_sync("pay")
     assert steps == done
+
+
+@pytest.mark.parametrize("then", ["tool", "model", "agent", None])
+def test_a_required_one_that_fails_on_the_registrys_own_event_stops_the_next_call_and_the_result(registry, then):
+    @registry.tools.register
+    async def outer():
+        registry.models.resolve(override="next")
+        if then:
+            await getattr(registry, f"{then}s").invoke("next", {})
+
+    model, calls = FakeModel("Hi"), []
+    registry.models.register("next", model)
+    registry.tools.register("next", lambda: calls.append("tool"))
+    registry.agents.register("next", calls.append)
+    registry.listeners.register("audit", lambda event: 1 / 0, filter=EventFilter("model.resolved"), required=True)
+    with pytest.raises(ListenerFailed), registry.run():
+        with pytest.raises(ListenerFailed):
+            registry.tools.invoke_sync("outer")
+        calls.append("went on")
+    assert (calls, model.calls) == (["went on"], [])
 
 
 def test_a_required_ones_failure_does_not_hide_the_tools(registry):

@@ -1,21 +1,24 @@
 """Under `invoke_sync`, sync listeners hear an event in the calling thread, and not on the loop that all callers share.
 
-An emitter that can wait does so, unless the caller is busy with another part of the call. Any emitter waits for a
-required listener, and a run waits for its events before it closes what a listener may look up.
+An emitter that can wait does so, unless the caller is busy with another part of the call. A run waits for its events
+before it closes what a listener may look up.
+
+Any emitter waits for a required listener, but sync code on the loop can do that only by holding up every caller. So
+for an event that merely reports, the wait is put off to the next start or end of a span.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentroster._reporting.companions import OPENING
 from agentroster._reporting.listeners import Listener
 from agentroster._scopes.closers import Closing
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.teardown import unfinished
-from agentroster._system.loops import is_on_a_loop
+from agentroster._system.loops import Latch, is_on_a_loop
 from agentroster._system.relay import RELAY, Relay
 from agentroster._system.sync_callers import leave_sync_caller
 from agentroster.errors import ListenerFailed
@@ -76,8 +79,8 @@ class Relayed:
             if receiver.required:
                 self._required.append(receiver)
 
-    def send(self, scope: Scope, blocked: Blocked | None) -> ListenerFailed | None:
-        """Returns a required listener's error, unless that is left to the wait in `blocked`."""
+    def send(self, scope: Scope, blocked: Blocked | None, *, merely_reports: bool) -> ListenerFailed | None:
+        """Returns a required listener's error, unless that is left to the wait in `blocked`, or to a later one."""
         if not self._calls:
             return None
         if run := scope.run:
@@ -90,6 +93,9 @@ class Relayed:
                 blocked.append(self)
             return None
         if not self._required:
+            return None
+        if merely_reports and scope.run and is_on_a_loop():
+            self._relay.put_off = self._heard
             return None
         self._heard.block()
         if not self._heard.is_set:
@@ -120,6 +126,25 @@ class Relayed:
                 self._fatal = self._context.run(self._conclude, failures)
             finally:
                 self._heard.set()
+
+
+class _PutOff(NamedTuple):
+    heard: Latch
+    scope: Scope
+
+    async def wait(self) -> None:
+        await self.heard.wait()
+        if (root := self.scope.root) and root.failure:
+            raise root.failure
+
+    def abandon(self) -> None:
+        """The run fails all the same."""
+
+
+def add_wait_that_was_put_off(scope: Scope, blocked: Blocked | None) -> None:
+    """So that no call begins or returns before the required listeners have accepted what came before it."""
+    if blocked is not None and (relay := RELAY.get()) is not None and relay.put_off is not None:
+        blocked.append(_PutOff(relay.put_off, scope))
 
 
 def _context_for_listener() -> Context:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
 from agentroster._reporting.companions import OPENING, Companion
+from agentroster._reporting.relaying import add_wait_that_was_put_off
 from agentroster._reporting.reporter import Reporter
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.spans import SPAN, Span, current_span
@@ -45,6 +46,7 @@ class Pair:
         self._companions: list[Companion] = []
 
     def start(self, payload: Any, blocked: Blocked | None = None) -> None:
+        add_wait_that_was_put_off(self._scope, blocked)
         if not self._reporter.bus.heard[kind := self._prefix + "started"]:
             return
         if self._span is None:
@@ -83,6 +85,7 @@ class Pair:
     ) -> None:
         if error is None:
             self.emit(self._prefix + "completed", payload, blocked)
+            add_wait_that_was_put_off(self._scope, blocked)
         elif isinstance(error, tuple(PAUSES)):
             self.emit(self._prefix + "completed", {"interrupted": True}, blocked)
         elif self._reporter.bus.heard[self._prefix + "failed"]:

@@ -21,7 +21,7 @@ RELAY: ContextVar[Relay | None] = ContextVar("agentroster.relay", default=None)
 
 
 class Relay:
-    __slots__ = ("_calls", "_has_stand_in", "_lock", "_process", "_summon", "_thread", "_turn", "users")
+    __slots__ = ("_calls", "_has_stand_in", "_lock", "_process", "_summon", "_thread", "_turn", "put_off", "users")
 
     def __init__(self, summon: Callable[[], bool] = lambda: False) -> None:
         """`summon` asks the caller, if there is one, to `catch_up`, and returns whether it is free to."""
@@ -33,6 +33,8 @@ class Relay:
         self._thread: int | None = None
         self.users: WeakSet[object] = WeakSet()
         """Whom it has been given calls for."""
+        self.put_off: Latch | None = None
+        """Set by the latest call that the work must wait for, and could not when it was posted."""
 
     def __len__(self) -> int:
         return len(self._calls)
