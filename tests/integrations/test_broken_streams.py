@@ -135,3 +135,23 @@ def test_a_handler_that_comes_too_late_for_a_stream_does_not_hide_the_refusal(tm
 
     shop.app.get("/")(lambda: StreamingResponse(chunks(), media_type="text/event-stream"))
     assert read_broken(shop, "/", has_head) == "data: a\n\n" + EVENT
+
+
+@pytest.mark.parametrize("middleware", ["ours", "base ours base"])
+def test_the_refusal_is_sent_once_where_a_dependency_has_opened_another_root_run(tmp_path, middleware):
+    shop, has_head = Shop(tmp_path / "shop.db", middleware), threading.Event()
+
+    async def as_a_root():
+        async with shop.registry.run(tenant="acme", parent=None):
+            yield
+
+    def chunks():
+        yield "data: a\n\n"
+        assert has_head.wait(30)
+        raise RateLimited(retry_after=7)
+
+    @shop.app.get("/", dependencies=[Depends(as_a_root)])
+    def events():
+        return StreamingResponse(chunks(), media_type="text/event-stream")
+
+    assert read_broken(shop, "/", has_head) == "data: a\n\n" + EVENT

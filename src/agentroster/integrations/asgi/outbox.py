@@ -39,6 +39,8 @@ class Outbox:
                 self.has_begun = self._is_partly_sent = True
             elif message["type"] == "http.response.body":
                 self._is_partly_sent = message.get("more_body", False)
+                if isinstance(message, UnfinishedChunk):  # an outbox further in has had the last word
+                    self.progress = None
                 if self.progress:
                     self.progress.note(message.get("body", b""))
 
