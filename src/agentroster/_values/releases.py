@@ -37,6 +37,9 @@ class Release:
     good answer for the tenant stands until the tenant is reloaded or a layer changes. In a run's or an override's own
     release it is called once, and may raise.
 
+    The function finds the tenant's components and config, such as a flag client, but nothing of the user or the run. A
+    task that it starts does belong to the run, so start one that refreshes flags in that client's factory.
+
     A root run keeps its versions when a release changes, and so do the jobs that continue its `RunConfig`. If one of
     them has been removed, getting it raises `ComponentNotFound`. `name@version` always means that version. A job or a
     paused graph keeps only what a release had chosen, so give a name `Release("1")` from its first version on.
