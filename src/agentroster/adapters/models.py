@@ -58,6 +58,13 @@ class ModelGate:
             self.chosen = ModelChoice.of(declared, model, record)
         return self.chosen
 
+    def is_shared(self, choice: ModelChoice) -> bool:
+        """Whether a chosen model outlives the run, so that the agent must leave its connections open."""
+        definition = Position(self._scope()).ask(choice.id).definition
+        if definition is None or definition.compile is None:
+            return True
+        return self._registry.models.describe(choice.id).lifetime not in ("call", "run")
+
     async def fall_back(self) -> ModelChoice | None:
         """After the chosen model's provider has failed, the next that may be used. There is none after a refusal."""
         if self.chosen is None or self.refusal:

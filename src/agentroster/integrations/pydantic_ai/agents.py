@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
@@ -18,6 +18,7 @@ from agentroster.adapters import ModelGate, Resume, Send, native_id, parse_names
 from agentroster.errors import InvalidDefinition, TypeMismatch
 from agentroster.integrations.pydantic_ai.approvals import note_versions, resuming
 from agentroster.integrations.pydantic_ai.capability import InRun
+from agentroster.integrations.pydantic_ai.private import has_model_override
 from agentroster.integrations.pydantic_ai.requests import text_of
 from agentroster.integrations.pydantic_ai.toolsets import RegistryToolset
 from agentroster.sources.manifests import AgentManifest
@@ -86,20 +87,20 @@ class AdaptedAgent:
             added = given.get("instructions") or []
             text = await self.registry.prompts.aget(self.prompt, str)
             given["instructions"] = [text, *added] if isinstance(added, list | tuple) else [text, added]
-        async with self._tools_of_servers() as served:
-            if tools := (*self.tools, *served):
+        async with AsyncExitStack() as stack:
+            tools = list(self.tools)
+            if self.mcp_servers:
+                from agentroster.integrations.mcp import manifest_tools  # an extra of its own
+
+                tools += await stack.enter_async_context(manifest_tools(self.registry, self.mcp_servers))
+            if tools:
                 follow.offer = RegistryToolset(self.registry, tools)
+            if follow.chooses and not has_model_override(self.agent):
+                given["model"] = await follow.choose_first(stack)
             with gate.as_parent():
                 result: AgentRunResult[Any] = await self.agent.run(**given)
         note_versions(self.registry, result)
         return result
-
-    def _tools_of_servers(self) -> AbstractAsyncContextManager[Iterable[str]]:
-        if not self.mcp_servers:
-            return nullcontext(())
-        from agentroster.integrations.mcp import manifest_tools  # an extra of its own
-
-        return manifest_tools(self.registry, self.mcp_servers)
 
 
 def _keywords(input: Any) -> dict[str, Any]:
@@ -129,6 +130,8 @@ def adapt(
     `request_defaults` are model settings, which the agent's own beat. With a policy, or without a model of its own, the
     agent gets what `models.resolve` chooses. Each member that a `FallbackModel` tries is a request of its own, and one
     with a registered member that is not allowed is refused. Settings such as `extra_body` are not inspected.
+    A chosen model that outlives the run keeps its connections, and any other is closed with it. After a fallback,
+    a tool's `ctx.model` is still the first choice.
 
     A registered tool may have a `RunContext` parameter, which only such an agent can fill. A registered `Tool` keeps
     its schema, `prepare`, `args_validator`, `requires_approval`, retries and timeout. The agent's own tools and output

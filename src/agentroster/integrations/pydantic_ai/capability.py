@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import wraps
 from typing import Any, NoReturn, cast
@@ -34,6 +35,7 @@ class RegistryCapability(AbstractCapability[Any]):
     `policy` may be an agent's name. Without one, and without an `override`, the agent keeps its own model.
 
     Use it with `RegistryToolset` for an agent that you run directly inside a run, as with `run_stream` or a UI adapter.
+    Keep such an agent open with `async with agent`, or Pydantic AI closes the chosen model's client after each run.
     """
 
     registry: Registry
@@ -67,6 +69,8 @@ class InRun(AbstractCapability[Any]):
     chooses: bool
     offer: RegistryToolset | None = None
     chosen: Model | None = field(default=None, init=False)
+    first: Model | None = field(default=None, init=False)
+    """The one that the run was given as its `model`, which Pydantic AI returns to at each step."""
     raw_output: Any = field(default=None, init=False)
     needs: list[ApprovalNeeded] = field(default_factory=list, init=False)
 
@@ -76,9 +80,19 @@ class InRun(AbstractCapability[Any]):
     def get_model(self) -> Any:
         return self._select if self.chooses else None
 
+    async def choose_first(self, stack: AsyncExitStack) -> Model:
+        """For a run's `model`. Pydantic AI would close a selected model's client after the run, even a shared one's."""
+        choice = await self.gate.choose()
+        self.first = self.chosen = as_model(choice)
+        if self.first is not choice.model or not self.gate.is_shared(choice):
+            await stack.enter_async_context(self.first)
+        return self.first
+
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        if self.chosen is not self.first and self._is_given_up(request_context.model):
+            raise RetryModelRequest(self.chosen)
         # Here, and not in the wrapper, since Pydantic AI reads the timeouts before it calls that.
         choice = self.gate.chosen
         if choice is None or not choice.defaults or not self._choice_in(request_context.model):
@@ -161,6 +175,10 @@ class InRun(AbstractCapability[Any]):
     async def _select(self, ctx: object) -> Model:
         self.chosen = self.chosen or as_model(await self.gate.choose())
         return self.chosen
+
+    def _is_given_up(self, model: Model) -> bool:
+        parts = [*map(id, parts_of(model))]
+        return id(self.first) in parts and id(self.chosen) not in parts
 
     def _choice_in(self, model: Model) -> ModelChoice | None:
         return self.gate.chosen if any(part is self.chosen for part in parts_of(model)) else None

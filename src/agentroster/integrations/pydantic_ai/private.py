@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import Agent, RunContext
 from pydantic_ai import _utils as utils
 from pydantic_ai._utils import strip_markdown_fences
 
@@ -35,6 +35,11 @@ def approver_of(ctx: RunContext[Any]) -> str | None:
     return ctx._answered_by
 
 
+def has_model_override(agent: Agent[Any, Any]) -> bool:
+    """Whether this code is inside the agent's `override(model=...)`."""
+    return agent._override_model.get() is not None
+
+
 __all__ = [
     "EVENT_ITERATOR",
     "PREPARE_MODEL",
@@ -44,6 +49,7 @@ __all__ = [
     "RUN_BATCHES",
     "RUN_SYNC",
     "approver_of",
+    "has_model_override",
     "strip_markdown_fences",
     "utils",
 ]
