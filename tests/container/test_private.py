@@ -7,7 +7,8 @@ from dependency_injector import providers
 
 import agentroster
 from agentroster._providers import private
-from agentroster._system.di_changes import DI_CHANGES
+from agentroster._system import di_changes
+from agentroster._system.di_changes import DI_CHANGES, root_of
 
 
 class Echo(private.CustomProvider):
@@ -43,7 +44,7 @@ def test_copy_overridings_gives_a_copy_its_own_overrides():
 
 def test_get_root_gives_the_configuration_of_an_option():
     config = providers.Configuration()
-    assert private.root_of(config.a.b) is config
+    assert root_of(config.a.b) is config
 
 
 def test_every_override_and_reset_takes_the_lock_that_is_counted():
@@ -65,8 +66,8 @@ def test_every_override_and_reset_takes_the_lock_that_is_counted():
 def test_no_other_file_uses_these_names():
     package = Path(agentroster.__file__).parent
     names = re.compile(r"\b(_provide|_copy_overridings|_get_root)\b")
-    users = [path for path in package.rglob("*.py") if names.search(path.read_text("utf-8"))]
-    assert users == [Path(private.__file__)]
+    users = {path for path in package.rglob("*.py") if names.search(path.read_text("utf-8"))}
+    assert users == {Path(private.__file__), Path(di_changes.__file__)}
 
 
 def test_no_file_imports_a_private_name_of_di_blinker_or_pydantic():

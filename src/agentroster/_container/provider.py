@@ -12,11 +12,12 @@ from agentroster._container.watch import Watch, nested, outermost
 from agentroster._names.model_rules import refuse_label_clash
 from agentroster._providers.graph import Handle, declared, walk
 from agentroster._providers.link import UNBOUND, FollowsScope
-from agentroster._providers.private import CustomProvider, root_of
+from agentroster._providers.private import CustomProvider
 from agentroster._providers.refs import Anchor
 from agentroster._providers.versions import provider_in, with_provider_copied
 from agentroster._registry.registry import Registry
 from agentroster._scopes.scope import AppScope
+from agentroster._system.di_changes import root_of
 from agentroster._values.config import RunConfig
 from agentroster._values.ids import KINDS
 from agentroster.errors import InvalidDefinition

@@ -100,7 +100,11 @@ class Definition:
         with self.layer.lock:  # racing threads must agree on one, or each would build its own instance
             if recipe := self._recipe_that_holds():
                 return recipe
-            self._recipes = (compiled, *(old for old in self._recipes[: MAX_RECIPES - 1] if not old.lapsed()))
+            earlier = self._recipes
+            self._recipes = kept = (compiled, *(old for old in earlier[: MAX_RECIPES - 1] if not old.lapsed()))
+        for old in earlier:
+            if old not in kept:
+                old.discard()
         return compiled
 
     def dependencies(self) -> tuple[ComponentId, ...]:

@@ -72,6 +72,9 @@ class Recipe(Protocol):
     def lapsed(self) -> bool:
         """Whether it can never hold again."""
 
+    def discard(self) -> None:
+        """Let it lapse now, and retire what was built with it."""
+
     def constant(self) -> Any:
         """What it gives, if that can be read without running any code of the app's. Else `NOTHING`."""
 

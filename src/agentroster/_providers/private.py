@@ -1,4 +1,7 @@
-"""All that the library uses of dependency-injector beyond its public API. A test names each of these."""
+"""What the library uses of dependency-injector beyond its public API, apart from `_system.di_changes`.
+
+A test names each of these.
+"""
 
 from __future__ import annotations
 
@@ -27,9 +30,3 @@ class CustomProvider(providers.Provider[T]):
 def provides_as(cls: Any, base: Any) -> bool:
     """Whether `cls` is `base`, or a subclass that leaves the making of the result to it."""
     return issubclass(cls, base) and cls._provide is base._provide
-
-
-def root_of(option: Any) -> providers.Provider[Any]:
-    """An option's `Configuration`. DI's stubs offer `option.root`, but that makes a child option named "root"."""
-    root: providers.Provider[Any] = option._get_root()
-    return root

@@ -20,13 +20,15 @@ from agentroster._providers.caching import is_kept_by_di
 from agentroster._providers.graph import CACHING, CONTEXT_LOCAL, AnyProvider, called, fixed_option, reached, walk
 from agentroster._providers.keywords import split_keywords
 from agentroster._providers.link import FollowsScope
-from agentroster._providers.private import provides_as, root_of
+from agentroster._providers.private import provides_as
 from agentroster._providers.refs import Ref
 from agentroster._providers.sources import Component
+from agentroster._scopes import reaper
 from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import alook_up, look_up
 from agentroster._scopes.paths import needs_aget
 from agentroster._scopes.scope import AppScope
+from agentroster._system.di_changes import read_setting, root_of
 from agentroster._system.sync_callers import get_sync_caller
 from agentroster._values.config import RunConfig
 from agentroster._values.signatures import annotated_as, function_of, is_async, positional_names, signature_of
@@ -43,15 +45,20 @@ def _provided(provider: AnyProvider, call: Arguments = _NO_ARGUMENTS) -> Compute
     (args, kwargs), needs_preparing = call, takes_components(provider)
 
     def get(build: Build) -> Any:
+        node: Any = build.node
         value = provider(*args, **kwargs)
         if _is_pending(value):
             getattr(value, "close", bool)()
-            assert build.node is not None
-            raise needs_aget(build.node.definition, build.scope)
+            raise needs_aget(node.definition, build.scope)
+        if not node.holds():
+            build.note_changed_providers()
         return value
 
     async def aget(build: Build) -> Any:
+        node: Any = build.node
         value = await (call_prepared if needs_preparing else call_provider)(provider, call, build)
+        if not node.holds():
+            build.note_changed_providers()
         if not _is_pending(value):
             return value
         build.awaited()
@@ -78,6 +85,7 @@ class ProviderRecipe:
 
     def __init__(self, source: AnyProvider, app: AppScope, fillers: Fillers) -> None:
         self._app = app
+        self._is_discarded = False
         self.declared = source
         self.is_kept_by_di = is_kept_by_di(source)
         self.certain = [p for p in walk([source], _called_for_certain) if _is_ref_or_context_local(p)]
@@ -86,7 +94,7 @@ class ProviderRecipe:
         options = [p for p in watched if isinstance(p, providers.ConfigurationOption)]
         self._overridings = [(provider, provider.last_overriding) for provider in watched]
         # DI changes an option through its `Configuration`, which leaves the option's own `last_overriding` as it is.
-        self._settings = [(option, _value_of(option)) for option in options if not list(reached(option))]
+        self._settings = [(option, _value_of(option)) for option in options if _is_named_by_settings(option)]
         self._roots = [(root, root.last_overriding) for root in map(root_of, options)]
         self.references = [
             provider.id
@@ -112,12 +120,20 @@ class ProviderRecipe:
         )
 
     def holds(self) -> bool:
+        if self._is_discarded:
+            return False
         has_same_overrides = all(provider.last_overriding is overriding for provider, overriding in self._overridings)
         return has_same_overrides and all(_same(_value_of(option), value) for option, value in self._settings)
 
     def lapsed(self) -> bool:
+        if self._is_discarded:
+            return True
         used = (*self._overridings, *self._roots)
         return not self.holds() and any(fake and fake not in real.overridden for real, fake in used)
+
+    def discard(self) -> None:
+        self._is_discarded = True
+        reaper.sweep(self._app, [self])
 
     def constant(self) -> Any:
         source = self._source
@@ -297,9 +313,18 @@ def _through_unnamed(provider: AnyProvider) -> Iterable[AnyProvider]:
 
 def _value_of(option: providers.ConfigurationOption) -> Any:
     try:
-        return option()
-    except errors.Error:  # required but undefined, which matters only if the build gets to it
+        return read_setting(option)
+    except (
+        errors.Error,
+        TypeError,
+    ):  # it or a part of its name is undefined, but the build may not need it
         return NOTHING
+
+
+def _is_named_by_settings(option: providers.ConfigurationOption) -> bool:
+    """Whether it can be read without running the app's code, as `config.url` and `config.urls[config.region]` can."""
+    parts = walk([option], reached)
+    return all(isinstance(part, providers.ConfigurationOption) or type(part) is providers.Object for part in parts)
 
 
 def _same(a: Any, b: Any) -> bool:

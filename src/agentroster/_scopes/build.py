@@ -153,6 +153,11 @@ class Build(PathFrame):
         if self._since(None).uses(self.top, nodes):
             self.note(Record(level=RUN) if stay_open and self.scope.run else Record(is_spoiled=True))
 
+    def note_changed_providers(self) -> None:
+        """An argument was worked out under other DI overrides or settings than its node's, which may yet return."""
+        if any(build.top.is_shared for build in builds_from(self)):
+            self.note(Record(level=RUN) if self.scope.run else Record(is_spoiled=True))
+
     def start_ttl(self, node: Node, value: Any) -> None:
         self.note(Record(expiries=(expiry.end_of_ttl(node, value),)))
 

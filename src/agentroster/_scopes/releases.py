@@ -7,7 +7,7 @@ from typing import Any
 from agentroster._names.recipes import NOTHING
 from agentroster._names.versions import Draw
 from agentroster._scopes.scope import RunScope
-from agentroster._system.di_changes import DI_CHANGES, is_setting
+from agentroster._system.di_changes import DI_CHANGES, is_setting, read_setting
 from agentroster._values.frozen import EMPTY
 from agentroster._values.releases import as_percent
 from agentroster.events.failures import log_failure
@@ -29,7 +29,7 @@ def draw(run: RunScope) -> None:
             try:
                 reading = DI_CHANGES.count if each.is_setting else ask()  # the count is quicker to read
                 if reading != known:
-                    percent = _take(each, reading, ask() if each.is_setting else reading)
+                    percent = _take(each, reading, read_setting(ask) if each.is_setting else reading)
             except Exception as error:
                 _note_failure(each, error)
         place = each.rank
