@@ -110,7 +110,7 @@ def _walk(app: AppScope, asked: str | None) -> tuple[Scope, Build | None]:
         elif frame.closed and frame.leave():  # its block was ended from another context
             frame = CURRENT.get()
         elif isinstance(frame, RunScope) and frame.picks.draws:  # see `releases.draw`
-            return frame.parent or app, None
+            return (frame.parent or app).with_overrides(frame.overrides), None
         else:
             return frame, None
     return app, None

@@ -6,7 +6,8 @@ from typing import Any
 
 from agentroster._names.recipes import NOTHING
 from agentroster._names.versions import Draw
-from agentroster._scopes.scope import RunScope
+from agentroster._scopes.context import get_current, outward
+from agentroster._scopes.scope import AppScope, RunScope
 from agentroster._system.di_changes import DI_CHANGES, is_setting, read_setting
 from agentroster._values.frozen import EMPTY
 from agentroster._values.releases import as_percent
@@ -59,6 +60,12 @@ def _draw_anew(run: RunScope, outcome: int) -> None:
             run.use(table.variants.get(outcome) or table.add_drawn(outcome, picks))
             picks = run.table.picks
         run.picks = picks
+
+
+def is_asking_for_percentage(app: AppScope) -> bool:
+    """Whether this code was called by `draw`."""
+    runs = (frame for frame in outward(get_current()) if isinstance(frame, RunScope) and frame.owner is app)
+    return any(run.picks.draws for run in runs)
 
 
 def warn_of_late_thread(run: RunScope) -> None:

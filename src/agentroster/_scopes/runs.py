@@ -14,7 +14,7 @@ from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import NOWHERE, get_current, within
 from agentroster._scopes.members import join
 from agentroster._scopes.position import locate
-from agentroster._scopes.releases import draw
+from agentroster._scopes.releases import draw, is_asking_for_percentage
 from agentroster._scopes.scope import NO_TABLE, AppScope, RunScope, Scope
 from agentroster._scopes.spans import SPAN, current_span
 from agentroster._scopes.teardown import Teardown
@@ -52,6 +52,8 @@ class Run(RunScope):
     opened_in: Run | None = None
     """For a root run of another tenant or user: the root run whose block it was opened in."""
     opened_inside: tuple[Run, ...] = ()
+    is_for_percentage = False
+    """Whether a percentage's provider has opened it. It gets no canary, since to draw one would ask that again."""
 
     def __init__(
         self,
@@ -81,7 +83,7 @@ class Run(RunScope):
     def find_parent(self) -> None:
         app, bound = self.owner, self.bound
         here: Any = get_current()
-        is_directly_inside = here.owner is app and type(here) is type(self) and not here.closed
+        is_directly_inside = here.owner is app and type(here) is type(self) and not (here.closed or here.picks.draws)
         names_nobody = self.tenant_id is None and self.user is None
         if is_directly_inside and (bound is None or bound is here) and not self.has_options and names_nobody:
             self.tenant_id, self.overrides = here.tenant_id, here.overrides
@@ -101,6 +103,8 @@ class Run(RunScope):
             self._descend_from(bound or here)
         elif parent is not NOTHING and parent is not None:
             self._continue(parent)
+        if self.up is None and is_asking_for_percentage(app):
+            self.is_for_percentage = self.has_options = True
 
     def _descend_from(self, here: Scope) -> None:
         if here.overrides is not self.overrides:
@@ -194,7 +198,10 @@ class Run(RunScope):
         if self.opened_in is not None:
             with self.owner.lock:
                 self.opened_in.opened_inside += (self,)
-        if self.sources or self.continues or self.carries or not _LAYERED.isdisjoint(self.settings):
+        if self.is_for_percentage and self.picks.draws:
+            self.picks = self.picks.drawn(0)
+            self._make_layer(parent)
+        elif self.sources or self.continues or self.carries or not _LAYERED.isdisjoint(self.settings):
             self._make_layer(parent)
         return self.layer is not None
 
