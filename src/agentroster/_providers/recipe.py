@@ -314,11 +314,8 @@ def _through_unnamed(provider: AnyProvider) -> Iterable[AnyProvider]:
 def _value_of(option: providers.ConfigurationOption) -> Any:
     try:
         return read_setting(option)
-    except (
-        errors.Error,
-        TypeError,
-    ):  # it or a part of its name is undefined, but the build may not need it
-        return NOTHING
+    except (errors.Error, TypeError):
+        return NOTHING  # it or a part of its name is undefined, but the build may not need it
 
 
 def _is_named_by_settings(option: providers.ConfigurationOption) -> bool:

@@ -61,9 +61,9 @@ def read_setting(setting: Any) -> Any:
     elif not isinstance(source, Object):  # the app's own code, which only DI should call
         return setting()
     # A mapping such as `os.environ` gives a new object each time, and then a difference proves nothing.
-    while (value := setting()) is not (present := _look_up(setting)) and present is _look_up(setting):
-        setting.reset_cache()
-    return value
+    if setting() is not (present := _look_up(setting)) and present is _look_up(setting):
+        setting.reset_cache()  # which counts, so a change that races with this read is looked at again
+    return setting()
 
 
 def _look_up(option: Any) -> object:
