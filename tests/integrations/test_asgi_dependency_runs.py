@@ -5,9 +5,12 @@ from contextlib import AsyncExitStack, suppress
 import anyio
 import httpx2
 import pytest
-from fastapi import APIRouter, BackgroundTasks, Depends, WebSocket
+from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, Response, WebSocket
 from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.testclient import TestClient
 
+from agentroster import EventFilter, Registry, Tenant
+from agentroster.integrations.asgi import RegistryMiddleware
 from tests.integrations.test_asgi_outcomes import TABLE, Shop, served
 
 
@@ -142,3 +145,17 @@ def test_static_files_are_served_in_the_run(shop, tmp_path):
     router.frontend("/hooks", directory=tmp_path / "site")
     shop.app.include_router(router)
     assert (shop.client.get("/hooks/page.txt").text, shop.endings) == ("hello", ["run.completed"])
+
+
+def test_a_run_for_a_tenant_that_rolls_back_with_an_anonymous_request_has_failed():
+    registry, app, endings = Registry({"acme": Tenant()}), FastAPI(), []
+    app.add_middleware(RegistryMiddleware, registry=registry, tenant=lambda _: None, anonymous=True)
+    registry.listeners.register("endings", endings.append, filter=EventFilter(["run.completed", "run.failed"]))
+
+    async def as_acme():
+        async with registry.run(tenant="acme"):
+            yield
+
+    app.get("/", dependencies=[Depends(as_acme)])(lambda: Response(status_code=503))
+    TestClient(app).get("/")
+    assert [(event.tenant, event.kind) for event in endings] == [("acme", "run.failed"), (None, "run.failed")]

@@ -134,7 +134,8 @@ class RunBlock(Run, Generic[R]):
         The instances so far will close with that outcome, and later lookups build new ones. Only the first call counts.
         """
         if not self._is_concluded:
-            self._is_concluded, self._outcome = True, error
+            self._is_concluded = True
+            self._note_outcome(error)
             self.set_aside(error or self.failure)
 
     async def settle(self, error: BaseException | None) -> None:
@@ -148,6 +149,13 @@ class RunBlock(Run, Generic[R]):
         self.conclude(error)
         if self.earlier or self.failure:
             block_on(self._settle(blocking=True))
+
+    def _note_outcome(self, error: BaseException | None) -> None:
+        """The instances of root runs that are open inside it close with its own, so those runs end as it does."""
+        self._outcome = self._outcome or error
+        for root in self.opened_inside:
+            if isinstance(root, RunBlock):
+                root._note_outcome(error)
 
     def _settle(self, *, blocking: bool) -> Steps[None]:
         failed = yield from close_earlier(self, blocking)
