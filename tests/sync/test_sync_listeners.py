@@ -10,7 +10,7 @@ import pytest
 from dependency_injector import providers
 
 from agentroster import EventFilter, Registry
-from agentroster.errors import ListenerFailed
+from agentroster.errors import ApprovalNeeded, ListenerFailed
 from agentroster.events import MemoryLog
 from agentroster.testing import FakeModel
 from tests.integrations.redis_server import PATIENCE
@@ -275,3 +275,18 @@ def test_an_async_listener_whose_factory_runs_during_the_call_keeps_its_order(re
     with registry:
         registry.tools.invoke_sync("count")
     assert heard == list(range(200))
+
+
+def test_a_required_one_hears_of_an_approval_before_the_tool_runs_and_leaves_the_loop_free():
+    registry, steps = Registry(approve={"tools": ["refund"]}), []
+    registry.tools.register("refund", lambda: steps.append("refund"))
+    registry.tools.register("ship", lambda: steps.append("audit"))
+
+    @registry.listeners.register(filter=EventFilter("approval.used"), required=True)
+    def audit(event):
+        registry.tools.invoke_sync("ship")
+
+    with pytest.raises(ApprovalNeeded) as needed:
+        registry.tools.invoke_sync("refund")
+    registry.tools.invoke_sync("refund", approval=needed.value.approve(by="ada"))
+    assert steps == ["audit", "refund"]

@@ -19,6 +19,7 @@ from agentroster._reporting.span_blocks import PAUSES
 from agentroster._scopes.scope import Scope
 from agentroster._values.ids import ComponentId
 from agentroster.errors import ApprovalNeeded, TypeMismatch
+from agentroster.events.bus import Blocked, wait_for_room
 from agentroster.events.payloads import Content
 
 Approvals = Approval | Sequence[Approval] | None
@@ -124,7 +125,11 @@ class Consent:
             if await self._app.limit_storage.use_once(approval):
                 self._used[digest] = approval
                 payload = {"approved_by": approval.by, "approval_id": approval.id}
-                self._app.report(self._scope, "approval.used", self._id, payload)
+                blocked: Blocked = []
+                try:
+                    self._app.reporter.emit(self._scope, "approval.used", self._id, payload, blocked=blocked)
+                finally:
+                    await wait_for_room(blocked)
                 return
         raise self._needed(input, "The one given has been used, so this call has started before")
 

@@ -25,7 +25,7 @@ from agentroster._system.relay import RELAY, Relay
 from agentroster._values.ids import ComponentId
 from agentroster.errors import InvalidDefinition, ListenerFailed
 from agentroster.events.bus import Blocked, Failures, Receiver
-from agentroster.events.kinds import OPERATORS_ONLY, RANKS, Level, level_of, merely_reports
+from agentroster.events.kinds import LEVELS, OPERATORS_ONLY, RANKS, Level, level_of
 from agentroster.events.subscriptions import Subscription
 
 
@@ -80,7 +80,8 @@ class Reporter:
         token = CURRENT.set(scope)  # what a receiver looks up is no part of a build that is emitting
         try:
             failures = bus.deliver(draft, receivers, blocked, relayed)
-            fatal = relayed and relayed.send(scope, blocked, merely_reports=merely_reports(kind) and not opens)
+            # A start, or an event of the app's own, may announce an action that a required listener can stop.
+            fatal = relayed and relayed.send(scope, blocked, merely_reports=kind in LEVELS and not opens)
             if failures:
                 fatal = self._conclude(scope, kind, failures) or fatal
         finally:

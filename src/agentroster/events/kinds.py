@@ -48,11 +48,6 @@ def prefix_of(kind: str) -> str:
     return kind.removesuffix("started").removesuffix("completed").removesuffix("failed")
 
 
-def merely_reports(kind: str) -> bool:
-    """Whether nothing is done on the strength of such an event before the next call. Of an app's own, nobody knows."""
-    return kind in LEVELS and kind != "approval.used"
-
-
 def is_bookkeeping(kind: str) -> bool:
     """Whether the registry itself reports this kind, about itself."""
     return kind in LEVELS and (kind.startswith(("registry.", "listener.", "catalog.")) or kind.endswith("registered"))
