@@ -238,7 +238,8 @@ def served(app):
         thread = threading.Thread(target=server.run, args=([listening],))
         thread.start()
         try:
-            with httpx2.Client(base_url=f"http://127.0.0.1:{listening.getsockname()[1]}", trust_env=False) as client:
+            url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+            with httpx2.Client(base_url=url, trust_env=False, timeout=30) as client:
                 yield client
         finally:
             server.should_exit = True

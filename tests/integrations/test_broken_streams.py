@@ -24,7 +24,7 @@ EVENT = 'event: error\ndata: {"status": 429, "detail": "too many requests", "ret
 def read_broken(shop, path, has_head, after=""):
     """All that arrives of a stream, which must not look whole. `has_head` is set once `after` has arrived too."""
     body = ""
-    with served(shop.app) as client, client.stream("GET", path, timeout=30) as response:
+    with served(shop.app) as client, client.stream("GET", path) as response:
         with pytest.raises(httpx2.RemoteProtocolError):
             for chunk in itertools.chain([""], response.iter_text()):
                 body += chunk

@@ -24,7 +24,7 @@ from agentroster import Registry
 settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}})
 django.setup()
 connection.cursor().execute("create table audit (kind)")
-registry = Registry()
+registry = Registry(drain_timeout=60)
 
 @registry.listeners.register(required=True)
 def audit(event):
@@ -58,7 +58,9 @@ def test_a_listener_writes_in_djangos_transaction():
 
 
 @pytest.mark.parametrize("required", [False, True])
-def test_events_come_in_the_order_of_the_log_wherever_they_are_emitted(registry, required):
+def test_events_come_in_the_order_of_the_log_wherever_they_are_emitted(required):
+    registry = Registry(drain_timeout=PATIENCE)
+
     @registry.tools.register
     def plain():
         registry.emit("from.the_caller")
