@@ -259,7 +259,8 @@ class RunBlock(Run, Generic[R]):
         return failed
 
     def _let_go(self) -> None:
-        vars(self).pop("records", None)
+        for leads_back_here in ("records", "_pair"):  # or only the garbage collector would free the run
+            vars(self).pop(leads_back_here, None)
         if self.opened_in is not None:
             self.leave_opener()
         if self.is_awaited:
