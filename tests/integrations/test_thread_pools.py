@@ -13,6 +13,7 @@ from pydantic_ai import Agent
 from agentroster.errors import ComponentNotFound, NoModelAvailable, ScopeClosed, ScopeError
 from agentroster.integrations import pydantic_ai
 from agentroster.integrations.langgraph import adapt
+from tests.integrations.frameworks import FRAMEWORKS
 from tests.integrations.lang import gpt, graph_of, listen
 from tests.integrations.providers import PATIENCE, serving
 
@@ -160,3 +161,38 @@ async def test_what_a_job_asks_a_model_is_no_part_of_the_stream(shared, server, 
     shared.graphs.register("flow", adapt(graph_of(node)))
     async with shared.run(tenant="acme"), shared.graphs.stream("flow", {"messages": []}) as stream:
         assert [text async for text in stream.text()] == ["Done."]
+
+
+def ask_langchain(server):
+    return gpt(server).invoke("hi").text
+
+
+def run_an_agent(server):
+    async def ask():
+        async with FRAMEWORKS["Pydantic AI"].model(server, "openai", "any", "key") as model:
+            return (await Agent(model).run("hi")).output
+
+    return asyncio.run(ask())
+
+
+@pytest.mark.parametrize("ask", [ask_langchain, run_an_agent])
+async def test_so_is_a_job_that_outlives_a_pydantic_ai_agent(shared, server, pool, ask):
+    def in_its_own_run():
+        with shared.run(tenant="acme", parent=None):
+            return ask(server)
+
+    def hand_over() -> str:
+        pool.submit(has_ended.wait, PATIENCE)
+        jobs.extend([pool.submit(ask, server), pool.submit(in_its_own_run)])
+        return "started"
+
+    jobs, events, has_ended = [], listen(shared, "model.completed"), threading.Event()
+    shared.agents.register("desk", pydantic_ai.adapt(Agent("test", tools=[hand_over])))
+    async with shared.run(tenant="acme"):
+        await shared.agents.invoke("desk", "hi")
+    events.clear()
+    has_ended.set()
+    with pytest.raises(ScopeClosed):
+        await asyncio.wrap_future(jobs[0])
+    assert await asyncio.wrap_future(jobs[1]) == "Hello from here"
+    assert (len(server.requests), [event.tenant for event in events]) == (1, ["acme"])

@@ -168,11 +168,12 @@ def in_gated_agent() -> bool:
 
 
 def calling_registry() -> Registry | None:
-    """Inside a gate's `as_parent`, its registry: an agent that starts here should be gated too."""
+    """Inside a gate's `as_parent`, its registry: an agent that starts here should be gated too.
+
+    So should one in a task or a job that outlives the gate's run. It is refused, unless that has opened its own.
+    """
     caller = _CALLER.get()
-    if caller is None or (caller._run is not None and caller._run.closed):
-        return None
-    return unbound(caller._registry)
+    return None if caller is None else unbound(caller._registry)
 
 
 def calling_gate() -> ModelGate | None:
