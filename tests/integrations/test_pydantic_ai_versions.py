@@ -74,6 +74,19 @@ async def test_a_version_that_is_gone_is_named_and_the_app_can_move_on():
     assert (await invoke(registry, approving(asked_again))).output == "desk 2, tone 2, refund 2"
 
 
+@pytest.mark.parametrize("offered", ["refund", "*"])
+async def test_a_tools_version_that_is_gone_is_named_but_a_denied_tool_is_left_out(offered):
+    registry = desk_of()
+    registry.agents.register("clerk", adapt(Agent("test", output_type=[str, DeferredToolRequests]), tools=[offered]))
+    pause = pause_in(await invoke(registry, "hi", "clerk"))
+    release(registry, "2")
+    registry.tools.remove("refund@1")
+    with pytest.raises(ComponentNotFound, match='"refund" means version "1"'):
+        await invoke(registry, approving(pause), "clerk")
+    async with registry.run(tenant="acme", deny={"tools": ["refund"]}):
+        assert "refund 2" not in (await registry.agents.invoke("clerk", approving(pause))).output
+
+
 async def test_a_pause_that_is_handed_to_another_agent_runs_that_one():
     registry = desk_of()
     registry.agents.register("manager", agent("manager"))

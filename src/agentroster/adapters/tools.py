@@ -23,6 +23,7 @@ from agentroster._registry.registry import Registry
 from agentroster._registry.validation import any_layer_has, declared_by_tenants
 from agentroster._reporting.span_blocks import PAUSES
 from agentroster._scopes.context import CURRENT, outward
+from agentroster._scopes.lookup import gone
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.refusals import report_refusal
 from agentroster._scopes.scope import Scope
@@ -120,7 +121,9 @@ class ToolOffer:
         offers, is_settled = {}, True
         for lookup, names_version in self._find(position):
             is_settled &= lookup.definition is not None and not lookup.aliased
-            if lookup.definition and not lookup.definition.required:
+            if lookup.definition is None:
+                _raise_if_gone(ComponentId(lookup.question), table, position.untied)
+            elif not lookup.definition.required:
                 offer = await _offer(self._registry, lookup)
                 offers[wire_name(offer.tool.ref) if names_version else offer.name] = offer
                 is_settled &= offer.is_fixed
@@ -149,6 +152,13 @@ def _matching(patterns: tuple[str, ...], position: Position) -> Iterable[Lookup]
     ids = (each.declared.id for each in listed(position.ask(LIST + "tool")) if each.declared)
     meant = map(position.ask, dict.fromkeys(id.key for id in ids if covers(patterns, id.path)))
     return [lookup for lookup in meant if not (lookup.declared and lookup.declared.options.get("hidden"))]
+
+
+def _raise_if_gone(id: ComponentId, table: Table, scope: Scope) -> None:
+    """Resumed work must not go on without a tool whose version has been removed. A denied one is merely left out."""
+    if any(id.key in layer.carried for layer in table.layers):
+        if (choice := table.lost(id)) and table.admits(choice.id):
+            raise gone(choice.id, scope, choice.why)
 
 
 def _warn_if_unknown(app: App, scope: Scope, id: ComponentId) -> None:
