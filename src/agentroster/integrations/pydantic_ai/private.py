@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_ai import Agent, RunContext
 from pydantic_ai import _utils as utils
 from pydantic_ai._utils import strip_markdown_fences
+from pydantic_ai.models import Model
 
 EVENT_ITERATOR = "_get_event_iterator"
 """The method of a `StreamedResponse` that each model implements, and that gives the stream's events."""
@@ -40,6 +41,28 @@ def has_model_override(agent: Agent[Any, Any]) -> bool:
     return agent._override_model.get() is not None
 
 
+class keeping_open:
+    """For a request, so that no other run that ends meanwhile closes the client of the model's provider.
+
+    A provider closes it when the last who has entered leaves, as a run does that has fallen back. This counts as having
+    entered, and replaces a closed client as that would. But it never closes one, since the model may be shared.
+    """
+
+    __slots__ = ("_provider",)
+
+    def __init__(self, model: Model) -> None:
+        self._provider = model.provider
+
+    def __enter__(self) -> None:
+        if self._provider is not None:
+            self._provider._refresh_http_client()
+            self._provider._entered_count += 1
+
+    def __exit__(self, *details: object) -> None:
+        if self._provider is not None:
+            self._provider._entered_count -= 1
+
+
 __all__ = [
     "EVENT_ITERATOR",
     "PREPARE_MODEL",
@@ -50,6 +73,7 @@ __all__ = [
     "RUN_SYNC",
     "approver_of",
     "has_model_override",
+    "keeping_open",
     "strip_markdown_fences",
     "utils",
 ]

@@ -27,7 +27,7 @@ from pydantic_ai.settings import ModelSettings, merge_model_settings
 from agentroster.adapters import ModelCall, ModelChoice, ModelGate, current_model_call
 from agentroster.adapters.variables import setting
 from agentroster.integrations.pydantic_ai.models import can_stream
-from agentroster.integrations.pydantic_ai.private import EVENT_ITERATOR, RAW_TEXT
+from agentroster.integrations.pydantic_ai.private import EVENT_ITERATOR, RAW_TEXT, keeping_open
 
 _PIECES_AT_ONCE = 128
 
@@ -53,7 +53,8 @@ class GatedModel(WrapperModel):
         if self._with_gated_members:
             return await self._with_gated_members.request(*request)
         async with self._call(*request) as call:
-            _report(call, response := await self.wrapped.request(*request))
+            with keeping_open(self.wrapped):
+                _report(call, response := await self.wrapped.request(*request))
         return response
 
     async def compact_messages(
@@ -61,7 +62,8 @@ class GatedModel(WrapperModel):
     ) -> ModelResponse:
         asked = request_context
         async with self._call(asked.messages, asked.model_settings, asked.model_request_parameters) as call:
-            _report(call, response := await self.wrapped.compact_messages(asked, instructions=instructions))
+            with keeping_open(self.wrapped):
+                _report(call, response := await self.wrapped.compact_messages(asked, instructions=instructions))
         return response
 
     @asynccontextmanager
@@ -87,6 +89,7 @@ class GatedModel(WrapperModel):
             await call.start()
             try:
                 async with AsyncExitStack() as stack:
+                    stack.enter_context(keeping_open(self.wrapped))
                     with call.current(), setting(_OPENING, call):
                         opened = await stack.enter_async_context(self.wrapped.request_stream(*request, run_context))
                     # The hook that models implement. A proxy would miss what Pydantic AI sets on the stream itself.

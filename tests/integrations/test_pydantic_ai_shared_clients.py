@@ -1,0 +1,116 @@
+"""A run that ends does not close the client that another tenant's run is using."""
+
+import asyncio
+import threading
+
+import pytest
+from dependency_injector import providers
+from pydantic_ai import Agent
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from agentroster import AgentModelPolicy
+from agentroster.integrations.pydantic_ai import RegistryCapability, adapt
+from tests.integrations.providers import PATIENCE, Reply, serving
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
+
+MAIN = AgentModelPolicy(default_model="main")
+
+
+def down(messages, info):
+    raise ModelAPIError("down", "overloaded")
+
+
+async def falling_back(registry):
+    policy = AgentModelPolicy(default_model="down", fallback_models=["main"])
+    async with registry.run(tenant="globex", agents={"other": adapt(Agent(), model_policy=policy)}):
+        await registry.agents.invoke("other", "hi")
+
+
+async def with_a_model_of_its_own_on_that_provider(registry):
+    policy = AgentModelPolicy(default_model="own")
+    async with registry.run(tenant="globex", agents={"other": adapt(Agent(), model_policy=policy)}):
+        await registry.agents.invoke("other", "hi")
+
+
+async def run_directly(registry):
+    async with registry.run(tenant="globex"):
+        await Agent(capabilities=[RegistryCapability(registry, MAIN)]).run("hi")
+
+
+OTHER_RUNS = [falling_back, with_a_model_of_its_own_on_that_provider, run_directly]
+
+
+def add_models(registry, server):
+    provider = OpenAIProvider(base_url=server.openai_url, api_key="key")
+    provider.client.max_retries = 0
+    registry.models.register("main", OpenAIChatModel("main", provider=provider))
+    registry.models.register("own", providers.Factory(OpenAIChatModel, "own", provider=provider))
+    registry.models.register("down", FunctionModel(down))
+    return provider
+
+
+async def answer(registry, is_streamed):
+    async with registry.run(tenant="acme"):
+        if not is_streamed:
+            return (await registry.agents.invoke("desk", "hi")).output
+        async with registry.agents.stream("desk", "hi") as stream:
+            return "".join([text async for text in stream.text()])
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("other_run", OTHER_RUNS)
+async def test_a_request_that_is_under_way_is_answered(shared, other_run, is_streamed):
+    def script(request):
+        if not has_arrived.is_set():
+            has_arrived.set()
+            may_answer.wait(PATIENCE)
+        return Reply()
+
+    has_arrived, may_answer = threading.Event(), threading.Event()
+    with serving(script) as server:
+        provider = add_models(shared, server)
+        shared.agents.register("desk", adapt(Agent(), model_policy=MAIN))
+        answering = asyncio.create_task(answer(shared, is_streamed))
+        await asyncio.to_thread(has_arrived.wait, PATIENCE)
+        await other_run(shared)
+        may_answer.set()
+        assert await answering == "Hello from here"
+        async with provider:
+            assert not provider.client.is_closed()
+        assert provider.client.is_closed()
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("other_run", OTHER_RUNS)
+async def test_the_request_after_a_tool_is_answered(shared, other_run, is_streamed):
+    async def wait() -> str:
+        is_waiting.set()
+        await may_go_on.wait()
+        return "done"
+
+    def script(request):
+        return Reply(calls=[("wait", {})] if request.tools and not request.results else ())
+
+    is_waiting, may_go_on = asyncio.Event(), asyncio.Event()
+    with serving(script) as server:
+        provider = add_models(shared, server)
+        shared.agents.register("desk", adapt(Agent(tools=[wait]), model_policy=MAIN))
+        answering = asyncio.create_task(answer(shared, is_streamed))
+        await is_waiting.wait()
+        await other_run(shared)
+        may_go_on.set()
+        assert await answering == "Hello from here"
+        await provider.client.close()
+
+
+async def test_a_runs_own_client_is_closed_after_a_hang_up(shared):
+    with serving(lambda request: Reply(then="stall")) as server:
+        provider = add_models(shared, server)
+        shared.agents.register("desk", adapt(Agent(), model_policy=AgentModelPolicy(default_model="own")))
+        async with shared.run(tenant="acme"), shared.agents.stream("desk", "hi") as stream:
+            await anext(stream.text())
+        assert provider.client.is_closed()
