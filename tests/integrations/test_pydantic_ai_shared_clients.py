@@ -114,3 +114,22 @@ async def test_a_runs_own_client_is_closed_after_a_hang_up(shared):
         async with shared.run(tenant="acme"), shared.agents.stream("desk", "hi") as stream:
             await anext(stream.text())
         assert provider.client.is_closed()
+
+
+@pytest.mark.parametrize("run", [falling_back, run_directly])
+async def test_a_shared_model_keeps_its_connections_until_the_app_closes_it(shared, run):
+    with serving() as server:
+        provider = add_models(shared, server)
+        await run(shared)
+        assert not provider.client.is_closed()
+        async with provider:
+            await run(shared)
+        assert provider.client.is_closed()
+
+
+async def test_a_fallback_that_is_made_for_the_run_is_closed_with_it(shared):
+    with serving() as server:
+        provider = add_models(shared, server)
+        shared.models.register("main", providers.Factory(OpenAIChatModel, "main", provider=provider), replace=True)
+        await falling_back(shared)
+        assert provider.client.is_closed()

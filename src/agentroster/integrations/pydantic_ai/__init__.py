@@ -10,6 +10,7 @@ from agentroster.adapters.pools import carry_runs_into_pools
 from agentroster.integrations.pydantic_ai.agents import Prompt, adapt, build_agent
 from agentroster.integrations.pydantic_ai.approvals import read_pause
 from agentroster.integrations.pydantic_ai.capability import RegistryCapability, resolve_without_tasks
+from agentroster.integrations.pydantic_ai.clients import keep_shared_clients_open
 from agentroster.integrations.pydantic_ai.direct import gate_direct_requests
 from agentroster.integrations.pydantic_ai.embeddings import gate_embeddings
 from agentroster.integrations.pydantic_ai.nested import gate_nested_agents
@@ -23,6 +24,7 @@ gate_embeddings()
 resolve_without_tasks()
 rewrite_schemas_once()
 use_tenants_threads()
+keep_shared_clients_open()
 carry_runs_into_pools()
 read_pauses_with(read_pause)
 

@@ -22,6 +22,7 @@ from pydantic_core import from_json
 from agentroster import AgentModelPolicy, Registry, ResolvedModel
 from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits, report_unoffered
 from agentroster.errors import ApprovalNeeded, ScopeError
+from agentroster.integrations.pydantic_ai.clients import to_select
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
 from agentroster.integrations.pydantic_ai.private import RESOLVE_LAYERS, strip_markdown_fences
 from agentroster.integrations.pydantic_ai.requests import GatedModel, is_gated
@@ -35,7 +36,6 @@ class RegistryCapability(AbstractCapability[Any]):
     `policy` may be an agent's name. Without one, and without an `override`, the agent keeps its own model.
 
     Use it with `RegistryToolset` for an agent that you run directly inside a run, as with `run_stream` or a UI adapter.
-    Keep such an agent open with `async with agent`, or Pydantic AI closes the chosen model's client after each run.
     """
 
     registry: Registry
@@ -147,7 +147,7 @@ class InRun(AbstractCapability[Any]):
     ) -> NoReturn:
         is_providers = isinstance(error, ModelAPIError | FallbackExceptionGroup)
         if is_providers and self._choice_in(request_context.model) and (choice := await self.gate.fall_back()):
-            self.chosen = as_model(choice)
+            self.chosen = to_select(self.gate, choice)
             raise RetryModelRequest(self.chosen)
         raise self.gate.refusal or error
 
@@ -173,7 +173,7 @@ class InRun(AbstractCapability[Any]):
             return await invoke_native(self.registry, name, {"value": output}, lambda given: handler(given["value"]))
 
     async def _select(self, ctx: object) -> Model:
-        self.chosen = self.chosen or as_model(await self.gate.choose())
+        self.chosen = self.chosen or to_select(self.gate, await self.gate.choose())
         return self.chosen
 
     def _is_given_up(self, model: Model) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_ai import Agent, RunContext
 from pydantic_ai import _utils as utils
 from pydantic_ai._utils import strip_markdown_fences
+from pydantic_ai.agent import _RunModelResources as RunModels
 from pydantic_ai.models import Model
 
 EVENT_ITERATOR = "_get_event_iterator"
@@ -41,11 +42,17 @@ def has_model_override(agent: Agent[Any, Any]) -> bool:
     return agent._override_model.get() is not None
 
 
+def keep_open_for_run(run: RunModels, model: Model) -> None:
+    """Until the run has left each model that it enters from now on."""
+    assert run._stack is not None
+    run._stack.enter_context(keeping_open(model))
+
+
 class keeping_open:
     """For a request, so that no other run that ends meanwhile closes the client of the model's provider.
 
-    A provider closes it when the last who has entered leaves, as a run does that has fallen back. This counts as having
-    entered, and replaces a closed client as that would. But it never closes one, since the model may be shared.
+    A provider closes it when the last who has entered leaves, as a run with a model of its own does. This counts as
+    having entered, and replaces a closed client as that would. But it never closes one, since the model may be shared.
     """
 
     __slots__ = ("_provider",)
@@ -71,8 +78,10 @@ __all__ = [
     "REWRITE_TOOL",
     "RUN_BATCHES",
     "RUN_SYNC",
+    "RunModels",
     "approver_of",
     "has_model_override",
+    "keep_open_for_run",
     "keeping_open",
     "strip_markdown_fences",
     "utils",
