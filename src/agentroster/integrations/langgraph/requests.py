@@ -113,6 +113,8 @@ class _Request(OwnHandler):
                 self.call.count(part["args"] or "")
             if isinstance(message.content, list):
                 self.call.count(_thoughts(message.content))
+            if extra := message.additional_kwargs:
+                self.call.count(_thoughts([extra, extra.get("reasoning")]))
             if message.usage_metadata:
                 add_units(self._counts, message.usage_metadata)
                 self.call.report(self._counts)
@@ -139,7 +141,13 @@ class _StreamedRequest(_Request):
 
 
 def _thoughts(blocks: list[Any]) -> str:
-    found = (block.get("thinking", block.get("reasoning")) for block in blocks if isinstance(block, dict))
+    """Providers put them under one of three names, or in the parts of a `summary`, as OpenAI's responses do."""
+    found = []
+    for block in blocks:
+        if isinstance(block, dict):
+            found.append(block.get("thinking") or block.get("reasoning") or block.get("reasoning_content"))
+            if isinstance(summary := block.get("summary"), list):
+                found += [part.get("text") for part in summary if isinstance(part, dict)]
     return "".join(thought for thought in found if isinstance(thought, str))
 
 
