@@ -26,7 +26,9 @@ from langgraph.config import get_stream_writer
 from langgraph.prebuilt import ToolNode
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from agentroster import AgentModelPolicy, Registry, Tenant
 from agentroster.integrations.langgraph import adapt
@@ -167,10 +169,22 @@ def adapted(framework, model, tools, is_watched):
 
 
 @asynccontextmanager
+async def model_of(server, name, size):
+    """Pydantic AI's provider makes its own client, as in most apps, so a run that closed it would show in the time."""
+    if name == "Pydantic AI":
+        provider = OpenAIProvider(base_url=server.openai_url, api_key="key")
+        async with provider.client:
+            yield OpenAIChatModel(str(size.answer_words), provider=provider)
+    else:
+        async with FRAMEWORKS[name].model(server, "openai", str(size.answer_words), "key") as model:
+            yield model
+
+
+@asynccontextmanager
 async def pairs(server, name, size, is_watched=False):
     """The bare and the adapted way to invoke, and then to stream."""
     framework, tools = FRAMEWORKS[name], functions(size.tools)
-    async with framework.model(server, "openai", str(size.answer_words), "key") as model:
+    async with model_of(server, name, size) as model:
         yield list(zip(BARE[name](model, tools), adapted(framework, model, tools, is_watched), strict=True))
 
 
@@ -279,7 +293,7 @@ class EmptyCapability(AbstractCapability):
 async def report_langchains_floor(server, rounds):
     """What LangChain itself takes for a callback handler, by which the adapter checks and reports nodes."""
     size, tools = SIZES["small"], functions(SIZES["small"].tools)
-    async with FRAMEWORKS["LangChain"].model(server, "openai", str(size.answer_words), "key") as model:
+    async with model_of(server, "LangChain", size) as model:
         extended = create_agent(model, tools).with_config(callbacks=[EmptyHandler()])
         *_, ratio = await compare(BARE["LangChain"](model, tools)[0], bare_graph(extended)[0], "hi", rounds)
     print(f"  LangChain alone, small, invoked, with an empty callback handler: {ratio:.2f} x")
@@ -288,7 +302,7 @@ async def report_langchains_floor(server, rounds):
 async def report_pydantic_ais_floor(server, rounds):
     """What Pydantic AI itself takes for a run's capability and a wrapper around its model, which the gate needs."""
     size, tools = SIZES["small"], functions(SIZES["small"].tools)
-    async with FRAMEWORKS["Pydantic AI"].model(server, "openai", str(size.answer_words), "key") as model:
+    async with model_of(server, "Pydantic AI", size) as model:
         agent = Agent(model, tools=tools)
         *_, ratio = await compare(agent.run, partial(agent.run, capabilities=[EmptyCapability()]), "hi", rounds)
     print(f"  Pydantic AI alone, small, invoked, with an empty capability: {ratio:.2f} x")
