@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import anyio
 import pytest
 
 from agentroster import Registry, Tenant
@@ -37,3 +38,17 @@ async def test_a_calls_result_and_the_runs_credential_are_freed(view, is_heard):
     del token
 
     assert [each() for each in left] == [None, None]
+
+
+async def test_an_async_generators_instance_is_freed():
+    async def session():
+        yield Thing()
+
+    registry = Registry()
+    registry.stores.register_factory("session", session, lifetime="run")
+
+    async with registry.run():
+        left = weakref.ref(await registry.stores.aget("session"))
+    await anyio.wait_all_tasks_blocked()
+
+    assert left() is None

@@ -297,8 +297,7 @@ class Build(PathFrame):
         if keeper.earlier:
             log(keeper.owner, await wait_on(close_earlier(keeper, False)))
         closer = AsyncCloser()
-        crashed = partial(_crashed, closer, keeper)
-        value = await closer.open(node, result, shared=not run, crashed=crashed)
+        value = await closer.open(node, result, shared=not run, crashed=partial(_crashed, keeper))
         self._hold(closer, mark)
         return value
 
@@ -437,6 +436,6 @@ class Build(PathFrame):
         self.scope.owner.report(self.scope, "registry.instantiate_completed", node.definition.id, payload)
 
 
-def _crashed(closer: Closer, keeper: Scope) -> None:
+def _crashed(keeper: Scope, closer: Closer) -> None:
     frame = closer.frame
     reaper.retire_crashed(closer, frame.keeper if isinstance(frame, Scope) else keeper)

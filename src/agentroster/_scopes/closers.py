@@ -153,7 +153,7 @@ class AsyncCloser(Closer):
     """
 
     async def open(
-        self, node: Node, generator: AsyncGenerator[Any], *, shared: bool, crashed: Callable[[], None]
+        self, node: Node, generator: AsyncGenerator[Any], *, shared: bool, crashed: Callable[[Closer], None]
     ) -> Any:
         self.node, self._generator, self._crashed = node, generator, crashed
         self._opened, self._stop, self._done = Latch(), Latch(), Latch()
@@ -204,7 +204,7 @@ class AsyncCloser(Closer):
         self._opened.set()
         self._done.set()
         if crashed:
-            self._crashed()
+            self._crashed(self)
 
     async def _hold(self) -> None:
         try:
