@@ -10,7 +10,10 @@ from typing import Any
 from agentroster._gate.model_calls import IN_FLIGHT, ModelCall, ModelChoice, Requests
 from agentroster._registry.layers import unbound
 from agentroster._registry.registry import Registry
+from agentroster._scopes.build import Build
+from agentroster._scopes.context import CURRENT, Frame
 from agentroster._scopes.origins import has_given
+from agentroster._scopes.paths import builds_from
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
 from agentroster._values.ids import ComponentId
@@ -160,6 +163,20 @@ class ModelGate:
 
     def _scope(self) -> Scope:
         return locate(self._registry._app, self._registry._bound, "a model").scope
+
+
+def owning_run() -> object | None:
+    """The root run, only to compare by identity, that an object made here belongs to.
+
+    There is none in the factory of a shared component, nor behind the barrier of a DI singleton or resource.
+    """
+    frame: Frame | None = CURRENT.get()
+    if any(build.top.is_shared for build in builds_from(frame)):
+        return None
+    while isinstance(frame, Build) and frame.node is None:
+        frame = frame.next_outward()
+    scope = frame.scope if isinstance(frame, Build) else frame
+    return scope.root if isinstance(scope, Scope) else None
 
 
 def in_gated_agent() -> bool:

@@ -130,7 +130,7 @@ def adapt(
     `request_defaults` are model settings, which the agent's own beat. With a policy, or without a model of its own, the
     agent gets what `models.resolve` chooses. Each member that a `FallbackModel` tries is a request of its own, and one
     with a registered member that is not allowed is refused. Settings such as `extra_body` are not inspected.
-    A chosen model that outlives the run keeps its connections, and any other is closed with it. After a fallback,
+    A chosen model's provider keeps its connections, unless the run itself made it. After a fallback,
     a tool's `ctx.model` is still the first choice.
 
     A registered tool may have a `RunContext` parameter, which only such an agent can fill. A registered `Tool` keeps

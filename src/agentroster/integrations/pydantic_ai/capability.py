@@ -22,7 +22,7 @@ from pydantic_core import from_json
 from agentroster import AgentModelPolicy, Registry, ResolvedModel
 from agentroster.adapters import ModelChoice, ModelGate, check_type, invoke_native, permits, report_unoffered
 from agentroster.errors import ApprovalNeeded, ScopeError
-from agentroster.integrations.pydantic_ai.clients import to_select
+from agentroster.integrations.pydantic_ai.clients import close_own_clients, to_select
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
 from agentroster.integrations.pydantic_ai.private import RESOLVE_LAYERS, strip_markdown_fences
 from agentroster.integrations.pydantic_ai.requests import GatedModel, is_gated
@@ -85,7 +85,7 @@ class InRun(AbstractCapability[Any]):
         choice = await self.gate.choose()
         self.first = self.chosen = as_model(choice)
         if self.first is not choice.model or not self.gate.is_shared(choice):
-            await stack.enter_async_context(self.first)
+            await close_own_clients(self.first, stack)
         return self.first
 
     async def prepare_model_request(

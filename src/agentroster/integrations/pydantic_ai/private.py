@@ -51,8 +51,8 @@ def keep_open_for_run(run: RunModels, model: Model) -> None:
 class keeping_open:
     """For a request, so that no other run that ends meanwhile closes the client of the model's provider.
 
-    A provider closes it when the last who has entered leaves, as a run with a model of its own does. This counts as
-    having entered, and replaces a closed client as that would. But it never closes one, since the model may be shared.
+    A provider closes it when the last who has entered leaves, as the run that made it does. This counts as having
+    entered, and replaces a closed client as that would. But it never closes one, since the provider may be shared.
     """
 
     __slots__ = ("_provider",)
