@@ -1,9 +1,11 @@
 """The threads that close evicted instances are bounded, and a tenant whose teardowns hang has only its share."""
 
 import threading
+import time
 
 from agentroster import Registry, Tenant
-from tests.integrations.redis_server import PATIENCE, until
+
+PATIENCE = 120
 
 
 def count_threads():
@@ -42,7 +44,10 @@ def test_a_tenants_many_evictions_take_few_threads_and_delay_nobody_else():
         for user in range(100):
             clients.use_and_evict("acme", str(user))
         clients.use_and_evict("globex")
-        until(lambda: clients.closed == ["globex"] and clients.threads() <= 16 and len(clients.begun) == 9)
+        deadline = time.monotonic() + PATIENCE
+        while not (clients.closed == ["globex"] and clients.threads() <= 16 and len(clients.begun) == 9):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         clients.may_close.set()
     assert len(clients.closed) == 101
 
