@@ -13,7 +13,7 @@ from agentroster._providers.sources import Required
 from agentroster._reporting.span_blocks import Pair
 from agentroster._scopes import reaper
 from agentroster._scopes.closers import Closer
-from agentroster._scopes.context import NOWHERE, get_current
+from agentroster._scopes.context import NOWHERE, get_current, set_current
 from agentroster._scopes.lookup import not_found
 from agentroster._scopes.overrides import end_override, open_override
 from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement, tell_framework
@@ -30,9 +30,6 @@ from agentroster.errors import ComponentNotFound, ScopeError
 from agentroster.events.bus import Blocked, wait_for_room
 
 R = TypeVar("R")
-
-_VIEWS_OF_VALUES = ("credentials", "stores")
-"""The kinds whose plain objects the registry never looks into, so that a run's can go in slots."""
 
 
 class RunBlock(Run, Generic[R]):
@@ -51,27 +48,33 @@ class RunBlock(Run, Generic[R]):
     _outcome: BaseException | None = None
     _is_concluded = False
 
+    def bring(self, view: str, named: Any) -> bool:
+        """Put the run's own components of a kind in slots, and return `True`, if all of them are plain objects.
+
+        It is for `credentials` and `stores`, whose objects the registry never looks into.
+        """
+        if type(named) is not dict:
+            return False
+        values = tuple(named.values())
+        for value in values:
+            if type(value) is not str and (isinstance(value, (Provider, Release)) or value is Required):
+                return False
+        self.slot_names += ((view, tuple(named)),)
+        self.values += values
+        return True
+
     def take(self, options: dict[str, Any]) -> None:
-        """Apply the keywords of `registry.run`. It uses `options` up."""
-        for view in _VIEWS_OF_VALUES:
-            if view in options and type(named := options[view]) is dict:
-                values = tuple(named.values())
-                for value in values:
-                    if type(value) is not str and (isinstance(value, (Provider, Release)) or value is Required):
-                        break
-                else:
-                    self.slot_names += ((view, *named),)
-                    self.values += values
-                    del options[view]
-                    if not options:
-                        return
-        self.settings, self.sources = split_options("run()", options, RunOptions)
-        self.has_options = True
+        """Apply the other keywords of `registry.run`."""
+        if self.bring("stores", options.get("stores")):
+            del options["stores"]
+        if options:
+            self.settings, self.sources = split_options("run()", options, RunOptions)
+            self.has_options = True
 
     def __enter__(self) -> R:
         if not self._open(_getframe(1)):
             block_on(self._load())
-        self.enter()
+        self.token = set_current(self)
         try:
             if self.picks.draws:
                 draw(self)
@@ -87,7 +90,7 @@ class RunBlock(Run, Generic[R]):
         self.is_async = True
         if not self._open(_getframe(1)):
             await wait_on(self._load())
-        self.enter()
+        self.token = set_current(self)
         try:
             if self.picks.draws:
                 draw(self)
@@ -169,9 +172,9 @@ class RunBlock(Run, Generic[R]):
         if self.is_entered:
             raise ScopeError("what run() returns is entered once. Call run() again for another run")
         self.is_entered = True
-        app = self.owner
-        if get_current() is not NOWHERE or self.bound is not None or self.has_options:
-            self.find_parent()
+        app, frame = self.owner, get_current()
+        if frame is not NOWHERE or not (self.asked_under is None or self.asked_under is app):
+            self.find_parent(frame)
         code = caller.f_code
         if code.co_flags & GENERATOR or code.co_name in ENTERING:
             adds_something = self.settings or self.sources or self.slot_names
@@ -215,8 +218,8 @@ class RunBlock(Run, Generic[R]):
 
     def _end_at_once(self, error: BaseException | None) -> bool:
         """End the run, as far as that takes no waiting and no event. Returns whether it has ended."""
-        is_unusual = bool(self.__dict__)
-        if self.children or self.earlier or self.owner.bus.hears_runs or (is_unusual and self._has_loose_ends()):
+        unusual = self.__dict__
+        if self.children or self.owner.bus.hears_runs or (unusual and self._has_loose_ends()):
             return False
         if self.closers and (error is not None or not self.close_at_once()):
             return False
@@ -225,12 +228,12 @@ class RunBlock(Run, Generic[R]):
             return False
         self.seal()
         self.leave()
-        if is_unusual or self.is_awaited:
+        if unusual:  # read again, see `reaper`
             self._let_go()
         return True
 
     def _has_loose_ends(self) -> bool:
-        return bool(self._pair or self.at_end or self.failure or self.closing_elsewhere or self.records)
+        return bool(self._pair or self.earlier or self.at_end or self.failure or self.closing_elsewhere or self.records)
 
     def _end(self, error: BaseException | None, blocked: Blocked | None) -> Steps[list[Closer]]:
         """`blocked` is given if the caller can wait."""

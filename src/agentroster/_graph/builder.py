@@ -32,7 +32,7 @@ from agentroster._values.signatures import is_plain_class
 
 _ENTER = """
 {def} enter(scope, parent, config_scope):{check}
-    home = {home}{go_apart}
+{find_home}{go_apart}
     build = Build()
     build.top = node
     build.scope = scope
@@ -71,6 +71,13 @@ _BUILD = """
         raise{store}
     return value
 """
+
+_FIND_SHARED = "    home = home_at(scope, {level})"
+
+_FIND_RUN = """\
+    home = scope
+    while home.level != {level}:
+        home = home.parent"""
 
 # A scope that sees more than the home does must not show that to the tasks of every instance in the build.
 _GO_APART = """
@@ -141,14 +148,14 @@ class _Writer:
         # A shared instance is built rarely, and its claim may have moved, so it always takes the long way.
         words["is_contested"] = "home.claims.setdefault(node, build) is not build" if self._is_in_run else "True"
 
-        home, claim, store = "scope.keeper", "", ""
+        find_home, claim, store = "    home = scope.keeper", "", ""
         if node.is_cached:
-            home = f"scope if scope.level == {node.level} else home_at(scope, {node.level})"
+            find_home = (_FIND_RUN if self._is_in_run else _FIND_SHARED).format(level=node.level)
             claim, store = _CLAIM.format(**words), _STORE
         return (_ENTER + _BUILD).format(
             **words,
             check="" if node.lifetimes.isdisjoint(("user", "thread")) else _CHECK,
-            home=home,
+            find_home=find_home,
             go_apart="" if self._form.is_apart or node.is_shared else _GO_APART.format(**words, is_async=is_async),
             must_finish="True" if node.needs_record else "build.noted is not None or parent is not None",
             claim=claim,

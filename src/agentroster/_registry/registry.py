@@ -31,6 +31,7 @@ from agentroster._values.ids import KINDS, VIEWS, ComponentId
 from agentroster._values.limits import Limit
 from agentroster._values.policies import ModelResolverPolicy
 from agentroster._values.settings import (
+    ByName,
     FurtherRunOptions,
     OverrideOptions,
     RunOptions,
@@ -238,14 +239,15 @@ class Registry:
         user: str | None = None,
         thread_id: str | None = None,
         parent: RunConfig | None = NOTHING,
+        credentials: ByName | None = None,
         **options: Unpack[FurtherRunOptions],
     ) -> RunBlock[Registry]:
         """A run, for `with` or `async with`. The block yields a registry that is bound to it, and its end closes its
         instances.
 
         Inside another run it is a child. `parent=None` makes it a new root, and a `RunConfig` continues that run, as
-        from another process. `options` are the run's own components by kind, its `allow` and `deny` lists, and the
-        other fields of `RunConfig`.
+        from another process. `credentials` are the run's own, by name. `options` are its components of the other kinds,
+        its `allow` and `deny` lists, and the other fields of `RunConfig`.
 
             async with registry.run(tenant="acme", user="ada", credentials={"token": token}) as run:
                 await run.agents.invoke("support", "Hello")
@@ -256,18 +258,24 @@ class Registry:
         """
         if (user is not None and type(user) is not str) or (thread_id is not None and type(thread_id) is not str):
             split_options("run()", {"user": user, "thread_id": thread_id}, RunOptions)
+        if parent is NOTHING:
+            under: Scope | RunConfig | None = self._bound
+        elif parent is None or isinstance(parent, RunConfig):
+            under = parent or self._app
+        else:
+            raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
         if tenant is NOTHING:
-            run: RunBlock[Registry] = RunBlock(self._app, self._bound, None, user, thread_id)
+            run: RunBlock[Registry] = RunBlock(self._app, under, None, user, thread_id)
         elif isinstance(tenant, str):
-            run = RunBlock(self._app, self._bound, tenant, user, thread_id)
+            run = RunBlock(self._app, under, tenant, user, thread_id)
         else:
             raise UnknownTenant(
                 f"a tenant's id is a string, not {'None' if tenant is None else type(tenant).__name__}. "
                 "For a run without a tenant, leave the argument out"
             )
-        if parent is not NOTHING:
-            run.given_parent, run.has_options = parent, True
-        if options:
+        if credentials is not None and not run.bring("credentials", credentials):
+            run.take({**options, "credentials": credentials})
+        elif options:
             run.take(options)  # type: ignore[arg-type]
         return run
 

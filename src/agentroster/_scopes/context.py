@@ -23,6 +23,7 @@ class Frame:
     owner: Any = None
     """The app scope whose lookups stop here."""
     outer: Frame | None = None
+    closed = False
     nodes: Mapping[str, Mapping[str, Any]] = EMPTY
     """By kind and reference, the nodes that `get` may use here without recording or checking anything."""
 

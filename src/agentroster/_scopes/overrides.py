@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from agentroster._names.layers import APP, Layer
 from agentroster._names.model_rules import refuse_label_clash
+from agentroster._scopes.context import get_current, set_current
 from agentroster._scopes.scope import OverrideScope, Scope
 from agentroster._scopes.teardown import Teardown, unfinished
 from agentroster._values.policies import ModelResolverPolicy
@@ -23,7 +24,8 @@ def open_override(
             app.everywhere.append(scope)
             app.outdate()
     if not everywhere:
-        scope.enter()
+        scope.stand_before(get_current())
+        scope.token = set_current(scope)
     return scope
 
 

@@ -11,7 +11,7 @@ from agentroster._names.model_rules import refuse_label_clash
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
 from agentroster._scopes.closers import Closer
-from agentroster._scopes.context import NOWHERE, get_current, within
+from agentroster._scopes.context import get_current, within
 from agentroster._scopes.members import join
 from agentroster._scopes.position import locate
 from agentroster._scopes.releases import draw, is_asking_for_percentage
@@ -30,7 +30,7 @@ from agentroster.errors import ScopeClosed, ScopeError
 _LAYERED = frozenset({"allow", "deny", "resolver", "model_policy", "_policies"})
 """The settings that change what a lookup finds."""
 
-_ANOTHER_THREAD = ("thread_id",)
+_ANOTHER_THREAD = ("thread_id", ())
 """Among the `slot_names` of a child run that names one. All such runs share a table, like those that bring a value."""
 
 _get_span = SPAN.get
@@ -39,16 +39,17 @@ _get_span = SPAN.get
 class Run(RunScope):
     """A run is set up in three steps: `find_parent` if it may have one, `register` as open, and `attach`."""
 
-    __slots__ = ("bound", "has_options", "is_entered", "slot_names")
+    __slots__ = ("asked_under", "has_options", "is_entered", "slot_names")
 
+    asked_under: Scope | RunConfig | None
+    """The app for a new root, a run for its child, or a config to continue. With `None`, the context decides."""
     has_options: bool
-    """Whether it was given anything but a tenant and values for slots."""
-    given_parent: Any = NOTHING
+    """Whether it was given anything but a tenant, a user, a thread and values for slots."""
     sources: dict[ComponentId, Any] | None = None
     carries: tuple[VersionChoice, ...] = ()
     """The versions of the paused work that it resumes."""
-    slot_names: tuple[tuple[str, ...], ...]
-    """For each kind of which it brings only plain objects: the view, and then the names of its `values`."""
+    slot_names: tuple[tuple[str, tuple[str, ...]], ...]
+    """For each kind of which it brings only plain objects: the view, and the names of its `values`."""
     opened_in: Run | None = None
     """For a root run of another tenant or user: the root run whose block it was opened in."""
     opened_inside: tuple[Run, ...] = ()
@@ -58,51 +59,51 @@ class Run(RunScope):
     def __init__(
         self,
         app: AppScope,
-        bound: Scope | None,
+        asked_under: Scope | RunConfig | None,
         tenant_id: str | None,
         user: str | None = None,
         thread_id: str | None = None,
     ) -> None:
-        """`bound` is the scope of the registry that opens it. This stands in for `Scope.__init__`, to save a call."""
+        """This stands in for `Scope.__init__`, to save a call."""
         self.owner = app
-        self.bound = bound
+        self.asked_under = asked_under
         self.tenant_id = tenant_id
         self.user = user
         self.thread_id = thread_id
         self.level = RUN
-        self.parent = self.tenant = self.layer = self.outer = self.earlier = self._token = None
-        self.up = self.children = self.member = None
+        self.parent = self.tenant = self.layer = self.outer = self.token = self.up = self.children = self.member = None
         self.table = NO_TABLE
         self.nodes = EMPTY
         self.overrides = self.values = self.slot_names = ()
         self.cache = {}
         self.claims = {}
         self.closers = []
-        self.closing = self.closed = self.is_async = self.is_awaited = self.is_entered = self.has_options = False
+        self.closing = self.closed = self.is_async = self.is_entered = self.has_options = False
 
-    def find_parent(self) -> None:
-        app, bound = self.owner, self.bound
-        here: Any = get_current()
-        is_directly_inside = here.owner is app and type(here) is type(self) and not (here.closed or here.picks.draws)
-        names_nobody = self.tenant_id is None and self.user is None
-        if is_directly_inside and (bound is None or bound is here) and not self.has_options and names_nobody:
-            self.tenant_id, self.overrides = here.tenant_id, here.overrides
-            self._become_child_of(here)
+    def find_parent(self, frame: Any) -> None:
+        """Decide whose child it is, and which overrides it is under. `frame` is the context's."""
+        app, under = self.owner, self.asked_under
+        if (
+            type(frame) is type(self)
+            and (under is frame or (under is None and frame.owner is app))
+            and self.tenant_id is None
+            and self.user is None
+            and not (frame.closed or frame.picks.draws)
+        ):
+            self.overrides, self.outer = frame.overrides, frame.outer
+            self._become_child_of(frame)
             return
-        parent = self.given_parent
-        is_detached = parent is not NOTHING or bound is app
+        is_detached = under is app or isinstance(under, RunConfig)
         # What is looked up inside the new run is not noted, so an instance whose factory opens one is not shared.
-        if here is not NOWHERE:
-            here = locate(app, None, None if is_detached else "registry.run()", needs_run=False).scope
-        else:
-            here = app
+        here = locate(app, None, None if is_detached else "registry.run()", needs_run=False).scope
         if is_detached and (here.overrides or app.everywhere):
             here = locate(app, app, "registry.run()").tie()
         self.overrides = here.overrides
-        if not is_detached:
-            self._descend_from(bound or here)
-        elif parent is not NOTHING and parent is not None:
-            self._continue(parent)
+        self.stand_before(frame)
+        if isinstance(under, RunConfig):
+            self._continue(under)
+        elif not is_detached:
+            self._descend_from(under or here)
         if self.up is None and is_asking_for_percentage(app):
             self.is_for_percentage = self.has_options = True
 
@@ -122,7 +123,9 @@ class Run(RunScope):
             self.settings = narrowed(self.settings, up.config)
 
     def _become_child_of(self, up: RunScope) -> None:
-        self.up, self.level = up, up.level + 1
+        self.up = up
+        self.level = up.level + 1
+        self.tenant_id = up.tenant_id
         if up.user is not None or up.thread_id is not None:
             self._take_identity(up.user, up.thread_id)
         if up.__dict__ or _get_span() is not None:
@@ -130,13 +133,11 @@ class Run(RunScope):
             self.agent, self.enclosing = up.agent, current_span(up)
             self.calls = (self.enclosing or up).calls
 
-    def _continue(self, parent: object) -> None:
-        if not isinstance(parent, RunConfig):
-            raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
+    def _continue(self, parent: RunConfig) -> None:
         fields = vars(parent)  # a tenant's config would refuse to give the user
         if not self._is_child_of(parent.tenant, fields["user"]):
             raise ScopeError("a run that continues another has its tenant and user. For a new root, pass parent=None")
-        self.continues, self.calls = parent, parent._depth
+        self.continues, self.calls, self.has_options = parent, parent._depth, True
         self._take_identity(fields["user"], fields["thread_id"])
 
     def _take_identity(self, user: str | None, thread_id: str | None) -> None:
@@ -231,28 +232,26 @@ class Run(RunScope):
     def _with_slots(self, layer: Layer) -> Layer:
         layer.starts_thread = _ANOTHER_THREAD in self.slot_names
         groups = (group for group in self.slot_names if group is not _ANOTHER_THREAD)
-        ids = (id for view, *names in groups for id in parse_sources(KINDS[view], dict.fromkeys(names)))
+        ids = (id for view, names in groups for id in parse_sources(KINDS[view], dict.fromkeys(names)))
         for slot, id in enumerate(ids):
             layer.put(Definition(id, layer, slot=slot))
         return layer
 
     def close_at_once(self) -> bool:
-        """Run the teardowns for as long as none has to be waited for. Returns whether all is closed, and well."""
+        """Run the teardowns for as long as none has to be waited for. Returns whether all is closed, and well.
+
+        What is left is for `wind_down`, which also reports a failure, and bounds how often teardowns get components.
+        """
         closers = self.closers
         while closers:
             closer = closers.pop()
             place = len(closers)
-            if not closer.close_here():
-                closers.insert(place, closer)
-                return False
-            if closers or closer.failure:
+            is_closed = closer.close_here()
+            if is_closed and (closers or closer.failure):
                 self.note_spent(closer)
-            if closer.failure:  # which the long way reports
+            if not is_closed or closer.failure:
                 closers.insert(place, closer)
-                return False
-            if (
-                len(closers) > place
-            ):  # it has got another component, and only the long way bounds how often that repeats
+            if len(closers) > place:
                 return False
         return True
 
@@ -321,9 +320,8 @@ class Run(RunScope):
 
 def as_seen_with(config: RunConfig, parent: Scope) -> Scope:
     """The layers that a run continuing `config` would have under `parent`, to read without opening one."""
-    run = Run(parent.owner, None, None)
-    run.given_parent, run.has_options = config, True
-    run.find_parent()
+    run = Run(parent.owner, config, None)
+    run.find_parent(get_current())
     run.attach(parent)
     if run.picks.draws:
         with within(run):

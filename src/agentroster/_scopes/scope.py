@@ -18,7 +18,7 @@ from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Names, Table
 from agentroster._names.versions import Picks, Subject
 from agentroster._scopes.closers import Closer, Closing
-from agentroster._scopes.context import Frame, get_current, reset_current, set_current
+from agentroster._scopes.context import Frame, get_current, reset_current
 from agentroster._scopes.crowds import Crowd
 from agentroster._scopes.instances import Instance
 from agentroster._scopes.keepers import Keeper
@@ -55,12 +55,13 @@ class Scope(Keeper):
     """
 
     __slots__ = (
-        "_token", "caches", "closed", "closing", "earlier",
-        "layer", "nodes", "outer", "overrides", "owner", "parent", "table", "tenant", "values",
+        "caches", "closed", "closing",
+        "layer", "nodes", "outer", "overrides", "owner", "parent", "table", "tenant", "token", "values",
     )  # fmt: skip
 
     role: Role | Literal["user", "thread"] = "override"
-    _token: Token[Frame] | None
+    token: Token[Frame] | None
+    """From making it current."""
     owner: AppScope
     parent: Scope | None
     tenant: TenantScope | None
@@ -84,13 +85,13 @@ class Scope(Keeper):
 
     closing_elsewhere: tuple[Closing, ...] = ()
     """Batches in the background with instances from in here."""
-    earlier: list[Any] | None
+    earlier: list[Any] | None = None
     """For the runs of a request that has set its instances aside: one list, with their teardown until that starts."""
 
     def __init__(self, app: AppScope, level: int) -> None:
         self.owner = app
         self.level = level
-        self.parent = self.tenant = self.layer = self.outer = self.earlier = self._token = None
+        self.parent = self.tenant = self.layer = self.outer = self.token = None
         self.table = NO_TABLE
         self.nodes = EMPTY
         self.overrides = self.values = ()
@@ -283,13 +284,11 @@ class Scope(Keeper):
 
     # The context.
 
-    def enter(self) -> None:
-        """Become the current scope."""
-        self._token = token = set_current(self)
-        if (outer := token.old_value) is not _UNSET:
-            while isinstance(outer, Scope) and outer.owner is self.owner:  # shadowed, so not worth keeping
-                outer = outer.outer
-            self.outer = outer
+    def stand_before(self, frame: Frame | None) -> None:
+        """Come before `frame` in the context. Scopes of the same app are shadowed then, so not worth keeping."""
+        while isinstance(frame, Scope) and frame.owner is self.owner:
+            frame = frame.outer
+        self.outer = frame
 
     def leave(self) -> bool:
         """Stop being current, and say whether that worked.
@@ -297,24 +296,23 @@ class Scope(Keeper):
         A generator or a fixture may end the block in another context, or after other scopes were
         entered. Resetting then would raise, or would put back a scope that belongs to someone else.
         """
-        token, frame = self._token, get_current()
-        while frame is not self:
-            has_ended = isinstance(frame, Scope) and (frame.closed or frame.keeper.closed)
-            entered = frame._token if isinstance(frame, Scope) and has_ended else None
-            if entered is None or entered.old_value is _UNSET:
-                return False
-            frame = entered.old_value
-        if token is None:
+        token = self.token
+        if token is None or (get_current() is not self and not self._is_behind_ended_scopes()):
             return False
         try:
             reset_current(token)
         except (ValueError, RuntimeError):
             return False
-        self._token = None
-        before = token.old_value
-        if before is not _UNSET and isinstance(before, Scope) and before.closed:  # it ended meanwhile
+        self.token = None
+        if (before := token.old_value) is not _UNSET and before.closed:  # it ended meanwhile
             before.leave()
         return True
+
+    def _is_behind_ended_scopes(self) -> bool:
+        frame = get_current()
+        while isinstance(frame, Scope) and frame is not self and frame.token and (frame.closed or frame.keeper.closed):
+            frame = frame.token.old_value
+        return frame is self
 
 
 class AppScope(Scope):
@@ -487,7 +485,7 @@ class OverrideScope(Scope):
 
 
 class RunScope(Scope):
-    __slots__ = ("children", "is_async", "is_awaited", "member", "picks", "tenant_id", "thread_id", "up", "user")
+    __slots__ = ("children", "is_async", "member", "picks", "tenant_id", "thread_id", "up", "user")
 
     role = "run"
     tenant_id: str | None
@@ -501,7 +499,7 @@ class RunScope(Scope):
     """The config given as `parent=`, of a run that is not open here."""
     brought: list[ComponentId] | None = None
     """The ids in its layer, once its config has been made."""
-    is_awaited: bool
+    is_awaited = False
     """Whether something retired waits for its end."""
     failure: Exception | None = None
     """What the run must end with, even if the code that it was raised in has caught it."""

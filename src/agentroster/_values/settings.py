@@ -22,8 +22,8 @@ ByName = Mapping[Any, Any]
 """Sources by name or by `Key`. The type of a mapping's keys is invariant, so a union would refuse `dict[str, ...]`."""
 
 
-class ComponentsByKind(TypedDict, total=False):
-    """Sources by name, for each kind."""
+class _LayerOptions(TypedDict, total=False):
+    """What every layer may be given, but for `credentials`, which `Registry.run` names in its signature."""
 
     agents: ByName
     graphs: ByName
@@ -33,16 +33,16 @@ class ComponentsByKind(TypedDict, total=False):
     stores: ByName
     middleware: ByName
     listeners: ByName
-    credentials: ByName
-
-
-class OverrideOptions(ComponentsByKind, total=False):
-    """The keywords of `Registry.override`, beside `everywhere` and `create`."""
-
     model_policy: ModelResolverPolicy | None
 
 
-class _ScopeOptions(OverrideOptions, total=False):
+class OverrideOptions(_LayerOptions, total=False):
+    """The keywords of `Registry.override`, beside `everywhere` and `create`."""
+
+    credentials: ByName
+
+
+class _ScopeOptions(_LayerOptions, total=False):
     tags: Iterable[str] | None
     metadata: Mapping[str, Any] | None
     configurable: Mapping[str, Any] | None
@@ -58,6 +58,7 @@ class _ScopeOptions(OverrideOptions, total=False):
 class TenantOptions(_ScopeOptions, total=False):
     """The keywords of `Tenant`."""
 
+    credentials: ByName
     catalog: Iterable[Any] | None
 
 
@@ -71,6 +72,7 @@ class FurtherRunOptions(_ScopeOptions, total=False):
 class RunOptions(FurtherRunOptions, total=False):
     """The keywords of `Registry.run`, beside `tenant` and `parent`."""
 
+    credentials: ByName
     user: str | None
     thread_id: str | None
 
