@@ -59,7 +59,7 @@ class RunBlock(Run, Generic[R]):
         for value in values:
             if type(value) is not str and (isinstance(value, (Provider, Release)) or value is Required):
                 return False
-        self.slot_names += ((view, tuple(named)),)
+        self.shape += ((view, tuple(named)),)
         self.values += values
         return True
 
@@ -177,7 +177,7 @@ class RunBlock(Run, Generic[R]):
             self.find_parent(frame)
         code = caller.f_code
         if code.co_flags & GENERATOR or code.co_name in ENTERING:
-            adds_something = self.settings or self.sources or self.slot_names
+            adds_something = self.settings or self.sources or self.shape
             is_plain_child = self.up and self.up.thread_id == self.thread_id and not adds_something
             if not is_plain_child:  # which shows its consumer nothing new
                 tell_framework(self, check_placement("a run", caller))

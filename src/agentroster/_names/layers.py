@@ -163,7 +163,7 @@ class Layer:
         self.starts_thread = False
         """Whether it is that of a child run which names another thread than its parent."""
         self.is_shared = False
-        """Whether it has only slots, and serves all runs that bring their names. One that changes it takes a copy."""
+        """Whether it has only slots and filters, and serves all runs of its shape. One that changes it takes a copy."""
         self.derived: WeakSet[Derived] | None = None
 
     def __bool__(self) -> bool:

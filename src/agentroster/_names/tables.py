@@ -6,10 +6,11 @@ Scopes that add nothing share the table of the scope outside them, so a plain ru
 from __future__ import annotations
 
 import builtins
+from collections import deque
 from collections.abc import Hashable, Iterable, Sequence, Set
 from itertools import takewhile
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from agentroster._names import model_rules
 from agentroster._names.layers import APP, TENANT, Definition, Layer
@@ -29,7 +30,9 @@ EVERYTHING = "everything"  # the same only under the very same layers
 
 MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are not remembered for ever
 
-MAX_VARIANTS = 64
+MAX_VARIANTS = 64  # of one table
+
+MAX_FILTERED = 1024  # variants with an `allow` or `deny` list, in all: these work out whole kinds for themselves
 
 _NARROWEST_FIRST: list[Lifetime] = ["call", "run", "thread", "user", "tenant", "app"]
 _NO_KINDS = frozenset[str]()
@@ -75,6 +78,8 @@ class Names:
         self.lock = lock
         self.lookups: WeakValueDictionary[Hashable, Lookup] = WeakValueDictionary()
         self.nodes: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self.filtered: deque[tuple[ref[Table], Hashable]] = deque()
+        """The variants with a filter, each as a table and its key there, the oldest first."""
         self.loaded_catalog: Any = None
         self.catalog_edition = 0
 
@@ -115,7 +120,7 @@ class Table:
         self.graph: dict[Definition, Any] = {}  # each definition's node
         self.nodes: dict[str, dict[str, Any]] = {}  # by kind and reference, those that `get` needs no more than
         self.variants: dict[Hashable, Table] = {}
-        """With a layer of slots on top, by its level and names. Or with other picks, by the outcome of the draws."""
+        """With a run's layer on top, by its level and shape. Or with other picks, by the outcome of the draws."""
         self.stale = False
 
     def outdate(self) -> None:
@@ -125,12 +130,26 @@ class Table:
             variant.outdate()
         self.variants = {}
 
-    def add_variant(self, key: Hashable, slots: Layer) -> Table:
-        """This table with `slots` on top, for all runs that bring those names. Call under the lock."""
-        slots.is_shared = True
-        variant = self._add(key, [*self.layers, slots], self.picks)
-        variant.inherit(self, slots)
+    def add_variant(self, key: Hashable, layer: Layer) -> Table:
+        """This table with `layer` on top, for all runs of that shape. Call under the lock."""
+        layer.is_shared = True
+        if layer.allow or layer.deny:
+            self._count_filtered(key)
+        variant = self._add(key, [*self.layers, layer], self.picks)
+        variant.inherit(self, layer)
         return variant
+
+    def _count_filtered(self, key: Hashable) -> None:
+        self.names.filtered.append((ref(self), key))
+        if len(self.names.filtered) > MAX_FILTERED:
+            oldest, its_key = self.names.filtered.popleft()
+            if table := oldest():
+                table._drop(its_key)
+
+    def _drop(self, key: Hashable) -> None:
+        """The runs that are open on that variant will each make a table of their own."""
+        if variant := self.variants.pop(key, None):
+            variant.outdate()
 
     def add_drawn(self, key: Hashable, picks: Picks) -> Table:
         """This table with other picks, for all runs whose draws have that outcome. Call under the lock."""
@@ -138,7 +157,7 @@ class Table:
 
     def _add(self, key: Hashable, layers: Sequence[Layer], picks: Picks) -> Table:
         if len(self.variants) >= MAX_VARIANTS:
-            self.variants.pop(next(iter(self.variants))).outdate()
+            self._drop(next(iter(self.variants)))
         variant = self.variants[key] = Table(self.names, layers, self.overrides, picks, self.subject)
         if self.stale:
             self.outdate()

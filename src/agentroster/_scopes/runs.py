@@ -27,11 +27,10 @@ from agentroster._values.releases import VersionChoice
 from agentroster._values.settings import parse_sources
 from agentroster.errors import ScopeClosed, ScopeError
 
-_LAYERED = frozenset({"allow", "deny", "resolver", "model_policy", "_policies"})
-"""The settings that change what a lookup finds."""
+_OWN_RULES = frozenset({"resolver", "model_policy", "_policies"})
+"""The settings that give a run a layer which it shares with no other."""
 
 _ANOTHER_THREAD = ("thread_id", ())
-"""Among the `slot_names` of a child run that names one. All such runs share a table, like those that bring a value."""
 
 _get_span = SPAN.get
 
@@ -39,7 +38,7 @@ _get_span = SPAN.get
 class Run(RunScope):
     """A run is set up in three steps: `find_parent` if it may have one, `register` as open, and `attach`."""
 
-    __slots__ = ("asked_under", "has_options", "is_entered", "slot_names")
+    __slots__ = ("asked_under", "has_options", "is_entered", "shape")
 
     asked_under: Scope | RunConfig | None
     """The app for a new root, a run for its child, or a config to continue. With `None`, the context decides."""
@@ -48,8 +47,12 @@ class Run(RunScope):
     sources: dict[ComponentId, Any] | None = None
     carries: tuple[VersionChoice, ...] = ()
     """The versions of the paused work that it resumes."""
-    slot_names: tuple[tuple[str, tuple[str, ...]], ...]
-    """For each kind of which it brings only plain objects: the view, and the names of its `values`."""
+    shape: tuple[tuple[str, tuple[Any, ...]], ...]
+    """What its layer adds, as far as that is the same for many runs. Runs of one shape share a layer and a table.
+
+    It may have the names of plain `credentials` or `stores`, whose objects are in `values`, the `allow` and `deny`
+    lists, and `_ANOTHER_THREAD` for a child run that names one.
+    """
     opened_in: Run | None = None
     """For a root run of another tenant or user: the root run whose block it was opened in."""
     opened_inside: tuple[Run, ...] = ()
@@ -74,7 +77,7 @@ class Run(RunScope):
         self.parent = self.tenant = self.layer = self.outer = self.token = self.up = self.children = self.member = None
         self.table = NO_TABLE
         self.nodes = EMPTY
-        self.overrides = self.values = self.slot_names = ()
+        self.overrides = self.values = self.shape = ()
         self.cache = {}
         self.claims = {}
         self.closers = []
@@ -178,7 +181,7 @@ class Run(RunScope):
         elif (up := self.up) is not None:
             self.member = up.member
             if self.thread_id != up.thread_id:
-                self.slot_names += (_ANOTHER_THREAD,)
+                self.shape += (_ANOTHER_THREAD,)
                 self.member = up.member and up.member.of_user
                 caches = (self.member or up.tenant or self.owner).caches + caches[RUN:]
         elif user := join(self, parent, self.user):
@@ -187,11 +190,11 @@ class Run(RunScope):
         if self.has_options and self._attach_unusual(parent):
             return
         if self.overrides is parent.overrides or self.overrides == parent.overrides:
-            if self.slot_names:
-                table = table.variants.get((self.level, self.slot_names)) or self._make_variant(table)
+            if self.shape:
+                table = table.variants.get((self.level, self.shape)) or self._make_variant(table)
                 self.layer = table.layers[-1]
             self.table, self.nodes = table, table.nodes
-        elif self.slot_names:
+        elif self.shape:
             self._make_layer(parent)
 
     def _attach_unusual(self, parent: Scope) -> bool:
@@ -202,18 +205,23 @@ class Run(RunScope):
         if self.is_for_percentage and self.picks.draws:
             self.picks = self.picks.drawn(0)
             self._make_layer(parent)
-        elif self.sources or self.continues or self.carries or not _LAYERED.isdisjoint(self.settings):
+        elif self.sources or self.continues or self.carries or not _OWN_RULES.isdisjoint(self.settings):
             self._make_layer(parent)
+        elif "allow" in self.settings or "deny" in self.settings:
+            self.shape += tuple((name, tuple(lists.items())) for name, lists in self._filters().items())
         return self.layer is not None
 
+    def _filters(self) -> dict[str, Any]:
+        return {name: self.settings.get(name, EMPTY) for name in ("allow", "deny")}
+
     def _make_variant(self, table: Table) -> Table:
-        layer = self._with_slots(Layer("run", self.level, self.owner.lock))
+        layer = self._with_slots(Layer("run", self.level, self.owner.lock, **self._filters()))
         with self.owner.lock:
-            return table.add_variant((self.level, self.slot_names), layer)
+            return table.add_variant((self.level, self.shape), layer)
 
     def _make_layer(self, parent: Scope) -> None:
         settings, sources = self.settings, dict(self.sources or {})
-        allow, deny = settings.get("allow", EMPTY), settings.get("deny", EMPTY)
+        allow, deny = self._filters().values()
         policies = settings.get("_policies", ())
         if config := self.continues:
             allow, deny, policies = intersect(config.allow, allow), unite(config.deny, deny), config._policies
@@ -230,8 +238,8 @@ class Run(RunScope):
             refuse_label_clash([*parent.layers(), layer])
 
     def _with_slots(self, layer: Layer) -> Layer:
-        layer.starts_thread = _ANOTHER_THREAD in self.slot_names
-        groups = (group for group in self.slot_names if group is not _ANOTHER_THREAD)
+        layer.starts_thread = _ANOTHER_THREAD in self.shape
+        groups = ((view, names) for view, names in self.shape if view in KINDS)
         ids = (id for view, names in groups for id in parse_sources(KINDS[view], dict.fromkeys(names)))
         for slot, id in enumerate(ids):
             layer.put(Definition(id, layer, slot=slot))
