@@ -233,7 +233,9 @@ class RunBlock(Run, Generic[R]):
         return True
 
     def _has_loose_ends(self) -> bool:
-        return bool(self._pair or self.earlier or self.at_end or self.failure or self.closing_elsewhere or self.records)
+        if self._pair or self.earlier or self.at_end or self.failure or self.closing_elsewhere:
+            return True
+        return bool(self.records and self.needed_by_listeners())
 
     def _end(self, error: BaseException | None, blocked: Blocked | None) -> Steps[list[Closer]]:
         """`blocked` is given if the caller can wait."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable
 from contextvars import Token
+from dataclasses import replace
 from functools import partial
 from threading import get_ident
 from types import CoroutineType, GeneratorType
@@ -17,7 +18,7 @@ from agentroster._names.tables import EVERYTHING, Lookup, at_root
 from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
 from agentroster._scopes.context import Frame
-from agentroster._scopes.instances import Instance, Record
+from agentroster._scopes.instances import NO_RECORD, Instance, Record
 from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.origins import note_model
 from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
@@ -111,8 +112,8 @@ class Build(PathFrame):
     def used(self, record: Record, scope: Scope) -> None:
         """Take on the record of something that was got in `scope`, which is this build's own or the root."""
         if scope is not self.scope:
-            record = record.without("config_scope")
-            record.lookups = frozenset(at_root(scope.owner.names, lookup) for lookup in record.lookups)
+            lookups = frozenset(at_root(scope.owner.names, lookup) for lookup in record.lookups)
+            record = replace(record, lookups=lookups, config_scope=None)
         self.note(record)
 
     @property
@@ -161,16 +162,13 @@ class Build(PathFrame):
     def start_ttl(self, node: Node, value: Any) -> None:
         self.note(Record(expiries=(expiry.end_of_ttl(node, value),)))
 
-    def _notes_since(self, mark: Notes) -> list[Record]:
-        """The oldest first."""
-        records, notes = [], self.noted
-        while notes is not mark and notes is not None:
-            record, notes = notes
-            records.append(record)
-        return records[::-1]
-
     def _since(self, mark: Notes) -> Record:
-        return Record.merge(self._notes_since(mark))
+        """All that was noted after `mark`, as one record."""
+        record, notes = NO_RECORD, self.noted
+        while notes is not mark and notes is not None:
+            earlier, notes = notes
+            record = earlier.joined(record)
+        return record
 
     def _move(self, level: int) -> None:
         """Take the claim of a shared instance to a narrower scope. Waiters look again, and those outside it go on."""
@@ -198,7 +196,7 @@ class Build(PathFrame):
                 if holder is None or self._would_stop(holder, node, blocking):
                     if holder is None:
                         self.home.claims[node] = self
-                    self.noted = (Record(), self.noted)
+                    self.noted = (NO_RECORD, self.noted)
                     return NOTHING
                 app.waits[key := object()] = (list(builds_from(self)), holder, latch)
             try:
@@ -250,12 +248,14 @@ class Build(PathFrame):
             latch.set()
 
     def _release(self, node: Node) -> None:
+        """Call under the lock."""
         claims = self.home.claims
         if claims.get(node) is self and node.level >= RUN:
             claims[node] = TAKEN
         elif claims.get(node) is self:
             del claims[node]
-        self.wake()
+        if self.latch is not None:
+            self.wake()
 
     # Generators and coroutines.
 
@@ -339,7 +339,7 @@ class Build(PathFrame):
     def keep(self, node: Node, value: Any, mark: Notes) -> None:
         """Give the instance its record, and to the scope that it belongs in. Raises if that has ended meanwhile."""
         scope, home = self.scope, None
-        if any(not build.is_over for record in self._notes_since(mark) for build in record.builds):
+        if (others := self._since(mark).builds) and not all(build.is_over for build in others):
             self.confine()  # a task that the factory started is still building on the requester's layers
         with scope.owner.lock:
             if node.definition.id.kind == "credential":
@@ -355,40 +355,45 @@ class Build(PathFrame):
 
     def _hand_over(self, node: Node, value: Any, mark: Notes) -> Scope:
         scope, noted = self.scope, self._since(mark)
-        record = noted.without(
-            "closers", "secrets", "builds", "expiries", "config_scope" if node.lifetime != "app" else ""
-        )
-        instance = Instance(node, value, record, min(noted.expiries, default=math.inf))
-        home = members.home_at(scope, max(node.level, record.level)) if node.is_cached else scope.keeper
-        is_cached = node.is_cached and not record.is_spoiled
-        if is_cached and not home.run and reaper.is_outdated(instance, home):
-            # Its definitions changed under it, so only this run can use it.
-            home, is_cached = scope.root or home, scope.root is not None
-            record.level = home.level
-        if home.run and scope.run and (record.uses_thread or "thread" in node.lifetimes):
-            record.level = max(home.level, members.thread_starter(scope.run).level)
-            home, record.thread_id = scope.at(record.level), scope.run.thread_id
+        instance = Instance(node, value, noted.kept_for(node), min(noted.expiries) if noted.expiries else math.inf)
+        home, is_cached = self._home_of(instance)
         if home.closed or (home.closing and noted.closers):
             raise ended_meanwhile(home, node)
 
-        fakes = instance.fakes
-        overrides = [each for each in scope.overrides_in_force() if each.layer in fakes] if fakes else []
-        seen_afterwards = home.with_overrides(overrides)
+        seen_afterwards = home
+        if in_force := scope.overrides_in_force():
+            fakes = instance.fakes
+            overrides = [each for each in in_force if each.layer in fakes]
+            seen_afterwards = home.with_overrides(overrides)
+            for override in overrides:
+                override.tied[instance] = home
         for closer in noted.closers:
             closer.instance, closer.frame = instance, seen_afterwards
             home.closers.append(closer)
         for secret in noted.secrets:
             home.keep_secret(secret)
-        for override in overrides:
-            override.tied[instance] = home
         if is_cached:
             home.add(instance)
         if node.is_cached:
             self._release(node)
             if node is self.top and (node.is_shared or scope.table is not self.home.table):
                 self.afterwards = seen_afterwards
-        self.noted = (record, mark) if record.narrows(node) else mark
+        self.noted = (instance.record, mark) if instance.record.narrows(node) else mark
         return home
+
+    def _home_of(self, instance: Instance) -> tuple[Scope, bool]:
+        """The scope that will close it, and whether that may serve it. If it is narrower, the record then says so."""
+        scope, node, record = self.scope, instance.node, instance.record
+        home = members.home_at(scope, max(node.level, record.level)) if node.is_cached else scope.keeper
+        is_cached = node.is_cached and not record.is_spoiled
+        if is_cached and home.level < RUN and reaper.is_outdated(instance, home):
+            # Its definitions changed under it, so only this run can use it.
+            home, is_cached = scope.root or home, scope.root is not None
+            instance.record = replace(record, level=home.level)
+        if (record.uses_thread or "thread" in node.lifetimes) and home.run and (run := scope.run):
+            home = scope.at(max(home.level, members.thread_starter(run).level))
+            instance.record = replace(record, level=home.level, thread_id=run.thread_id)
+        return home, is_cached
 
     def fail(self, node: Node, mark: Notes, error: BaseException, blocking: bool) -> Steps[None]:
         """Close what was opened for the node. Those who waited for it try for themselves."""
@@ -402,7 +407,7 @@ class Build(PathFrame):
         with app.lock:
             noted = self._since(mark)
             batch.add(self.home, noted.closers, error)
-            self.noted = (noted.without("closers", "expiries"), mark)  # a factory above may catch the error
+            self.noted = (replace(noted, closers=(), expiries=()), mark)  # a factory above may catch the error
             self._release(node)
         log(app, (yield from batch.steps(blocking)))
         if self.is_traced:

@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from agentroster._graph.nodes import Node
 from agentroster._names.layers import APP, Layer
 from agentroster._names.recipes import Recipe
 from agentroster._names.tables import Lookup, Table
 
+T = TypeVar("T")
 
+
+@dataclass(slots=True, eq=False)
 class Record:
     """What a factory did that its node does not tell: the sharing rule's second half.
 
     An instance with a record is kept at `level`, if that is narrower than its node's. There it serves only those
     whose table gives the same `lookups`, whose DI overrides give the same `recipes`, and who have the config that
-    it read. Whatever is built on it takes its record on. Most instances have none.
+    it read. Whatever is built on it takes its record on. Most instances have none. A record never changes.
     """
 
-    level = APP
+    level: int = APP
     lookups: frozenset[Lookup] = frozenset()
     recipes: frozenset[Recipe] = frozenset()
     nodes: frozenset[Node] = frozenset()
     config_scope: object = None
     """The scope whose config was read."""
-    is_async = False
+    is_async: bool = False
     """Whether something had to be awaited that no declaration showed."""
 
-    uses_thread = False
+    uses_thread: bool = False
     thread_id: str | None = None
     """For an instance that a run keeps and that is built on a thread's: that thread. A child run may name another."""
 
-    is_spoiled = False
+    is_spoiled: bool = False
     """Whether something that it is built on has been closed meanwhile."""
 
     # These pass to the first cached instance that is built on them, and no further.
@@ -40,9 +44,6 @@ class Record:
     secrets: tuple[Any, ...] = ()
     builds: tuple[Any, ...] = ()
     expiries: tuple[float, ...] = ()
-
-    def __init__(self, **facts: Any) -> None:
-        vars(self).update(facts)
 
     @classmethod
     def of_using(cls, node: Node) -> Record:
@@ -56,29 +57,35 @@ class Record:
             uses_thread="thread" in node.lifetimes,
         )
 
-    @classmethod
-    def merge(cls, records: Sequence[Record]) -> Record:
-        """The result may be one of them, so copy it before changing it."""
-        if len(records) == 1:
-            return records[0]
-        facts: dict[str, Any] = {}
-        for record in records:
-            for name, value in vars(record).items():
-                earlier = facts.get(name)
-                if not earlier:
-                    facts[name] = value
-                elif type(value) is frozenset:
-                    facts[name] = earlier | value
-                elif type(value) is tuple:
-                    facts[name] = earlier + value
-                elif name == "level":
-                    facts[name] = max(earlier, value)
-                elif value:
-                    facts[name] = value
-        return cls(**facts)
+    def joined(self, later: Record) -> Record:
+        """What both say."""
+        if later is self or later is NO_RECORD:
+            return self
+        if self is NO_RECORD:
+            return later
+        return Record(
+            max(self.level, later.level),
+            _union(self.lookups, later.lookups),
+            _union(self.recipes, later.recipes),
+            _union(self.nodes, later.nodes),
+            later.config_scope or self.config_scope,
+            self.is_async or later.is_async,
+            self.uses_thread or later.uses_thread,
+            later.thread_id or self.thread_id,
+            self.is_spoiled or later.is_spoiled,
+            self.closers + later.closers,
+            self.secrets + later.secrets,
+            self.builds + later.builds,
+            self.expiries + later.expiries,
+        )
 
-    def without(self, *names: str) -> Record:
-        return Record(**{name: value for name, value in vars(self).items() if name not in names})
+    def kept_for(self, node: Node) -> Record:
+        """What lasts once a scope has the instance. Each lifetime but the app's has one config, whoever asks."""
+        config_scope = self.config_scope if node.lifetime == "app" else None
+        if self.closers or self.secrets or self.builds or self.expiries or config_scope is not self.config_scope:
+            lasting = self.is_async, self.uses_thread, self.thread_id, self.is_spoiled
+            return Record(self.level, self.lookups, self.recipes, self.nodes, config_scope, *lasting)
+        return self
 
     def uses(self, node: Node, nodes: frozenset[Node] | set[Node]) -> bool:
         """Whether an instance of `node` with this record is built on one of `nodes`."""
@@ -89,6 +96,14 @@ class Record:
         is_unforeseen = self.is_async and not node.is_async
         depends_on_more = self.level > node.level or self.lookups or self.recipes or self.config_scope
         return bool(depends_on_more or is_unforeseen or self.thread_id or self.is_spoiled)
+
+
+NO_RECORD = Record()
+
+
+def _union(one: frozenset[T], other: frozenset[T]) -> frozenset[T]:
+    """It makes no copy if one of them is empty."""
+    return one | other if one and other else one or other
 
 
 class Instance:

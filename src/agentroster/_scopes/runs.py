@@ -295,7 +295,7 @@ class Run(RunScope):
             for run in self._with_all_inside():
                 is_cut_short = error is None and run.calls > self.calls  # an agent must not commit half its work
                 run._take_instances(batch, ScopeClosed("the request ended first") if is_cut_short else error)
-                run.forget_all_but(run._needed_by_listeners())
+                run.forget_all_but(run.needed_by_listeners())
                 run.earlier = earlier
             for closer in (closer for _, closers in batch.parts for closer in closers):
                 closer.is_forgotten = True
@@ -311,13 +311,13 @@ class Run(RunScope):
         for root in self.opened_inside:
             yield from root._with_all_inside()
 
-    def _needed_by_listeners(self) -> set[Node]:
+    def needed_by_listeners(self) -> set[Node]:
         listeners = [each for each in self.instances() if each.node.definition.id.kind == "listener"]
         return {node for each in listeners for node in each.node.reach.nodes | each.record.nodes}
 
     def _take_instances(self, batch: Teardown, error: BaseException | None) -> None:
         with self.owner.lock:
-            needed = self._needed_by_listeners() if self.records else None
+            needed = self.needed_by_listeners() if self.records else None
             batch.take(self, error, (lambda closer: closer.node not in needed) if needed else None)
 
     def _take_children(self, batch: Teardown, error: BaseException | None) -> None:

@@ -152,6 +152,8 @@ class Scope(Keeper):
 
     def overrides_in_force(self) -> list[OverrideScope]:
         """The oldest first."""
+        if not (self.overrides or self.owner.everywhere):
+            return []
         overrides = {scope for scope in (*self.overrides, *self.owner.everywhere) if not scope.closed}
         return sorted(overrides, key=lambda scope: scope.own().serial)
 
