@@ -15,7 +15,7 @@ import dishka
 import wireup
 from dependency_injector import providers
 
-from agentroster import Component, Components, Ref, RegistryContainer, Tenant
+from agentroster import Component, Components, Ref, Registry, RegistryContainer, Tenant
 from tests.benchmarks.timing import describe_machine, growth, interleaved, ratio, report
 
 
@@ -127,6 +127,17 @@ def keyed_session(client: Client, key: Key) -> Iterator[Session]:
     yield Session(client)
 
 
+def looking_session(registry: Registry) -> Session:
+    return Session(registry.stores.get("client"))
+
+
+def looking_session_of_dishka(container: dishka.Container) -> Session:
+    return Session(container.get(Client))
+
+
+IN_DISHKA = {looking_session: looking_session_of_dishka}
+
+
 async def async_session(client: Client) -> Session:
     return Session(client)
 
@@ -171,7 +182,7 @@ def five(session=Session):
     return {Client: "app", session: "run", **dict.fromkeys(PER_REQUEST[1:], "run")}
 
 
-def side_by_side(graph, *, is_async=False, key=False, child=False):
+def side_by_side(graph, *, is_async=False, key=False, child=False, deny=None):
     """Requests for the last of `graph`, which maps factories to lifetimes: through dishka, and through agentroster."""
     provider, stores = dishka.Provider(), {}
     provider.from_context(Key, scope=dishka.Scope.REQUEST)
@@ -179,7 +190,9 @@ def side_by_side(graph, *, is_async=False, key=False, child=False):
         hints = typing.get_type_hints(factory.__init__ if isinstance(factory, type) else factory)
         made = hints.pop("return", factory)
         (top,) = typing.get_args(made) or [made]
-        provider.provide(factory, scope=dishka.Scope.APP if lifetime == "app" else dishka.Scope.REQUEST)
+        scope = dishka.Scope.APP if lifetime == "app" else dishka.Scope.REQUEST
+        provider.provide(IN_DISHKA.get(factory, factory), scope=scope, cache=lifetime != "call")
+        hints.pop("registry", None)
         refs = {name: Ref("credential:key" if cls is Key else f"store:{cls.__name__}") for name, cls in hints.items()}
         stores[top.__name__.lower()] = Component(providers.Factory(factory, **refs), lifetime=lifetime)
     container = (dishka.make_async_container if is_async else dishka.make_container)(provider)
@@ -203,6 +216,11 @@ def side_by_side(graph, *, is_async=False, key=False, child=False):
                 else:
                     run.stores.get(name)
 
+    def ours_filtered(count):
+        for _ in range(count):
+            with registry.run(tenant="acme", deny=deny) as run:
+                run.stores.get(name)
+
     async def theirs_async(count):
         for _ in range(count):
             async with container() as request:
@@ -213,7 +231,7 @@ def side_by_side(graph, *, is_async=False, key=False, child=False):
             async with registry.run(tenant="acme") as run:
                 await run.stores.aget(name)
 
-    return (theirs_async, ours_async) if is_async else (theirs, ours)
+    return (theirs_async, ours_async) if is_async else (theirs, ours_filtered if deny else ours)
 
 
 async def one_task(count):
@@ -244,6 +262,9 @@ def rows():
     yield "With an async generator", side_by_side(five(async_open_session), is_async=True)
     three_async = with_teardowns(five(), every=2, is_async=True)
     yield "With three async generators", side_by_side(three_async, is_async=True)
+    yield "With a teardown for each use", side_by_side({**five(open_session), open_session: "call"})
+    yield "With a lookup inside a factory", side_by_side(five(looking_session))
+    yield "With a deny list, which dishka lacks", side_by_side(five(), deny={"stores": ["archive"]})
     for seed, size in enumerate((10, 100)):
         graph = random_graph(seed, size, keyword_only=False)
         yield f"A random graph of {size}", side_by_side(graph)

@@ -11,9 +11,10 @@ from dependency_injector.providers import Provider
 from agentroster._app.app import App
 from agentroster._providers.sources import Required
 from agentroster._reporting.span_blocks import Pair
-from agentroster._scopes import reaper
+from agentroster._scopes import endings, reaper
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import NOWHERE, get_current, set_current
+from agentroster._scopes.entering import leave
 from agentroster._scopes.lookup import not_found
 from agentroster._scopes.overrides import end_override, open_override
 from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement, tell_framework
@@ -139,7 +140,7 @@ class RunBlock(Run, Generic[R]):
         if not self._is_concluded:
             self._is_concluded = True
             self._note_outcome(error)
-            self.set_aside(error or self.failure)
+            endings.set_aside(self, error or self.failure)
 
     async def settle(self, error: BaseException | None) -> None:
         """Conclude, and close those instances now. Unless the work had failed already, their failures are raised."""
@@ -213,7 +214,7 @@ class RunBlock(Run, Generic[R]):
         if self.up and self.up.children:
             self.up.children.discard(self)
         self.closed = True
-        self.leave_opener()
+        endings.leave_opener(self)
         reaper.reap(self.owner)
 
     def _end_at_once(self, error: BaseException | None) -> bool:
@@ -221,13 +222,13 @@ class RunBlock(Run, Generic[R]):
         unusual = self.__dict__
         if self.children or self.owner.bus.hears_runs or (unusual and self._has_loose_ends()):
             return False
-        if self.closers and (error is not None or not self.close_at_once()):
+        if self.closers and (error is not None or not endings.close_at_once(self)):
             return False
         self.closing = True
         if self.closers or self.children:  # read second, as another thread adds to them first
             return False
         self.seal()
-        self.leave()
+        leave(self)
         if unusual:  # read again, see `reaper`
             self._let_go()
         return True
@@ -235,7 +236,7 @@ class RunBlock(Run, Generic[R]):
     def _has_loose_ends(self) -> bool:
         if self._pair or self.earlier or self.at_end or self.failure or self.closing_elsewhere:
             return True
-        return bool(self.records and self.needed_by_listeners())
+        return bool(self.records and endings.needed_by_listeners(self))
 
     def _end(self, error: BaseException | None, blocked: Blocked | None) -> Steps[list[Closer]]:
         """`blocked` is given if the caller can wait."""
@@ -245,7 +246,7 @@ class RunBlock(Run, Generic[R]):
                 if self.earlier:
                     failed += yield from close_earlier(self, blocking)
                 if self.closers or self.children or self.closing_elsewhere:
-                    failed += yield from self.wind_down(error or self.failure, blocking)
+                    failed += yield from endings.wind_down(self, error or self.failure, blocking)
             except BaseException as cancelled:
                 self._report_end(cancelled, failed, None)
                 raise
@@ -255,11 +256,11 @@ class RunBlock(Run, Generic[R]):
             try:
                 self.closing = True
                 if self.closers or self.children or self.closing_elsewhere:
-                    failed += yield from self.close_the_rest(error or self.failure, blocking)
+                    failed += yield from endings.close_the_rest(self, error or self.failure, blocking)
                 else:
                     self.seal()
             finally:
-                self.leave()
+                leave(self)
                 self._let_go()
         return failed
 
@@ -267,7 +268,7 @@ class RunBlock(Run, Generic[R]):
         for leads_back_here in ("records", "_pair"):  # or only the garbage collector would free the run
             vars(self).pop(leads_back_here, None)
         if self.opened_in is not None:
-            self.leave_opener()
+            endings.leave_opener(self)
         if self.is_awaited:
             reaper.reap(self.owner)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from agentroster._names.layers import APP, Layer
 from agentroster._names.model_rules import refuse_label_clash
 from agentroster._scopes.context import get_current, set_current
+from agentroster._scopes.entering import leave, stand_before
 from agentroster._scopes.scope import OverrideScope, Scope
 from agentroster._scopes.teardown import Teardown, unfinished
 from agentroster._values.policies import ModelResolverPolicy
@@ -24,7 +25,7 @@ def open_override(
             app.everywhere.append(scope)
             app.outdate()
     if not everywhere:
-        scope.stand_before(get_current())
+        stand_before(scope, get_current())
         scope.token = set_current(scope)
     return scope
 
@@ -45,5 +46,5 @@ def end_override(scope: OverrideScope, error: BaseException | None) -> Teardown:
                 batch.take(home, error if home.run else None, lambda closer: closer.instance in tied)
             if any(not home.run for home, _ in batch.parts):
                 batch.after = unfinished(app.in_background)
-    scope.leave()
+    leave(scope)
     return batch

@@ -6,6 +6,7 @@ from agentroster._names.tables import Lookup, Table
 from agentroster._scopes import reaper
 from agentroster._scopes.build import Build
 from agentroster._scopes.context import CURRENT, Frame, within
+from agentroster._scopes.entering import leave
 from agentroster._scopes.scope import NO_LEVEL, AppScope, RunScope, Scope
 from agentroster._values.config import RunConfig
 from agentroster._values.ids import ComponentId
@@ -107,7 +108,7 @@ def _walk(app: AppScope, asked: str | None) -> tuple[Scope, Build | None]:
         elif not isinstance(frame, Scope):
             assert isinstance(frame, Build)
             return frame.scope, frame if is_direct else None
-        elif frame.closed and frame.leave():  # its block was ended from another context
+        elif frame.closed and leave(frame):  # its block was ended from another context
             frame = CURRENT.get()
         elif isinstance(frame, RunScope) and frame.picks.draws:  # see `releases.draw`
             return (frame.parent or app).with_overrides(frame.overrides), None

@@ -55,11 +55,11 @@ def draw(run: RunScope) -> None:
 
 def _draw_anew(run: RunScope, outcome: int) -> None:
     with run.owner.lock:
-        table, picks = run.table, run.picks.drawn(outcome)
-        if not table.stale:  # or else the run will make its own
-            run.use(table.variants.get(outcome) or table.add_drawn(outcome, picks))
-            picks = run.table.picks
-        run.picks = picks
+        if (table := run.table).stale:  # the run will make its own
+            run.picks = run.picks.drawn(outcome)
+        else:
+            run.use(table.variants.get(outcome) or table.add_drawn(outcome, run.picks.drawn(outcome)))
+            run.picks = run.table.picks
 
 
 def is_asking_for_percentage(app: AppScope) -> bool:

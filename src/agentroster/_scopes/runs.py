@@ -1,26 +1,22 @@
-"""Runs: deciding whose child a new one is, opening it, and closing what it has built."""
+"""Runs: deciding whose child a new one is, and giving it its layer, its table and its config."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from agentroster._graph.nodes import Node
 from agentroster._names.layers import RUN, Definition, Layer
 from agentroster._names.model_rules import refuse_label_clash
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Table
-from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import get_current, within
+from agentroster._scopes.entering import stand_before
 from agentroster._scopes.members import join
 from agentroster._scopes.position import locate
 from agentroster._scopes.releases import draw, is_asking_for_percentage
 from agentroster._scopes.scope import NO_TABLE, AppScope, RunScope, Scope
 from agentroster._scopes.spans import SPAN, current_span
-from agentroster._scopes.teardown import Teardown
-from agentroster._system.loops import Steps
 from agentroster._values.access import intersect, unite
-from agentroster._values.config import RunConfig, brought, narrowed
+from agentroster._values.config import RunConfig, brought, derive, narrowed
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import KINDS, ComponentId
 from agentroster._values.releases import VersionChoice
@@ -53,6 +49,9 @@ class Run(RunScope):
     It may have the names of plain `credentials` or `stores`, whose objects are in `values`, the `allow` and `deny`
     lists, and `_ANOTHER_THREAD` for a child run that names one.
     """
+    brought: list[ComponentId] | None = None
+    """The ids in its layer, once its config has been made."""
+    _config: RunConfig | None = None
     opened_in: Run | None = None
     """For a root run of another tenant or user: the root run whose block it was opened in."""
     opened_inside: tuple[Run, ...] = ()
@@ -102,7 +101,7 @@ class Run(RunScope):
         if is_detached and (here.overrides or app.everywhere):
             here = locate(app, app, "registry.run()").tie()
         self.overrides = here.overrides
-        self.stand_before(frame)
+        stand_before(self, frame)
         if isinstance(under, RunConfig):
             self._continue(under)
         elif not is_detached:
@@ -245,85 +244,31 @@ class Run(RunScope):
             layer.put(Definition(id, layer, slot=slot))
         return layer
 
-    def close_at_once(self) -> bool:
-        """Run the teardowns for as long as none has to be waited for. Returns whether all is closed, and well.
-
-        What is left is for `wind_down`, which also reports a failure, and bounds how often teardowns get components.
-        """
-        closers = self.closers
-        while closers:
-            closer = closers.pop()
-            place = len(closers)
-            is_closed = closer.close_here()
-            if is_closed and (closers or closer.failure):
-                self.note_spent(closer)
-            if not is_closed or closer.failure:
-                closers.insert(place, closer)
-            if len(closers) > place:
-                return False
-        return True
-
-    def wind_down(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
-        """Close all but what its listeners need, so that they can still hear how the run ended.
-
-        The run stays open meanwhile. What one of these teardowns gets closes next.
-        """
-        batch = Teardown(self.owner)
-        batch.after = self.closing_elsewhere
-        if self.children:
-            self._take_children(batch, error)
-        self._take_instances(batch, error)
-        batch.follow(self, error)
-        return batch.steps(blocking)
-
-    def close_the_rest(self, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
-        batch = Teardown(self.owner)
-        self._take_children(batch, error)
-        with self.owner.lock:
-            batch.take_scope(self, error)
-        return batch.steps(blocking)
-
-    def set_aside(self, error: BaseException | None) -> None:
-        """Start afresh, in this run and all that are open inside it. What they held will close with `error`."""
-        if not (self.records or self.closers or self.children or self.opened_inside):
-            for node in self.cache.copy():
-                self._uncache(node)
-            return
-        batch = Teardown(self.owner)
-        earlier: list[Teardown] = []
-        with self.owner.lock:
-            for run in self._with_all_inside():
-                is_cut_short = error is None and run.calls > self.calls  # an agent must not commit half its work
-                run._take_instances(batch, ScopeClosed("the request ended first") if is_cut_short else error)
-                run.forget_all_but(run.needed_by_listeners())
-                run.earlier = earlier
-            for closer in (closer for _, closers in batch.parts for closer in closers):
-                closer.is_forgotten = True
-            earlier += [batch] if batch.parts else []
-
-    def leave_opener(self) -> None:
-        if outer := self.opened_in:
+    @property
+    def config(self) -> RunConfig:
+        """Made on first use: most runs never read it, and its id alone costs as much as a lookup."""
+        if self._config is None:
+            parent = self.up.config if self.up else self.continues
             with self.owner.lock:
-                outer.opened_inside = tuple(run for run in outer.opened_inside if run is not self)
+                if self._config is None:
+                    versions = self.last_table().released()
+                    self.brought = self.layer.ids_beyond(versions) if self.layer else []
+                    self._config = derive(
+                        parent,
+                        self.tenant.settings if self.tenant else EMPTY,
+                        {**self.settings, "user": self.user, "thread_id": self.thread_id},
+                        run_id=self.owner.new_id(),
+                        tenant=self.tenant_id,
+                        versions=versions,
+                        _brought=(*(parent._brought if parent else ()), self.brought),
+                        _depth=self.calls,
+                    )
+        return self._config
 
-    def _with_all_inside(self) -> Iterator[Any]:
-        yield from self.family()
-        for root in self.opened_inside:
-            yield from root._with_all_inside()
-
-    def needed_by_listeners(self) -> set[Node]:
-        listeners = [each for each in self.instances() if each.node.definition.id.kind == "listener"]
-        return {node for each in listeners for node in each.node.reach.nodes | each.record.nodes}
-
-    def _take_instances(self, batch: Teardown, error: BaseException | None) -> None:
-        with self.owner.lock:
-            needed = self.needed_by_listeners() if self.records else None
-            batch.take(self, error, (lambda closer: closer.node not in needed) if needed else None)
-
-    def _take_children(self, batch: Teardown, error: BaseException | None) -> None:
-        with self.owner.lock:
-            for child in list(self.family())[:0:-1]:  # one that is still open must not commit half its work
-                batch.take_scope(child, error or ScopeClosed("the parent run ended first"))
+    def changed(self) -> None:
+        super().changed()
+        if self.brought is not None:
+            self.brought[:] = self.own().ids_beyond(self.config.versions)
 
 
 def as_seen_with(config: RunConfig, parent: Scope) -> Scope:

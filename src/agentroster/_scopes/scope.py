@@ -1,6 +1,7 @@
 """The scopes: the nest of app, tenant, user, thread, runs and overrides, and what each of them holds.
 
-This file has their state. Opening and ending them is in `runs`, `tenants`, `members`, `overrides` and `reaper`.
+This file has their state. Opening and ending them is in `runs`, `endings`, `tenants`, `members`, `overrides` and
+`reaper`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import Names, Table
 from agentroster._names.versions import Picks, Subject
 from agentroster._scopes.closers import Closer, Closing
-from agentroster._scopes.context import Frame, get_current, reset_current
+from agentroster._scopes.context import Frame
 from agentroster._scopes.crowds import Crowd
 from agentroster._scopes.instances import Instance
 from agentroster._scopes.keepers import Keeper
@@ -42,7 +43,6 @@ NO_TABLE.picks = None
 NO_TABLE.variants = EMPTY
 
 _NOTHING_YET: Any = EMPTY
-_UNSET = Token.MISSING
 
 
 class Scope(Keeper):
@@ -284,38 +284,6 @@ class Scope(Keeper):
             self.own().closed = True
             self.outdate()
 
-    # The context.
-
-    def stand_before(self, frame: Frame | None) -> None:
-        """Come before `frame` in the context. Scopes of the same app are shadowed then, so not worth keeping."""
-        while isinstance(frame, Scope) and frame.owner is self.owner:
-            frame = frame.outer
-        self.outer = frame
-
-    def leave(self) -> bool:
-        """Stop being current, and say whether that worked.
-
-        A generator or a fixture may end the block in another context, or after other scopes were
-        entered. Resetting then would raise, or would put back a scope that belongs to someone else.
-        """
-        token = self.token
-        if token is None or (get_current() is not self and not self._is_behind_ended_scopes()):
-            return False
-        try:
-            reset_current(token)
-        except (ValueError, RuntimeError):
-            return False
-        self.token = None
-        if (before := token.old_value) is not _UNSET and before.closed:  # it ended meanwhile
-            before.leave()
-        return True
-
-    def _is_behind_ended_scopes(self) -> bool:
-        frame = get_current()
-        while isinstance(frame, Scope) and frame is not self and frame.token and (frame.closed or frame.keeper.closed):
-            frame = frame.token.old_value
-        return frame is self
-
 
 class AppScope(Scope):
     """The outermost scope, with the state that all of one registry's scopes share. The registry completes it."""
@@ -499,8 +467,6 @@ class RunScope(Scope):
     children: set[RunScope] | None
     continues: RunConfig | None = None
     """The config given as `parent=`, of a run that is not open here."""
-    brought: list[ComponentId] | None = None
-    """The ids in its layer, once its config has been made."""
     is_awaited = False
     """Whether something retired waits for its end."""
     failure: Exception | None = None
@@ -518,7 +484,6 @@ class RunScope(Scope):
     slots: Slots | None = None
     info: Any = None
     redaction: Any = None
-    _config: RunConfig | None = None
 
     @property
     def run(self) -> RunScope:
@@ -531,27 +496,6 @@ class RunScope(Scope):
     @property
     def keeper(self) -> Scope:
         return self
-
-    @property
-    def config(self) -> RunConfig:
-        """Made on first use: most runs never read it, and its id alone costs as much as a lookup."""
-        if self._config is None:
-            parent = self.up.config if self.up else self.continues
-            with self.owner.lock:
-                if self._config is None:
-                    versions = self.last_table().released()
-                    self.brought = self.layer.ids_beyond(versions) if self.layer else []
-                    self._config = derive(
-                        parent,
-                        self.tenant.settings if self.tenant else EMPTY,
-                        {**self.settings, "user": self.user, "thread_id": self.thread_id},
-                        run_id=self.owner.new_id(),
-                        tenant=self.tenant_id,
-                        versions=versions,
-                        _brought=(*(parent._brought if parent else ()), self.brought),
-                        _depth=self.calls,
-                    )
-        return self._config
 
     def family(self) -> Iterator[RunScope]:
         yield self
@@ -582,11 +526,6 @@ class RunScope(Scope):
                 nodes = spent.copy()
                 self.forget(set(nodes))
                 del spent[: len(nodes)]
-
-    def changed(self) -> None:
-        super().changed()
-        if self.brought is not None:
-            self.brought[:] = self.own().ids_beyond(self.config.versions)
 
     def outdate(self) -> None:
         for run in self.family():  # their table may be the tenant's, which others go on using

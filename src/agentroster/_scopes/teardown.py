@@ -150,7 +150,7 @@ class Teardown:
                     home.note_spent(closer)
                 if closer.failure:
                     failed.append(closer)
-                if home is self._followed:
+                if home is self._followed and len(home.closers) > self._left_to_it:
                     pending += self._take_new(home)
         if self._to_seal:
             self._seal()
