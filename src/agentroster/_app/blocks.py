@@ -265,8 +265,10 @@ class RunBlock(Run, Generic[R]):
         return failed
 
     def _let_go(self) -> None:
-        for leads_back_here in ("records", "_pair"):  # or only the garbage collector would free the run
-            vars(self).pop(leads_back_here, None)
+        unusual = self.__dict__
+        for leads_back_here in ("records", "spent", "_pair"):  # or only the garbage collector would free the run
+            if leads_back_here in unusual:
+                del unusual[leads_back_here]
         if self.opened_in is not None:
             endings.leave_opener(self)
         if self.is_awaited:

@@ -472,8 +472,8 @@ class RunScope(Scope):
     failure: Exception | None = None
     """What the run must end with, even if the code that it was raised in has caught it."""
     at_end: tuple[Callable[[], None], ...] = ()
-    spent: list[Node] | None = None
-    """The nodes whose instances have been closed, and are still in the cache. No lookup is warm meanwhile."""
+    spent: list[Closer] | None = None
+    """The teardowns that are done, and whose instances are still in the cache. No lookup is warm meanwhile."""
 
     # For the gate and for events.
     enclosing: Any = None
@@ -513,9 +513,11 @@ class RunScope(Scope):
         Few teardowns get anything, so finding all that was built on it is left to the next lookup.
         """
         closer.is_forgotten = True
-        vars(self).setdefault("spent", []).extend(closer.ends)
-        for run in self.family() if self.children else (self,):
-            run.nodes = EMPTY
+        self.__dict__.setdefault("spent", []).append(closer)
+        self.nodes = EMPTY
+        if self.children:
+            for run in self.family():
+                run.nodes = EMPTY
 
     def forget_spent(self) -> None:
         """Call before reading the cache of this run, or of one around it."""
@@ -523,9 +525,9 @@ class RunScope(Scope):
             self.up.forget_spent()
         if spent := self.spent:
             with self.owner.lock:
-                nodes = spent.copy()
-                self.forget(set(nodes))
-                del spent[: len(nodes)]
+                closers = spent.copy()
+                self.forget({node for closer in closers for node in closer.ends})
+                del spent[: len(closers)]
 
     def outdate(self) -> None:
         for run in self.family():  # their table may be the tenant's, which others go on using
