@@ -8,9 +8,11 @@ from dependency_injector import providers
 from pydantic_ai import Agent
 from pydantic_ai.embeddings.openai import OpenAIEmbeddingModel
 from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.models.cloudflare import CloudflareChatModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.cloudflare import CloudflareProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from agentroster import AgentModelPolicy, Component
@@ -181,6 +183,25 @@ async def test_a_shared_provider_outlives_a_model_that_is_made_for_the_run(share
         async with provider:
             await run(shared)
         assert provider.client.is_closed()
+
+
+@pytest.mark.parametrize("run", [choosing_it_first, falling_back, run_directly])
+@pytest.mark.parametrize(("provider_lifetime", "model_lifetime"), [("app", "app"), ("app", "run"), ("run", "run")])
+async def test_a_provider_that_the_model_wraps_closes_only_with_its_own_run(
+    shared, provider_lifetime, model_lifetime, run
+):
+    def make():
+        made.append(CloudflareProvider(base_url=server.openai_url, api_key="key"))
+        return made[-1]
+
+    with serving() as server:
+        made, provider = [], Component(providers.Factory(make), lifetime=provider_lifetime)
+        model = providers.Factory(CloudflareChatModel, "main", provider=provider)
+        shared.models.register("main", model, lifetime=model_lifetime)
+        shared.models.register("down", FunctionModel(down))
+        await run(shared)
+        assert [each.client.is_closed for each in made] == [provider_lifetime == "run"]
+        await made[0].client.aclose()
 
 
 @pytest.mark.parametrize("run", [choosing_it_first, falling_back, run_directly])

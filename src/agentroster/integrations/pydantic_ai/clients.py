@@ -14,7 +14,7 @@ from pydantic_ai.providers import Provider
 from agentroster.adapters import ModelChoice, ModelGate
 from agentroster.adapters.models import owning_run
 from agentroster.integrations.pydantic_ai.models import as_model, parts_of
-from agentroster.integrations.pydantic_ai.private import RunModels, keep_open_for_run, keeping_open
+from agentroster.integrations.pydantic_ai.private import RunModels, keep_open_for_run, keeping_open, provider_of
 
 _MADE_FOR = "_agentroster_made_for"
 """The attribute of a provider that has a weak reference to the run which made it."""
@@ -39,7 +39,7 @@ def to_select(gate: ModelGate, choice: ModelChoice) -> Model:
 
 
 def _has_borrowed_provider(model: Model) -> bool:
-    made_for = getattr(model.provider, _MADE_FOR, None)
+    made_for = getattr(provider_of(model), _MADE_FOR, None)
     return made_for is None or (run := made_for()) is None or run is not owning_run()
 
 

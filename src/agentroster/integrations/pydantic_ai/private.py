@@ -12,6 +12,7 @@ from pydantic_ai import _utils as utils
 from pydantic_ai._utils import strip_markdown_fences
 from pydantic_ai.agent import _RunModelResources as RunModels
 from pydantic_ai.models import Model
+from pydantic_ai.providers import Provider
 
 EVENT_ITERATOR = "_get_event_iterator"
 """The method of a `StreamedResponse` that each model implements, and that gives the stream's events."""
@@ -42,6 +43,14 @@ def has_model_override(agent: Agent[Any, Any]) -> bool:
     return agent._override_model.get() is not None
 
 
+def provider_of(model: Model) -> Provider[Any] | None:
+    """The provider that owns the model's client. Cloudflare's models put one of their own in front of it."""
+    provider = model.provider
+    while isinstance(inner := getattr(provider, "_provider", None), Provider):
+        provider = inner
+    return provider
+
+
 def keep_open_for_run(run: RunModels, model: Model) -> None:
     """Until the run has left each model that it enters from now on."""
     assert run._stack is not None
@@ -58,7 +67,7 @@ class keeping_open:
     __slots__ = ("_provider",)
 
     def __init__(self, model: Model) -> None:
-        self._provider = model.provider
+        self._provider = provider_of(model)
 
     def __enter__(self) -> None:
         if self._provider is not None:
@@ -83,6 +92,7 @@ __all__ = [
     "has_model_override",
     "keep_open_for_run",
     "keeping_open",
+    "provider_of",
     "strip_markdown_fences",
     "utils",
 ]
