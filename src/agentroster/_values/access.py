@@ -64,9 +64,17 @@ class Refusal:
 
 
 def covers(patterns: Iterable[str], ref: str) -> bool:
-    """A pattern without a version covers every version, and one with a version only that."""
-    path = ref.partition("@")[0]
-    return any(path.startswith(p[:-1]) if p.endswith("*") else p in (path, ref) for p in patterns)
+    return not _covering(ref).isdisjoint(patterns)
+
+
+def _covering(ref: str) -> set[str]:
+    """Every pattern that covers `ref`. One without a version covers every version, and one with a version only that."""
+    path = prefix = ref.partition("@")[0]
+    patterns = {ref, path, "*"}
+    while "/" in prefix:
+        prefix = prefix.rpartition("/")[0]
+        patterns.add(f"{prefix}/*")
+    return patterns
 
 
 def denies(deny: Patterns, kind: str, refs: Iterable[str]) -> bool:
@@ -94,8 +102,8 @@ def refusal_of(
     view, version = VIEWS[id.kind], f"@{id.version}" if id.version else ""
     former = [key.partition(":")[2] + version for key in former_keys]
     for ref in (id.ref, *former, *renamed_from):
-        if covers(denied := deny.get(view, ()), ref):
-            return Refusal(layer, "deny", next(pattern for pattern in denied if covers([pattern], ref)))
+        if view in deny and (patterns := _covering(ref).intersection(deny[view])):
+            return Refusal(layer, "deny", min(patterns))
     if view not in allow or covers(allow[view], id.ref):
         return None
     by_name = (pattern for ref in former for pattern in (ref, ref.partition("@")[0]))
