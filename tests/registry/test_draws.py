@@ -37,3 +37,23 @@ def test_a_config_is_resolved_with_the_percentage_of_its_own_tenant():
 
     with registry.run(tenant="acme"):
         assert registry.resolve("store:crm", RunConfig(tenant="eager")).id == "store:crm@2"
+
+
+def test_a_release_by_user_picks_the_same_users_when_its_override_applies_everywhere(registry):
+    registry.prompts.register("support@1", "old")
+    registry.prompts.register("support@2", "new")
+
+    def on_the_canary(everywhere):
+        release = Release("1", canary="2", percent=50, by="user")
+        users = []
+        with registry.override(prompts={"support": release}, everywhere=everywhere):
+            for user in (f"user-{number}" for number in range(20)):
+                with registry.run(user=user):
+                    if registry.prompts["support"] == "new":
+                        users.append(user)
+        return users
+
+    in_one_task = on_the_canary(everywhere=False)
+
+    assert in_one_task
+    assert on_the_canary(everywhere=True) == in_one_task

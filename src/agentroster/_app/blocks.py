@@ -266,7 +266,7 @@ class RunBlock(Run, Generic[R]):
 
     def _let_go(self) -> None:
         unusual = self.__dict__
-        for leads_back_here in ("records", "spent", "_pair"):  # or only the garbage collector would free the run
+        for leads_back_here in ("records", "withheld", "_pair"):  # or only the garbage collector would free the run
             if leads_back_here in unusual:
                 del unusual[leads_back_here]
         if self.opened_in is not None:

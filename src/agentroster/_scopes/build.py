@@ -213,6 +213,7 @@ class Build(PathFrame):
         for home in (homes := self.scope.homes()):
             if home.level < node.level:
                 break
+            home.restore()
             for instance in home.records.get(node, ()):
                 if instance.serves(table, config_scope, homes[0].thread_id):
                     if instance.record.narrows(node):

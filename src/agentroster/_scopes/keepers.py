@@ -27,6 +27,10 @@ class Keeper(Frame):
     It is read without the lock, and a run's is also written without it, by the build that holds the node in `claims`.
     `records` has the instances that the registry must know more of, and changes only under the lock. `closers` has
     the teardowns in the order of building, so dependencies come before their dependents.
+
+    While a run ends, nothing that has closed, or is built on it, may be served. Finding all that after each teardown
+    would take long, and seldom does anyone ask. So the whole cache is `withheld`, and the first lookup that misses puts
+    back what is still good.
     """
 
     __slots__ = ("__dict__", "__weakref__", "cache", "claims", "closers", "level")
@@ -39,17 +43,50 @@ class Keeper(Frame):
     expires_at = math.inf
     """No instance's ttl ends before this."""
     secrets: dict[object, Any] | None = None
+    withheld: tuple[dict[Node, Any], list[Closer]] | None = None
+    """What was in `cache`, and the teardowns that are done since."""
+
+    def withhold(self, closer: Closer) -> None:
+        """Serve nothing until `restore`, as `closer` has closed an instance. Call under the lock."""
+        cache = self.cache
+        values, spent = self.withheld = self.withheld or ({}, [])
+        spent.append(closer)
+        while cache:  # one at a time, since a build may be adding one
+            node, value = cache.popitem()
+            values[node] = value
+        if len(self.claims) > len(values):
+            for build in self._builds_beyond(values):
+                build.spoil(closer.ends, False)
+
+    def restore(self) -> None:
+        """Serve again what is built on nothing that has closed. Call under the lock."""
+        if self.withheld is not None:
+            (values, spent), self.withheld = self.withheld, None
+            ended = {node for closer in spent for node in closer.ends}
+            for node, value in values.items():
+                if node.reach.nodes.isdisjoint(ended):
+                    self.cache[node] = value
+                else:
+                    self._uncache(node)
+            for instance in self.instances():
+                if instance.uses(ended):
+                    self.drop(instance)
+
+    def _builds_beyond(self, built: dict[Node, Any]) -> set[Any]:
+        """Those that are under way."""
+        return {claim for node, claim in self.claims.copy().items() if node not in built} - {TAKEN}
 
     def forget(self, nodes: set[Node], *, stay_open: bool = False) -> list[Instance]:
         """Stop serving what was built on `nodes`, and return those of it that have a record. Call under the lock.
 
         If their instances `stay_open` for the runs under way, each of those keeps what has the lifetime "run".
         """
+        self.restore()
         spared = "run" if stay_open else None
         for node in self.cache.copy():
             if node.lifetime != spared and not node.reach.nodes.isdisjoint(nodes):
                 self._uncache(node)
-        for build in {claim for node, claim in self.claims.copy().items() if node not in self.cache} - {TAKEN}:
+        for build in self._builds_beyond(self.cache):
             build.spoil(nodes, stay_open)
         dropped = [each for each in self.instances() if each.node.lifetime != spared and each.uses(nodes)]
         for instance in dropped:
@@ -58,6 +95,7 @@ class Keeper(Frame):
 
     def forget_all_but(self, nodes: set[Node]) -> None:
         """Stop serving all other instances. Call under the lock."""
+        self.restore()
         for node in self.cache.keys() - nodes:
             self._uncache(node)
         for instance in self.instances():
@@ -80,6 +118,7 @@ class Keeper(Frame):
 
     def drop(self, instance: Instance) -> None:
         """Stop serving it. Call under the lock."""
+        self.restore()
         node, dependents = instance.node, self.owner.dependents
         if instance not in self.records.get(node, ()):
             return

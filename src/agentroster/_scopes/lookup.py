@@ -126,8 +126,6 @@ def _cached(
         raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition, scope)
     if node.expires:
         expiry.retire_expired(scope)
-    if run := scope.run:
-        run.forget_spent()
     value = scope.caches[node.level].get(node, NOTHING)
     return value, node if value is NOTHING else None
 

@@ -130,8 +130,7 @@ class Run(RunScope):
         self.tenant_id = up.tenant_id
         if up.user is not None or up.thread_id is not None:
             self._take_identity(up.user, up.thread_id)
-        if up.__dict__ or _get_span() is not None:
-            up.forget_spent()
+        if up.__dict__ or _get_span() is not None:  # else it is in no agent and no span
             self.agent, self.enclosing = up.agent, current_span(up)
             self.calls = (self.enclosing or up).calls
 
@@ -188,7 +187,7 @@ class Run(RunScope):
         self.caches = caches + (self.cache,)  # noqa: RUF005 (unpacking would go through a list)
         if self.has_options and self._attach_unusual(parent):
             return
-        if self.overrides is parent.overrides or self.overrides == parent.overrides:
+        if not (self.overrides or table.overrides) or self.has_the_overrides_of(parent):
             if self.shape:
                 table = table.variants.get((self.level, self.shape)) or self._make_variant(table)
                 self.layer = table.layers[-1]

@@ -228,7 +228,7 @@ class Scope(Keeper):
         with self.owner.lock:
             self.check_open()
             parent = self.parent if self.level > TENANT else None
-            if parent and parent.overrides != self.overrides:
+            if parent and not self.has_the_overrides_of(parent):
                 parent = None
             if parent and not self.layer and (self.run is None or self.run.picks is parent.current_table().picks):
                 table = parent.current_table()
@@ -241,6 +241,12 @@ class Scope(Keeper):
                         layer.underlies(table)
             self.use(table)
         return table
+
+    def has_the_overrides_of(self, parent: Scope) -> bool:
+        """Whether they mean the same here. An override's release may choose by the user or thread of a root run."""
+        if self.level == RUN and any(each.own().releases for each in self.owner.everywhere):
+            return False
+        return self.overrides == parent.overrides
 
     def last_table(self) -> Table:
         """The same, also after the end, since the events of stray work must still find their listeners."""
@@ -472,8 +478,6 @@ class RunScope(Scope):
     failure: Exception | None = None
     """What the run must end with, even if the code that it was raised in has caught it."""
     at_end: tuple[Callable[[], None], ...] = ()
-    spent: list[Closer] | None = None
-    """The teardowns that are done, and whose instances are still in the cache. No lookup is warm meanwhile."""
 
     # For the gate and for events.
     enclosing: Any = None
@@ -503,31 +507,15 @@ class RunScope(Scope):
             yield from child.family()
 
     def use(self, table: Table) -> None:
-        self.forget_spent()
         self.table = table
         self.nodes = table.nodes
 
     def note_spent(self, closer: Closer) -> None:
-        """A later teardown may get what `closer` has closed, and must be given a new instance.
-
-        Few teardowns get anything, so finding all that was built on it is left to the next lookup.
-        """
+        """A later teardown or a stray task may ask for what `closer` has closed, and must be given a new instance."""
         closer.is_forgotten = True
-        self.__dict__.setdefault("spent", []).append(closer)
-        self.nodes = EMPTY
-        if self.children:
-            for run in self.family():
-                run.nodes = EMPTY
-
-    def forget_spent(self) -> None:
-        """Call before reading the cache of this run, or of one around it."""
-        if self.up is not None:
-            self.up.forget_spent()
-        if spent := self.spent:
-            with self.owner.lock:
-                closers = spent.copy()
-                self.forget({node for closer in closers for node in closer.ends})
-                del spent[: len(closers)]
+        with self.owner.lock:
+            for run in self.family() if self.children else (self,):
+                run.withhold(closer)
 
     def outdate(self) -> None:
         for run in self.family():  # their table may be the tenant's, which others go on using
