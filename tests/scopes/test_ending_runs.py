@@ -167,3 +167,81 @@ def test_a_teardown_is_not_given_what_had_looked_up_a_closed_session(registry):
         registry.stores.get("last")
         registry.stores.get("repository")
     assert got == [False]
+
+
+def test_a_child_that_is_left_open_is_not_given_its_own_dependent_of_a_closed_session(registry):
+    def closes_last():
+        yield
+        got.append(in_the_child.run(registry.stores.get, "repository")["session"].is_closed)
+
+    got = []
+    registry.stores.register_factory("last", closes_last, lifetime="run")
+    source = providers.Factory(dict, session=Ref("store:session"), key=Ref("credential:key"))
+    registry.stores.register("repository", source, lifetime="run")
+    with registry.run():
+        registry.stores.get("last")
+        in_the_child = contextvars.copy_context()
+        in_the_child.run(registry.run(credentials={"key": "k"}).__enter__)
+        in_the_child.run(registry.stores.get, "repository")
+    assert got == [False]
+
+
+def test_a_ttl_that_ends_between_two_teardowns_takes_its_dependents_with_it(registry, monkeypatch):
+    def closes_last():
+        yield
+        monkeypatch.setattr("agentroster._scopes.expiry.monotonic", lambda: 61)
+        got.append(registry.stores["client"]["token"])
+
+    got = []
+    monkeypatch.setattr("agentroster._scopes.expiry.monotonic", lambda: 0)
+    registry.stores.register_factory("last", closes_last, lifetime="run")
+    registry.stores.register_factory("token", object, lifetime="run", ttl=60)
+    registry.stores.register("client", providers.Factory(dict, token=Ref("store:token")), lifetime="run")
+    with registry.run():
+        registry.stores.get("last")
+        registry.stores.get("session")
+        first = registry.stores["client"]["token"]
+    assert got != [first]
+
+
+def test_a_request_that_concludes_between_two_teardowns_starts_afresh(registry):
+    def closes_last():
+        yield
+        block.conclude(None)
+        got.append(registry.stores["notes"])
+
+    got, block = [], registry.run()
+    registry.stores.register_factory("last", closes_last, lifetime="run")
+    registry.stores.register_factory("notes", object, lifetime="run")
+    with block:
+        first = [registry.stores[name] for name in ("last", "session", "notes")][-1]
+    assert got != [first]
+
+
+def test_what_a_request_has_set_aside_closes_when_it_ends(registry):
+    block = registry.run()
+    with block:
+        session = registry.stores["session"]
+        block.conclude(None)
+        assert not session.is_closed
+    assert session.is_closed
+
+
+def test_a_runs_listener_keeps_its_session_for_the_events_of_teardowns(registry):
+    def closes_last():
+        yield
+        registry.emit("order.saved")
+
+    def make_listener(session):
+        return lambda event: sessions.append((session, session.is_closed))
+
+    sessions = []
+    registry.stores.register_factory("last", closes_last, lifetime="run")
+    source = providers.Factory(make_listener, Ref("store:session"))
+    registry.listeners.register("audit", source, lifetime="run", event_kinds=["order.*"])
+    with registry.run():
+        registry.stores.get("last")
+        registry.emit("order.made")
+    [(first, _), (second, was_closed)] = sessions
+    assert second is first
+    assert not was_closed

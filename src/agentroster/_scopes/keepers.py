@@ -118,7 +118,6 @@ class Keeper(Frame):
 
     def drop(self, instance: Instance) -> None:
         """Stop serving it. Call under the lock."""
-        self.restore()
         node, dependents = instance.node, self.owner.dependents
         if instance not in self.records.get(node, ()):
             return
