@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 from dependency_injector import providers
 
-from agentroster import Ref, Registry
+from agentroster import EventFilter, Ref, Registry
 from agentroster.errors import ScopeClosed
 
 
@@ -238,7 +238,7 @@ def test_a_runs_listener_keeps_its_session_for_the_events_of_teardowns(registry)
     sessions = []
     registry.stores.register_factory("last", closes_last, lifetime="run")
     source = providers.Factory(make_listener, Ref("store:session"))
-    registry.listeners.register("audit", source, lifetime="run", event_kinds=["order.*"])
+    registry.listeners.register("audit", source, lifetime="run", filter=EventFilter(kinds=["order.*"]))
     with registry.run():
         registry.stores.get("last")
         registry.emit("order.made")

@@ -32,7 +32,7 @@ MAX_MISSES = 1024  # names may come from a model or a request, so odd ones are n
 
 MAX_VARIANTS = 64  # of one table
 
-MAX_FILTERED = 1024  # variants with an `allow` or `deny` list, in all: these work out whole kinds for themselves
+MAX_FILTERED = 1024  # variants with a filter, in all. Each keeps an answer of its own for every name of a filtered kind
 
 _NARROWEST_FIRST: list[Lifetime] = ["call", "run", "thread", "user", "tenant", "app"]
 _NO_KINDS = frozenset[str]()
@@ -112,7 +112,7 @@ class Table:
         self.picks = picks or Picks()
         self.subject = subject
         self.base: Table | None = None
-        self.inherited: Set[str] = _NO_KINDS  # those whose answers are the base's
+        self.inherited: Set[str] = _NO_KINDS  # the kinds whose answers are the base's
         self._misses = 0
         self.answers: dict[str, Lookup] = {}
         self.known: set[Lookup] = set()

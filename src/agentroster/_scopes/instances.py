@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True, eq=False)
 class Record:
-    """What a factory did that its node does not tell: the sharing rule's second half.
+    """What a factory did that its node does not tell, and that the sharing rule must count too.
 
     An instance with a record is kept at `level`, if that is narrower than its node's. There it serves only those
     whose table gives the same `lookups`, whose DI overrides give the same `recipes`, and who have the config that

@@ -32,7 +32,12 @@ _get_span = SPAN.get
 
 
 class Run(RunScope):
-    """A run is set up in three steps: `find_parent` if it may have one, `register` as open, and `attach`."""
+    """A run is set up in three steps: `find_parent` if it may have one, `register` as open, and `attach`.
+
+    Three links lead outward. `up` is the run that it is a child of, if any. `parent` is the scope that it inherits
+    names from: that run, else the tenant, else the app. `outer` is what comes next in the context, such as a run of
+    another registry.
+    """
 
     __slots__ = ("asked_under", "has_options", "is_entered", "shape")
 
