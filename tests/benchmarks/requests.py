@@ -48,6 +48,11 @@ class Handler:
         self.service, self.client = service, client
 
 
+class Desk:
+    def __init__(self, service: Service):
+        self.service = service
+
+
 PER_REQUEST = (Session, Users, Orders, Service, Handler)
 
 
@@ -262,6 +267,8 @@ def rows():
     yield "With an async generator", side_by_side(five(async_open_session), is_async=True)
     three_async = with_teardowns(five(), every=2, is_async=True)
     yield "With three async generators", side_by_side(three_async, is_async=True)
+    one_use = {cls: lifetime for cls, lifetime in five().items() if cls is not Handler} | {Desk: "run"}
+    yield "Five, of which one takes the client", side_by_side(one_use)
     yield "With a teardown for each use", side_by_side({**five(open_session), open_session: "call"})
     yield "With a lookup inside a factory", side_by_side(five(looking_session))
     yield "With a deny list, which dishka lacks", side_by_side(five(), deny={"stores": ["archive"]})

@@ -238,8 +238,8 @@ def test_a_runs_listener_keeps_its_session_for_the_events_of_teardowns(registry)
     sessions = []
     registry.stores.register_factory("last", closes_last, lifetime="run")
     source = providers.Factory(make_listener, Ref("store:session"))
-    registry.listeners.register("audit", source, lifetime="run", filter=EventFilter(kinds=["order.*"]))
-    with registry.run():
+    with registry.run() as run:
+        run.listeners.register("audit", source, lifetime="run", filter=EventFilter(kinds=["order.*"]))
         registry.stores.get("last")
         registry.emit("order.made")
     [(first, _), (second, was_closed)] = sessions

@@ -229,7 +229,7 @@ class RunBlock(Run, Generic[R]):
             return False
         self.seal()
         leave(self)
-        if unusual:  # read again, see `reaper`
+        if unusual:  # it may have been marked as awaited meanwhile, see `reaper`
             self._let_go()
         return True
 

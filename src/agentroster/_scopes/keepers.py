@@ -60,8 +60,8 @@ class Keeper(Frame):
 
     def restore(self) -> None:
         """Serve again what is built on nothing that has closed. Call under the lock."""
-        if self.withheld is not None:
-            (values, spent), self.withheld = self.withheld, None
+        if (withheld := self.withheld) is not None:
+            (values, spent), self.withheld = withheld, None
             ended = {node for closer in spent for node in closer.ends}
             for node, value in values.items():
                 if node.reach.nodes.isdisjoint(ended):
