@@ -245,3 +245,21 @@ def test_a_runs_listener_keeps_its_session_for_the_events_of_teardowns(registry)
     [(first, _), (second, was_closed)] = sessions
     assert second is first
     assert not was_closed
+
+
+def test_what_is_being_built_as_a_request_settles_is_not_served_on_its_closed_session(registry):
+    def load_token():
+        is_building.set()
+        assert has_settled.wait(10)
+
+    is_building, has_settled, block = threading.Event(), threading.Event(), registry.run()
+    registry.stores.register_factory("token", load_token)
+    source = providers.Factory(dict, session=Ref("store:session"), token=Ref("store:token"))
+    registry.stores.register("repository", source, lifetime="run")
+    with ThreadPoolExecutor(1) as pool, block:
+        building = pool.submit(contextvars.copy_context().run, registry.stores.get, "repository")
+        assert is_building.wait(10)
+        block.settle_sync(None)
+        has_settled.set()
+        building.result()
+        assert not registry.stores["repository"]["session"].is_closed

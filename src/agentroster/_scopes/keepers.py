@@ -94,8 +94,10 @@ class Keeper(Frame):
         return dropped
 
     def forget_all_but(self, nodes: set[Node]) -> None:
-        """Stop serving all other instances. Call under the lock."""
+        """Stop serving all other instances, and cache none that is being built now. Call under the lock."""
         self.restore()
+        for build in self._builds_beyond(self.cache):
+            build.spoil({build.top}, False)
         for node in self.cache.keys() - nodes:
             self._uncache(node)
         for instance in self.instances():
