@@ -234,3 +234,14 @@ def test_generators_that_take_turns_stay_apart_through_their_runs(shared):
                 yield run.credentials["key"]
 
     assert list(zip(stream("acme"), stream("globex"), strict=True)) == [("acme-key-123", "globex-key-456")] * 2
+
+
+def test_only_a_config_can_be_continued(registry):
+    class NoConfig:
+        tenant = None
+
+    registry.tools.register("search", print)
+    with pytest.raises(TypeError, match="not NoConfig"):
+        registry.run(parent=NoConfig())
+    with pytest.raises(TypeError, match="not NoConfig"):
+        registry.resolve("tool:search", NoConfig())

@@ -22,7 +22,7 @@ from agentroster._registry.validation import avalidate, validate
 from agentroster._registry.view import Name, View, resolve
 from agentroster._reporting.span_blocks import SpanBlock
 from agentroster._scopes.position import Position, locate
-from agentroster._scopes.runs import as_seen_with
+from agentroster._scopes.runs import as_seen_with, checked_parent
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.tenants import TenantSource
 from agentroster._values.config import RunConfig
@@ -260,10 +260,8 @@ class Registry:
             split_options("run()", {"user": user, "thread_id": thread_id}, RunOptions)
         if parent is NOTHING:
             under: Scope | RunConfig | None = self._bound
-        elif parent is None or isinstance(parent, RunConfig):
-            under = parent or self._app
         else:
-            raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
+            under = self._app if parent is None else checked_parent(parent)
         if tenant is NOTHING:
             run: RunBlock[Registry] = RunBlock(self._app, under, None, user, thread_id)
         elif isinstance(tenant, str):

@@ -275,9 +275,15 @@ class Run(RunScope):
             self.brought[:] = self.own().ids_beyond(self.config.versions)
 
 
+def checked_parent(parent: object) -> RunConfig:
+    if not isinstance(parent, RunConfig):
+        raise TypeError(f"parent is a RunConfig or None, not {type(parent).__name__}")
+    return parent
+
+
 def as_seen_with(config: RunConfig, parent: Scope) -> Scope:
     """The layers that a run continuing `config` would have under `parent`, to read without opening one."""
-    run = Run(parent.owner, config, None)
+    run = Run(parent.owner, checked_parent(config), None)
     run.find_parent(get_current())
     run.attach(parent)
     if run.picks.draws:
