@@ -15,7 +15,7 @@ from agentroster._scopes.position import locate
 from agentroster._scopes.releases import draw, is_asking_for_percentage
 from agentroster._scopes.scope import NO_TABLE, AppScope, RunScope, Scope
 from agentroster._scopes.spans import SPAN, current_span
-from agentroster._values.access import intersect, unite
+from agentroster._values.access import Patterns, intersect, unite
 from agentroster._values.config import RunConfig, brought, derive, narrowed
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import KINDS, ComponentId
@@ -211,20 +211,21 @@ class Run(RunScope):
         elif self.sources or self.continues or self.carries or not _OWN_RULES.isdisjoint(self.settings):
             self._make_layer(parent)
         elif "allow" in self.settings or "deny" in self.settings:
-            self.shape += tuple((name, tuple(lists.items())) for name, lists in self._filters().items())
+            allow, deny = self._filters()
+            self.shape += (("allow", tuple(allow.items())), ("deny", tuple(deny.items())))
         return self.layer is not None
 
-    def _filters(self) -> dict[str, Any]:
-        return {name: self.settings.get(name, EMPTY) for name in ("allow", "deny")}
+    def _filters(self) -> tuple[Patterns, Patterns]:
+        return self.settings.get("allow", EMPTY), self.settings.get("deny", EMPTY)
 
     def _make_variant(self, table: Table) -> Table:
-        layer = self._with_slots(Layer("run", self.level, self.owner.lock, **self._filters()))
+        layer = self._with_slots(Layer("run", self.level, self.owner.lock, *self._filters()))
         with self.owner.lock:
             return table.add_variant((self.level, self.shape), layer)
 
     def _make_layer(self, parent: Scope) -> None:
         settings, sources = self.settings, dict(self.sources or {})
-        allow, deny = self._filters().values()
+        allow, deny = self._filters()
         policies = settings.get("_policies", ())
         if config := self.continues:
             allow, deny, policies = intersect(config.allow, allow), unite(config.deny, deny), config._policies
