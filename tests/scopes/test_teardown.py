@@ -326,11 +326,12 @@ async def test_a_child_that_outlives_its_parent_is_closed_first_and_told_why(reg
     ended = anyio.Event()
 
     async def stray():
-        async with registry.run():
-            registry.stores.get("cursor")
-            await ended.wait()
-            with pytest.raises(ScopeClosed):
-                registry.stores.get("session")
+        with pytest.raises(ScopeClosed, match="the parent run ended first"):
+            async with registry.run():
+                registry.stores.get("cursor")
+                await ended.wait()
+                with pytest.raises(ScopeClosed):
+                    registry.stores.get("session")
 
     async with anyio.create_task_group() as group:
         async with registry.run():

@@ -219,7 +219,7 @@ class RunBlock(Run, Generic[R]):
 
     def _end_at_once(self, error: BaseException | None) -> bool:
         """End the run, as far as that takes no waiting and no event. Returns whether it has ended."""
-        unusual = self.__dict__
+        self.ending, unusual = (), self.__dict__
         if self.children or self.owner.bus.hears_runs or (unusual and self._has_loose_ends()):
             return False
         if self.closers and (error is not None or not endings.close_at_once(self)):

@@ -404,7 +404,10 @@ class Registry:
         return SpanBlock(self._app.reporter, scope, id, payload, prefix)
 
     def close(self) -> None:
-        """Close every instance, including those of open runs. Lookups then raise `ScopeClosed`.
+        """Close every instance. Lookups then raise `ScopeClosed`.
+
+        It waits for runs that are in their teardowns. The instances of other open runs see `ScopeClosed` at their
+        `yield`, and those runs' blocks raise it when they end. So let jobs finish before you close.
 
         Raises `ScopeError` if an instance has an async teardown, which takes `aclose`, or if this is a run's registry.
         """

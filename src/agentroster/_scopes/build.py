@@ -23,7 +23,7 @@ from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.origins import note_model
 from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
 from agentroster._scopes.scope import Scope
-from agentroster._scopes.teardown import Teardown, close_earlier, log
+from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
 from agentroster._system.portal import PORTAL
 from agentroster._system.sync_callers import get_sync_caller
@@ -407,7 +407,7 @@ class Build(PathFrame):
         batch = Teardown(app)
         with app.lock:
             noted = self._since(mark)
-            batch.add(self.home, noted.closers, error)
+            batch.parts.append(Part(self.home, list(noted.closers), error))
             self.noted = (replace(noted, closers=(), expiries=()), mark)  # a factory above may catch the error
             self._release(node)
         log(app, (yield from batch.steps(blocking)))

@@ -29,13 +29,14 @@ _this_thread = _ThisThread()
 
 
 class Closing(Latch):
-    """Set when a batch that is closing in the background is done."""
+    """Set when teardowns that are going on elsewhere are done."""
 
-    __slots__ = ("needs_loop",)
+    __slots__ = ("needs_loop", "seconds")
 
-    def __init__(self, needs_loop: bool) -> None:
+    def __init__(self, needs_loop: bool, seconds: float | None = None) -> None:
+        """`seconds` limits the wait, where the teardowns have no limit of their own."""
         super().__init__()
-        self.needs_loop = needs_loop
+        self.needs_loop, self.seconds = needs_loop, seconds
 
 
 class Closer:

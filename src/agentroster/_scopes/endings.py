@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from agentroster._graph.nodes import Node
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import RunScope
-from agentroster._scopes.teardown import Teardown
+from agentroster._scopes.teardown import Part, Teardown, fail_open_runs
 from agentroster._system.loops import Steps
 from agentroster.errors import ScopeClosed
+
+_NO_NODES = frozenset[Node]()
 
 
 def close_at_once(run: Run) -> bool:
@@ -33,25 +35,26 @@ def close_at_once(run: Run) -> bool:
 
 
 def wind_down(run: Run, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
-    """Close all but what its listeners need, so that they can still hear how the run ended.
-
-    The run stays open meanwhile. What one of these teardowns gets closes next.
-    """
-    batch = Teardown(run.owner)
-    batch.after = run.closing_elsewhere
-    if run.children:
-        _take_children(run, batch, error)
-    _take_instances(run, batch, error)
-    batch.follow(run, error)
+    """Close all but what its listeners need, so that they can still hear how the run ended. It stays open meanwhile."""
+    batch = _teardown_of(run, error, needed_by_listeners(run) if run.records else _NO_NODES)
+    batch.after += run.closing_elsewhere
     return batch.steps(blocking)
 
 
 def close_the_rest(run: Run, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
-    batch = Teardown(run.owner)
-    _take_children(run, batch, error)
-    with run.owner.lock:
-        batch.take_scope(run, error)
+    batch = _teardown_of(run, error, _NO_NODES)
+    batch.seal_afterwards(run)
     return batch.steps(blocking)
+
+
+def _teardown_of(run: Run, error: BaseException | None, spared: Set[Node]) -> Teardown:
+    """It has the run's own list of closers. So what a teardown gets closes next, and thus before what that uses."""
+    batch = Teardown(run.owner)
+    if run.children:
+        with run.owner.lock:
+            batch.cut_short(list(run.family())[:0:-1], "the parent run ended first", error)
+    batch.parts.append(Part(run, run.closers, error, spared))
+    return batch
 
 
 def set_aside(run: Run, error: BaseException | None) -> None:
@@ -62,14 +65,20 @@ def set_aside(run: Run, error: BaseException | None) -> None:
             return
         batch = Teardown(run.owner)
         earlier: list[Teardown] = []
-        for each in _with_all_inside(run):
-            is_cut_short = error is None and each.calls > run.calls  # an agent must not commit half its work
-            _take_instances(each, batch, ScopeClosed("the request ended first") if is_cut_short else error)
-            each.forget_all_but(needed_by_listeners(each))
+        runs, why = list(_with_all_inside(run)), "the request ended first"
+        agents = [each for each in runs if each.calls > run.calls]  # which must not commit half their work
+        fail_open_runs(agents, why)
+        for each in runs:
+            _set_aside(each, batch, ScopeClosed(why) if error is None and each in agents else error)
             each.earlier = earlier
-        for closer in (closer for _, closers in batch.parts for closer in closers):
-            closer.is_forgotten = True
         earlier += [batch] if batch.parts else []
+
+
+def _set_aside(run: RunScope, batch: Teardown, error: BaseException | None) -> None:
+    needed = needed_by_listeners(run)
+    for closer in batch.take(run, error, (lambda closer: closer.node not in needed) if needed else None):
+        closer.is_forgotten = True
+    run.forget_all_but(needed)
 
 
 def leave_opener(run: Run) -> None:
@@ -89,15 +98,3 @@ def needed_by_listeners(run: RunScope) -> set[Node]:
     with run.owner.lock:
         listeners = [each for each in run.instances() if each.node.definition.id.kind == "listener"]
     return {node for each in listeners for node in each.node.reach.nodes | each.record.nodes}
-
-
-def _take_instances(run: RunScope, batch: Teardown, error: BaseException | None) -> None:
-    with run.owner.lock:
-        needed = needed_by_listeners(run) if run.records else None
-        batch.take(run, error, (lambda closer: closer.node not in needed) if needed else None)
-
-
-def _take_children(run: Run, batch: Teardown, error: BaseException | None) -> None:
-    with run.owner.lock:
-        for child in list(run.family())[:0:-1]:  # one that is still open must not commit half its work
-            batch.take_scope(child, error or ScopeClosed("the parent run ended first"))

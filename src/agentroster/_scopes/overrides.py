@@ -44,7 +44,7 @@ def end_override(scope: OverrideScope, error: BaseException | None) -> Teardown:
                 home.drop(instance)
             for home in set(tied.values()):
                 batch.take(home, error if home.run else None, lambda closer: closer.instance in tied)
-            if any(not home.run for home, _ in batch.parts):
-                batch.after = unfinished(app.in_background)
+            if any(not part.home.run for part in batch.parts):
+                batch.after += unfinished(app.in_background)
     leave(scope)
     return batch

@@ -17,8 +17,7 @@ from agentroster._names.tables import Table
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.instances import Instance
 from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope, TenantScope
-from agentroster._scopes.teardown import Teardown, log, unfinished
-from agentroster.errors import ScopeClosed
+from agentroster._scopes.teardown import Teardown, log, may_end_on_this_loop, unfinished
 
 _of_the_parent: list[object] = []  # after a fork; collecting a generator would run its `finally`
 
@@ -126,13 +125,15 @@ def everything(app: AppScope, *, for_good: bool) -> Teardown:
         for instance, home in _shared(app).items():
             closing.update(instance.node for closer in home.closers if closer.instance is instance)
             home.drop(instance)
-        for scope in _all_scopes(app):
-            if for_good:
-                error = ScopeClosed("the registry closed before this run had ended") if scope.run else None
-                batch.take_scope(scope, error)
-            elif scope.run:
-                scope.forget(closing)
-            else:
+        if for_good:
+            batch.cut_short(all_runs(app), "the registry closed before this run had ended")
+            for scope in (*app.shared_scopes, app):
+                batch.take_scope(scope)
+        else:
+            for run in all_runs(app):
+                run.forget(closing)
+                batch.waits_for(run)
+            for scope in (*app.shared_scopes, app):
                 batch.take(scope)
     return batch
 
@@ -145,8 +146,10 @@ def holds_instances(app: AppScope) -> bool:
 
 def needs_loop(app: AppScope) -> bool:
     with app.lock:
-        in_background = any(batch.needs_loop for batch in unfinished(app.in_background))
-        return in_background or any(closer.loop for scope in _all_scopes(app) for closer in scope.closers)
+        if any(batch.needs_loop for batch in unfinished(app.in_background)):
+            return True
+        scopes = _all_scopes(app)
+        return any(map(may_end_on_this_loop, scopes)) or any(closer.loop for each in scopes for closer in each.closers)
 
 
 def leave_to_the_parent(app: AppScope, own_run: RunScope | None, *, all_on_a_loop: bool) -> None:

@@ -79,6 +79,7 @@ class Run(RunScope):
         self.thread_id = thread_id
         self.level = RUN
         self.parent = self.tenant = self.layer = self.outer = self.token = self.up = self.children = self.member = None
+        self.ending = None
         self.table = NO_TABLE
         self.nodes = EMPTY
         self.overrides = self.values = self.shape = ()

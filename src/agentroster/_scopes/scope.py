@@ -461,7 +461,7 @@ class OverrideScope(Scope):
 
 
 class RunScope(Scope):
-    __slots__ = ("children", "is_async", "member", "picks", "tenant_id", "thread_id", "up", "user")
+    __slots__ = ("children", "ending", "is_async", "member", "picks", "tenant_id", "thread_id", "up", "user")
 
     role = "run"
     tenant_id: str | None
@@ -471,6 +471,8 @@ class RunScope(Scope):
     up: RunScope | None
     """The parent run."""
     children: set[RunScope] | None
+    ending: tuple[Closing, ...] | None
+    """`None` until its block is left. From then on it closes its own instances, and these latches wait for that."""
     continues: RunConfig | None = None
     """The config given as `parent=`, of a run that is not open here."""
     is_awaited = False
@@ -537,6 +539,9 @@ class RunScope(Scope):
             if self.layer is not None or self.__dict__ or self.member is not up.member:
                 self._leave_secrets_to(self.root)
             up.children.discard(self)  # type: ignore[union-attr]
+        if self.ending:
+            for latch in self.ending:
+                latch.set()
 
     def _seal_layer(self, layer: Layer) -> None:
         if layer.derived:

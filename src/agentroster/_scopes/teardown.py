@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
+from typing import TypeGuard
 
+from agentroster._graph.nodes import Node
 from agentroster._scopes.closers import Closer, Closing
+from agentroster._scopes.context import get_current, outward
 from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope
-from agentroster._system.loops import Steps, Wait, block_on
+from agentroster._system.loops import Loop, Steps, Wait, block_on, is_on_a_loop
 from agentroster._system.pools import Pool
 from agentroster._system.threads import in_own_thread
+from agentroster.errors import ScopeClosed
+
+MAX_LATE_TEARDOWNS = 1000  # of what a run's teardowns get; two that get each other would never end
 
 _RETIRING = Pool("teardown", each=8, total=64, daemon=False)  # an exit must not cut a teardown short
 """Closes what has been replaced or evicted, by tenant. No request waits for it."""
@@ -19,78 +25,97 @@ def unfinished(batches: Iterable[Closing]) -> tuple[Closing, ...]:
     return tuple(batch for batch in batches if not batch.is_set)
 
 
+class Part:
+    """One scope's share of a batch. `closers` are in the order of their opening, and will see `error`."""
+
+    __slots__ = ("closers", "error", "home", "spared")
+
+    def __init__(
+        self, home: Scope, closers: list[Closer], error: BaseException | None, spared: Set[Node] = frozenset()
+    ) -> None:
+        self.home, self.closers, self.error, self.spared = home, closers, error, spared
+
+    def take_next(self) -> Closer | None:
+        """The newest whose node is not `spared`."""
+        with self.home.owner.lock:
+            place = len(self.closers) - 1
+            while place >= 0 and self.closers[place].node in self.spared:
+                place -= 1
+            return self.closers.pop(place) if place >= 0 else None
+
+    def loops(self) -> list[Loop]:
+        return [loop for closer in self.closers if (loop := closer.loop) and closer.node not in self.spared]
+
+
 class Teardown:
     """One batch of teardowns, and of scopes to seal after them. Fill it under the lock, and run it without.
 
     A dependent is never in a wider scope than its dependency, and within a scope it was built later. So the batch
-    closes the narrowest scope first, and each from its end. A wait for a teardown ends after `teardown_timeout`, so
-    a wait for another batch ends too.
+    closes the narrowest scope first, and each from its end. Before that it waits for whoever is closing dependents
+    already: another batch, or a run whose block has been left. No wait is without an end.
     """
 
     after: tuple[Closing, ...] = ()
-    """Batches that may hold dependents of this one's instances."""
-    _followed: Scope | None = None
-    _room = 1000  # for what teardowns get; two that get each other would never end
+    """Set when those others are done."""
 
     def __init__(self, app: AppScope) -> None:
         self._app = app
         self._to_seal: list[Scope] = []
-        self.parts: list[tuple[Scope, Sequence[Closer]]] = []
-
-    def add(self, home: Scope, closers: Sequence[Closer], error: BaseException | None = None) -> None:
-        """`closers` are in the order of their opening, and will see `error`."""
-        if closers:
-            self.parts.append((home, closers))
-        if error is not None:
-            for closer in closers:
-                closer.error = error
+        self.parts: list[Part] = []
 
     def take(
         self, home: Scope, error: BaseException | None = None, which: Callable[[Closer], bool] | None = None
-    ) -> None:
+    ) -> list[Closer]:
         """Move the scope's closers, or some of them, into the batch. A build may be adding one without the lock."""
+        if self.waits_for(home):
+            return []
         taken = home.closers.copy() if which is None else list(filter(which, home.closers.copy()))
         if which is None:
             del home.closers[: len(taken)]
         else:
             for closer in taken:
                 home.closers.remove(closer)
-        self.add(home, taken, error)
+        if taken:
+            self.parts.append(Part(home, taken, error))
+        return taken
 
-    def follow(self, run: Scope, error: BaseException | None) -> None:
-        """Also close what the run's teardowns get, each right after the one that got it, and so before what it uses."""
-        self._followed, self._left_to_it, self._error = run, len(run.closers), error
-
-    def _take_new(self, run: Scope) -> list[Closer]:
-        with self._app.lock:
-            new = run.closers[self._left_to_it :][: self._room]
-            del run.closers[self._left_to_it : self._left_to_it + len(new)]
-        self._room -= len(new)
-        for closer in new:
-            closer.error = self._error
-        return new
+    def waits_for(self, scope: Scope) -> bool:
+        """If it is a run that is closing its own instances, go after it, and return `True`."""
+        if not _closes_itself(scope):
+            return False
+        seconds = self._app.teardown_timeout * (len(scope.closers) + 1)  # a sync one has no limit in its own thread
+        ended = Closing(may_end_on_this_loop(scope), seconds)
+        scope.ending = (*(scope.ending or ()), ended)
+        if not scope.closed:  # read second, as `seal` reads `ending` second
+            self.after += (ended,)
+        return True
 
     def take_scope(self, scope: Scope, error: BaseException | None = None) -> None:
         """The scope stays readable until the batch is done, for the code after each `yield`."""
-        scope.closing = True
+        if not _closes_itself(scope):
+            scope.closing = True
         if isinstance(scope, SharedScope):
             scope.evict()
+        self.seal_afterwards(scope)
+        self.take(scope, error)
+
+    def seal_afterwards(self, scope: Scope) -> None:
         self._to_seal.append(scope)
         self.after += scope.closing_elsewhere
-        self.take(scope, error)
+
+    def cut_short(self, runs: Sequence[RunScope], why: str, error: BaseException | None = None) -> None:
+        """Take runs that are still open. They must not commit half their work."""
+        fail_open_runs(runs, why)
+        for run in runs:
+            self.take_scope(run, error or ScopeClosed(why))
 
     @property
     def needs_loop(self) -> bool:
-        for _, closers in self.parts:
-            for closer in closers:
-                if closer.loop:
-                    return True
-        return bool(self.after) and any(batch.needs_loop for batch in unfinished(self.after))
+        return any(part.loops() for part in self.parts) or any(batch.needs_loop for batch in unfinished(self.after))
 
     def _can_be_waited_for(self) -> bool:
         """Whether each loop that it needs goes on while this thread blocks."""
-        loops = [closer.loop for _, closers in self.parts for closer in closers]
-        if not all(loop.runs_elsewhere for loop in loops if loop):
+        if not all(loop.runs_elsewhere for part in self.parts for loop in part.loops()):
             return False
         return not any(batch.needs_loop for batch in unfinished(self.after))
 
@@ -99,7 +124,7 @@ class Teardown:
 
         A `blocking` caller may be on the very loop that an async teardown needs. That batch goes to the background.
         """
-        if blocking and self.needs_loop and not self._can_be_waited_for():
+        if blocking and not self._can_be_waited_for():
             self.start_in_background(is_awaited=True)
             return []
         return (yield from self._close())
@@ -115,7 +140,7 @@ class Teardown:
         done, app = Closing(self.needs_loop), self._app
         with app.lock:
             app.in_background = (*unfinished(app.in_background), done)
-            for scope in {scope for home, _ in self.parts for scope in home.homes()[:-1]}:
+            for scope in {scope for part in self.parts for scope in part.home.homes()[:-1]}:
                 scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
         if is_awaited:
             in_own_thread("teardown", partial(self._close_and_log, done), daemon=False)
@@ -131,27 +156,25 @@ class Teardown:
     def _close(self) -> Steps[list[Closer]]:
         cancelled, failed, timeout = None, [], self._app.teardown_timeout
         for batch in self.after:
-            cancelled = (yield Wait(batch, shielded=True)) or cancelled
+            cancelled = (yield Wait(batch, batch.seconds, shielded=True)) or cancelled
         if len(self.parts) > 1:
-            self.parts.sort(key=lambda part: -part[0].level)
-        for home, closers in self.parts:
-            pending = list(closers)
-            while pending:
-                closer = pending.pop()
-                error = closer.error
-                origin = error.__traceback__ if error else None
+            self.parts.sort(key=lambda part: -part.home.level)
+        for part in self.parts:
+            home, error, room = part.home, part.error, len(part.closers) + MAX_LATE_TEARDOWNS
+            while room and (closer := part.take_next()):
+                room -= 1
+                if error is not None:
+                    closer.error, origin = error, error.__traceback__
                 if closing := closer.close():
                     cancelled = (yield Wait(closing, timeout, shielded=True)) or cancelled
                     if not closing.is_set:
                         closer.give_up(timeout)
-                if error:
+                if error is not None:
                     error.__traceback__ = origin  # without the frames of the generator it was thrown into
-                if isinstance(home, RunScope) and (home is self._followed or home.closing) and not closer.is_forgotten:
+                if isinstance(home, RunScope) and (home.closing or home.ending is not None) and not closer.is_forgotten:
                     home.note_spent(closer)
                 if closer.failure:
                     failed.append(closer)
-                if home is self._followed and len(home.closers) > self._left_to_it:
-                    pending += self._take_new(home)
         if self._to_seal:
             self._seal()
         if cancelled:
@@ -163,6 +186,28 @@ class Teardown:
         with self._app.lock:
             for scope in self._to_seal:
                 scope.seal()
+
+
+def fail_open_runs(runs: Iterable[RunScope], why: str) -> None:
+    """What they may have written through is about to close, so their blocks must not end as if all were saved."""
+    for run in runs:
+        if run.ending is None and any(home.closers for home in run.homes() if home.run):
+            run.failure = run.failure or ScopeClosed(
+                f"{why}, so instances that this run may have used were closed, and its work may be lost. "
+                "Wait for it to end. Work that outlives a run opens its own, with parent=None"
+            )
+
+
+def _closes_itself(scope: Scope) -> TypeGuard[RunScope]:
+    """Whether it is a run that is ending, which knows best how. One of its own teardowns cannot wait for that."""
+    if not isinstance(scope, RunScope) or scope.ending is None:
+        return False
+    return not any(isinstance(frame, Scope) and scope in frame.homes() for frame in outward(get_current()))
+
+
+def may_end_on_this_loop(scope: Scope) -> bool:
+    """Whether it is an ending run that might never end while this thread blocks."""
+    return _closes_itself(scope) and scope.is_async and is_on_a_loop()
 
 
 def log(app: AppScope, failed: Iterable[Closer]) -> None:
