@@ -55,6 +55,36 @@ async def test_all_close_dependents_first_and_the_errors_come_as_one_group(regis
     assert ledger.closed == ["d", "c", "b", "a"]
 
 
+@pytest.mark.parametrize("ends_by", ["its block", "its response", "its block, with a listener on the session"])
+async def test_a_session_rolls_back_when_the_teardown_of_its_outbox_fails(registry, ledger, make, ends_by):
+    error, block = OSError("the flush broke a constraint"), registry.run()
+    registry.stores.register_factory("pool", make("pool"), lifetime="app")
+    registry.stores.register("session", providers.Factory(make("session"), pool=Ref("store:pool")), lifetime="run")
+    registry.stores.register("outbox", providers.Factory(make("outbox", error), session=Ref("store:session")))
+    async with registry:
+        with pytest.RaisesGroup(pytest.RaisesExc(OSError, check=lambda raised: raised is error)):
+            async with block as run:
+                await registry.stores.aget("outbox")
+                if "listener" in ends_by:
+                    source = providers.Factory(lambda session: lambda event: None, Ref("store:session"))
+                    run.listeners.register("audit", source, lifetime="run")
+                    await registry.listeners.aget("audit")
+                if ends_by == "its response":
+                    await block.settle(None)
+    assert ledger.closed == ["outbox", "session", "pool"]
+    assert ledger.errors == [("session", error)]
+
+
+async def test_a_shared_instance_that_fails_to_close_is_not_shown_to_the_others(shared, ledger, make):
+    shared.stores.register_factory("first", make("first"), lifetime="tenant")
+    shared.stores.register_factory("second", make("second", OSError()), lifetime="tenant")
+    with pytest.RaisesGroup(OSError):
+        async with shared, shared.run(tenant="acme"):
+            await shared.stores.aget("first")
+            await shared.stores.aget("second")
+    assert (ledger.closed, ledger.errors) == (["second", "first"], [])
+
+
 async def test_an_instance_closes_with_the_shortest_scope_that_it_is_tied_to(shared, ledger, make):
     shared.models.register("fast", "app")
     shared.stores.register("free", providers.Factory(make("free")), lifetime="app")

@@ -165,7 +165,7 @@ class RunBlock(Run, Generic[R]):
         failed = yield from close_earlier(self, blocking)
         if failed or self.failure:
             error = self._outcome
-            self._outcome = error or self.failure or failed[0].failure
+            self._outcome = self._first_error(error, failed)
             self._raise(error, failed)
 
     def _open(self, caller: FrameType) -> bool:
@@ -246,7 +246,7 @@ class RunBlock(Run, Generic[R]):
                 if self.earlier:
                     failed += yield from close_earlier(self, blocking)
                 if self.closers or self.children or self.closing_elsewhere:
-                    failed += yield from endings.wind_down(self, error or self.failure, blocking)
+                    failed += yield from endings.wind_down(self, self._first_error(error, failed), blocking)
             except BaseException as cancelled:
                 self._report_end(cancelled, failed, None)
                 raise
@@ -256,7 +256,7 @@ class RunBlock(Run, Generic[R]):
             try:
                 self.closing = True
                 if self.closers or self.children or self.closing_elsewhere:
-                    failed += yield from endings.close_the_rest(self, error or self.failure, blocking)
+                    failed += yield from endings.close_the_rest(self, self._first_error(error, failed), blocking)
                 else:
                     self.seal()
             finally:
@@ -283,10 +283,12 @@ class RunBlock(Run, Generic[R]):
             self._events().start(self.invocation and self.invocation[1], blocked)
 
     def _report_end(self, error: BaseException | None, failed: list[Closer], blocked: Blocked | None) -> None:
-        """A run whose teardown failed, as when its commit did, has failed."""
-        error = self._outcome or error or self.failure or (failed[0].failure if failed else None)
         if not self.is_quiet:
-            self._events().end(error, self.result, blocked)
+            self._events().end(self._first_error(self._outcome or error, failed), self.result, blocked)
+
+    def _first_error(self, error: BaseException | None, failed: list[Closer]) -> BaseException | None:
+        """What the run has failed with so far. A teardown that fails, as when a commit does, fails its run."""
+        return error or self.failure or (failed[0].failure if failed else None)
 
     def _events(self) -> Pair:
         id = self.invocation[0] if self.invocation else None

@@ -49,7 +49,7 @@ def close_the_rest(run: Run, error: BaseException | None, blocking: bool) -> Ste
 
 def _teardown_of(run: Run, error: BaseException | None, spared: Set[Node]) -> Teardown:
     """It has the run's own list of closers. So what a teardown gets closes next, and thus before what that uses."""
-    batch = Teardown(run.owner)
+    batch = Teardown(run.owner, is_one_request=True)
     if run.children:
         with run.owner.lock:
             batch.cut_short(list(run.family())[:0:-1], "the parent run ended first", error)
@@ -63,7 +63,7 @@ def set_aside(run: Run, error: BaseException | None) -> None:
         if not (run.records or run.closers or run.children or run.opened_inside):
             run.forget_all_but(set())
             return
-        batch = Teardown(run.owner)
+        batch = Teardown(run.owner, is_one_request=True)
         earlier: list[Teardown] = []
         runs, why = list(_with_all_inside(run)), "the request ended first"
         agents = [each for each in runs if each.calls > run.calls]  # which must not commit half their work

@@ -58,8 +58,9 @@ class Teardown:
     after: tuple[Closing, ...] = ()
     """Set when those others are done."""
 
-    def __init__(self, app: AppScope) -> None:
-        self._app = app
+    def __init__(self, app: AppScope, *, is_one_request: bool = False) -> None:
+        """A request fails with its first teardown that fails, so the others must see that and not commit."""
+        self._app, self._is_one_request = app, is_one_request
         self._to_seal: list[Scope] = []
         self.parts: list[Part] = []
 
@@ -154,7 +155,8 @@ class Teardown:
             done.set()
 
     def _close(self) -> Steps[list[Closer]]:
-        cancelled, failed, timeout = None, [], self._app.teardown_timeout
+        cancelled, timeout = None, self._app.teardown_timeout
+        failed: list[Closer] = []
         for batch in self.after:
             cancelled = (yield Wait(batch, batch.seconds, shielded=True)) or cancelled
         if len(self.parts) > 1:
@@ -163,6 +165,8 @@ class Teardown:
             home, error, room = part.home, part.error, len(part.closers) + MAX_LATE_TEARDOWNS
             while room and (closer := part.take_next()):
                 room -= 1
+                if error is None and failed and self._is_one_request:
+                    error = failed[0].failure
                 if error is not None:
                     closer.error, origin = error, error.__traceback__
                 if closing := closer.close():
