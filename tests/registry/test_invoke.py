@@ -113,6 +113,14 @@ async def test_outside_a_run_invoke_opens_one_unless_there_are_tenants(registry,
     assert await shared.root.tools.invoke("use") == "session"
 
 
+@pytest.mark.parametrize("kind", ["tools", "agents"])
+@pytest.mark.parametrize("is_bound", [False, True])
+async def test_a_call_finds_another_registry_in_the_run_that_its_caller_is_in(registry, shared, kind, is_bound):
+    getattr(registry, kind).register("key", lambda input=None: shared.credentials.get("key"))
+    async with shared.run(tenant="acme"), registry.run() as run, shared.run(tenant="globex"):
+        assert await getattr(run if is_bound else registry, kind).invoke("key") == "globex-key-456"
+
+
 async def test_a_runs_own_registry_invokes_in_that_run_from_inside_another(shared):
     shared.tools.register("key", lambda: shared.credentials.get("key"))
     shared.agents.register("key", lambda input: shared.credentials.get("key"))

@@ -21,6 +21,7 @@ from agentroster._gate.tool_calls import Native, ToolCall, in_thread
 from agentroster._names.layers import Definition
 from agentroster._reporting.span_blocks import SpanBlock, bracket
 from agentroster._scopes.context import CURRENT, within
+from agentroster._scopes.entering import as_frame
 from agentroster._scopes.lookup import aprovide, not_found
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
@@ -82,11 +83,10 @@ class Invocation:
         if config.max_concurrency and run.slots is None:
             with run.owner.lock:
                 run.slots = run.slots or Slots(config.max_concurrency)
-        is_elsewhere = (
-            position.build is None and CURRENT.get() is not scope
-        )  # a run's own registry may be used from anywhere
+        # A run's own registry may be used from anywhere.
+        is_elsewhere = position.build is None and CURRENT.get() is not scope
         start = self._guarded if is_guarded(run) or self._approval is not None else self._reported
-        with within(scope) if is_elsewhere else nullcontext():
+        with within(as_frame(scope)) if is_elsewhere else nullcontext():
             # A nested call takes no slot: its caller holds one, and would wait for it for ever. So would a stream.
             if run.slots and calls == run.calls and not is_reading_a_stream():
                 async with run.slots:

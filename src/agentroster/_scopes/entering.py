@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from contextvars import Token
 
-from agentroster._scopes.context import Frame, get_current, reset_current
-from agentroster._scopes.scope import Scope
+from agentroster._scopes.context import Frame, get_current, outward, reset_current
+from agentroster._scopes.scope import NO_LEVEL, Scope
 
 _UNSET = Token.MISSING
 
@@ -15,6 +15,17 @@ def stand_before(scope: Scope, frame: Frame | None) -> None:
     while isinstance(frame, Scope) and frame.owner is scope.owner:
         frame = frame.outer
     scope.outer = frame
+
+
+def as_frame(scope: Scope) -> Scope:
+    """What makes an open scope current here, and leaves every other registry in the run that it is in now."""
+    frames = outward(get_current())
+    foreign = next((frame for frame in frames if frame.owner is not None and frame.owner is not scope.owner), None)
+    if foreign is None or foreign is scope.outer:
+        return scope
+    view = Scope(scope.owner, NO_LEVEL).stand_under(scope, ())
+    view.outer = foreign
+    return view
 
 
 def leave(scope: Scope) -> bool:
