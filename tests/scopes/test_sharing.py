@@ -408,3 +408,74 @@ def test_threads_that_switch_constantly_never_get_each_others_instances(shared):
             list(pool.map(requests, range(8)))
     finally:
         sys.setswitchinterval(interval)
+
+
+def falls_back(registry):
+    with contextlib.suppress(ScopeError):
+        registry.stores.get("of_the_user")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "ties",
+    [
+        lambda registry: registry.tools.invoke("vault"),
+        lambda registry: registry.agents.invoke("vault"),
+        lambda registry: anyio.to_thread.run_sync(registry.snapshot),
+        lambda registry: anyio.to_thread.run_sync(falls_back, registry),
+    ],
+)
+async def test_a_requests_session_does_not_commit_with_the_agent_that_asked_first(shared, ledger, ties):
+    async def address():
+        await ties(shared)
+
+    async def agent(input):
+        return await shared.stores.aget("session")
+
+    shared.tools.register("vault", lambda: "address")
+    shared.agents.register("vault", lambda input: "address")
+    shared.agents.register("desk", agent)
+    shared.stores.register_factory("of_the_user", object, lifetime="user")
+    shared.stores.register_factory("address", address, lifetime="tenant")
+    shared.stores.register(
+        "session", providers.Factory(ledger.sync("session"), at=Ref("store:address")), lifetime="run"
+    )
+    with pytest.raises(KeyError) as raised:
+        async with shared.run(tenant="acme"):
+            assert await shared.agents.invoke("desk") is await shared.stores.aget("session")
+            raise KeyError
+    assert ledger.errors == [("session", raised.value)]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "adds",
+    [{"configurable": {"zone": "b"}}, {"credentials": {"key": "b"}}, {"thread_id": "b"}, {"tools": {"b": print}}],
+)
+async def test_what_an_agent_has_tied_stays_in_the_child_run_that_adds_something(shared, adds):
+    async def client():
+        return [await shared.tools.invoke("vault")]
+
+    async def agent(input):
+        return await shared.stores.aget("client")
+
+    shared.tools.register("vault", lambda: "address")
+    shared.agents.register("desk", agent)
+    shared.stores.register_factory("client", client, lifetime="run")
+    async with shared.run(tenant="acme"):
+        async with shared.run(**adds):
+            assert (inner := await shared.agents.invoke("desk")) is await shared.stores.aget("client")
+        assert await shared.agents.invoke("desk") is not inner
+
+
+@pytest.mark.anyio
+async def test_agents_under_two_runs_of_another_registry_share_nothing_that_has_read_it(registry, shared):
+    async def agent(input):
+        return registry.stores.get("key")
+
+    registry.agents.register("desk", agent)
+    registry.stores.register_factory("key", lambda: shared.credentials.get("key"), lifetime="run")
+    async with registry.run():
+        for tenant, key in (("acme", "acme-key-123"), ("globex", "globex-key-456")):
+            async with shared.run(tenant=tenant):
+                assert await registry.agents.invoke("desk") == key

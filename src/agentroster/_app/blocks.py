@@ -24,7 +24,6 @@ from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import OverrideScope, Scope
 from agentroster._scopes.teardown import close_earlier, report
 from agentroster._system.loops import Steps, block_on, wait_on
-from agentroster._values.ids import ComponentId
 from agentroster._values.releases import Release
 from agentroster._values.settings import RunOptions, Sources, split_options
 from agentroster.errors import ComponentNotFound, ScopeError
@@ -39,8 +38,6 @@ class RunBlock(Run, Generic[R]):
     __slots__ = ()
 
     owner: App
-    invocation: tuple[ComponentId, Any] | None = None
-    """The agent or graph that the run is for, with the payload of its `started` event."""
     result: Any = None
     """The payload of the `completed` event."""
     is_quiet = False

@@ -9,7 +9,6 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from agentroster._app.app import App
-from agentroster._app.blocks import RunBlock
 from agentroster._gate.in_force import limits_in_force
 from agentroster._scopes.scope import RunScope, Scope
 from agentroster._values.budgets import Budget
@@ -90,7 +89,7 @@ def _agent_of(run: RunScope | None) -> ComponentId | None:
     if run and run.agent:
         return run.agent
     while run is not None:
-        if isinstance(run, RunBlock) and run.invocation:
+        if run.invocation:
             return run.invocation[0]
         run = run.up
     return None

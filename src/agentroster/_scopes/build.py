@@ -22,7 +22,7 @@ from agentroster._scopes.instances import NO_RECORD, Instance, Record
 from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.origins import note_model
 from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
-from agentroster._scopes.scope import Scope
+from agentroster._scopes.scope import RunScope, Scope
 from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
 from agentroster._system.portal import PORTAL
@@ -90,7 +90,7 @@ class Build(PathFrame):
 
     def passed(self, asked: str | None) -> None:
         if asked is not None and self.node is not None:
-            self.confine()
+            self.confine(to_this_very_run=True)
 
     # Taking notes.
 
@@ -130,11 +130,17 @@ class Build(PathFrame):
             self.note(Record(level=self.config_scope.level, config_scope=self.config_scope))
         return self.config_scope.config
 
-    def confine(self) -> None:
-        """Share the instance with no other scope, because its factory did something that leaves no record."""
-        scope = self.scope
-        everything = frozenset([scope.current_table().answer(EVERYTHING)])
-        self.note(Record(level=scope.keeper.level, lookups=everything, config_scope=self.config_scope))
+    def confine(self, *, to_this_very_run: bool = False) -> None:
+        """Share the instance with no other scope, because its factory did something that leaves no record.
+
+        An agent's run counts as its parent, or a request's session would commit with the first agent to ask for it.
+        That does not hold for what the factory has read outside these runs, which may differ for the next agent.
+        """
+        keeper = self.scope.keeper
+        while not to_this_very_run and isinstance(keeper, RunScope) and keeper.up and keeper.is_only_a_call:
+            keeper = keeper.up
+        everything = frozenset([self.scope.current_table().answer(EVERYTHING)])
+        self.note(Record(level=keeper.level, lookups=everything, config_scope=self.config_scope))
 
     def awaited(self) -> None:
         self.note(Record(is_async=True))

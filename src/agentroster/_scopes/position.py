@@ -84,7 +84,7 @@ def locate(app: AppScope, bound: Scope | None, asked: str | None = None, *, need
         )
     if bound is not None and bound is not here.keeper:
         if build:
-            build.confine()
+            build.confine(to_this_very_run=True)
         return Position(bound.with_overrides(here.overrides))
     if asked and needs_run and app.has_tenants and build is None and here.keeper is app:
         here.check_open()

@@ -482,6 +482,8 @@ class RunScope(Scope):
     at_end: tuple[Callable[[], None], ...] = ()
 
     # For the gate and for events.
+    invocation: tuple[ComponentId, Any] | None = None
+    """The agent or graph that the run is for, with the payload of its `started` event."""
     enclosing: Any = None
     """The span that it was opened in."""
     calls = 0
@@ -502,6 +504,11 @@ class RunScope(Scope):
     @property
     def keeper(self) -> Scope:
         return self
+
+    @property
+    def is_only_a_call(self) -> bool:
+        """Whether the gate has opened it for an agent or a graph, and it adds nothing to its parent."""
+        return self.invocation is not None and not (self.layer or self.settings)
 
     def family(self) -> Iterator[RunScope]:
         yield self
