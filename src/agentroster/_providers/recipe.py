@@ -28,7 +28,7 @@ from agentroster._scopes.build import Build
 from agentroster._scopes.lookup import alook_up, look_up
 from agentroster._scopes.paths import needs_aget
 from agentroster._scopes.scope import AppScope
-from agentroster._system.di_changes import read_setting, root_of
+from agentroster._system.di_changes import DI_CHANGES, read_setting, root_of
 from agentroster._system.sync_callers import get_sync_caller
 from agentroster._values.config import RunConfig
 from agentroster._values.signatures import annotated_as, function_of, is_async, positional_names, signature_of
@@ -86,6 +86,7 @@ class ProviderRecipe:
     def __init__(self, source: AnyProvider, app: AppScope, fillers: Fillers) -> None:
         self._app = app
         self._is_discarded = False
+        self._checked_at: float = -1
         self.declared = source
         self.is_kept_by_di = is_kept_by_di(source)
         self.certain = [p for p in walk([source], _called_for_certain) if _is_ref_or_context_local(p)]
@@ -122,8 +123,13 @@ class ProviderRecipe:
     def holds(self) -> bool:
         if self._is_discarded:
             return False
-        has_same_overrides = all(provider.last_overriding is overriding for provider, overriding in self._overridings)
-        return has_same_overrides and all(_same(_value_of(option), value) for option, value in self._settings)
+        if (count := DI_CHANGES.count) != self._checked_at:
+            if any(provider.last_overriding is not overriding for provider, overriding in self._overridings):
+                return False
+            if not all(_same(_value_of(option), value) for option, value in self._settings):
+                return False
+            self._checked_at = count
+        return True
 
     def lapsed(self) -> bool:
         if self._is_discarded:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable
 from contextvars import Token
 from dataclasses import replace
@@ -170,7 +169,9 @@ class Build(PathFrame):
 
     def _since(self, mark: Notes) -> Record:
         """All that was noted after `mark`, as one record."""
-        record, notes = NO_RECORD, self.noted
+        if (notes := self.noted) is mark or notes is None:
+            return NO_RECORD
+        record, notes = notes
         while notes is not mark and notes is not None:
             earlier, notes = notes
             record = earlier.joined(record)
@@ -215,8 +216,8 @@ class Build(PathFrame):
         """From the narrowest scope that may have it: its instance, or else the build that holds it."""
         table, holder = self.scope.current_table(), None
         members.catch_up(self.scope)
-        expiry.retire_expired(self.scope)
-        for home in (homes := self.scope.homes()):
+        expiry.retire_expired(homes := self.scope.homes())
+        for home in homes:
             if home.level < node.level:
                 break
             home.restore()
@@ -346,23 +347,27 @@ class Build(PathFrame):
     def keep(self, node: Node, value: Any, mark: Notes) -> None:
         """Give the instance its record, and to the scope that it belongs in. Raises if that has ended meanwhile."""
         scope, home = self.scope, None
-        if (others := self._since(mark).builds) and not all(build.is_over for build in others):
-            self.confine()  # a task that the factory started is still building on the requester's layers
         with scope.owner.lock:
             if node.definition.id.kind == "credential":
                 self.noted = (Record(secrets=(value,)), self.noted)
                 (scope.root or scope.keeper).keep_secret(value)
             elif node.definition.id.kind == "model" and not node.is_cached:
                 note_model(node.definition, value)
+            noted = self._since(mark)
+            if noted.builds and not all(build.is_over for build in noted.builds):
+                self.confine()  # a task that the factory started is still building on the requester's layers
+                noted = self._since(mark)
             is_part_of_another = node is not self.top or (self.parent is not None and not self.parent.is_over)
             if node.is_cached or not is_part_of_another:
-                home = self._hand_over(node, value, mark)
+                instance = Instance(node, value, noted)
+                home = self._hand_over(instance, noted)
+                self.noted = (instance.record, mark) if instance.record.narrows(node) else mark
         if self.is_traced:
             self._report_end(node, True, home.role if home and node.is_cached else None)
 
-    def _hand_over(self, node: Node, value: Any, mark: Notes) -> Scope:
-        scope, noted = self.scope, self._since(mark)
-        instance = Instance(node, value, noted.kept_for(node), min(noted.expiries) if noted.expiries else math.inf)
+    def _hand_over(self, instance: Instance, noted: Record) -> Scope:
+        """Give it, and the teardowns and secrets that were `noted` for it, to its scope."""
+        scope, node = self.scope, instance.node
         home, is_cached = self._home_of(instance)
         if home.closed or (home.closing and noted.closers):
             raise ended_meanwhile(home, node)
@@ -385,7 +390,6 @@ class Build(PathFrame):
             self._release(node)
             if node is self.top and (node.is_shared or scope.table is not self.home.table):
                 self.afterwards = seen_afterwards
-        self.noted = (instance.record, mark) if instance.record.narrows(node) else mark
         return home
 
     def _home_of(self, instance: Instance) -> tuple[Scope, bool]:

@@ -95,6 +95,9 @@ def _with_all_inside(run: Run) -> Iterator[RunScope]:
 
 def needed_by_listeners(run: RunScope) -> set[Node]:
     """The nodes of the run's own listeners, and all that those are built on."""
+    needed: set[Node] = set()
     with run.owner.lock:
-        listeners = [each for each in run.instances() if each.node.definition.id.kind == "listener"]
-    return {node for each in listeners for node in each.node.reach.nodes | each.record.nodes}
+        for node, instances in run.records.items():
+            if node.definition.id.kind == "listener":
+                needed.update(node.reach.nodes, *(each.record.nodes for each in instances))
+    return needed

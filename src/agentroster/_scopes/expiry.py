@@ -35,9 +35,9 @@ def is_due(scope: Scope) -> bool:
     return scope.level > RUN and scope.parent is not None and is_due(scope.parent)
 
 
-def retire_expired(scope: Scope) -> None:
+def retire_expired(homes: list[Scope]) -> None:
     now = monotonic()
-    for home in scope.homes():
+    for home in homes:
         if home.expires_at <= now:
             with home.owner.lock:
                 if expired := {each.node for each in home.instances() if each.expires_at <= now}:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -111,8 +112,10 @@ class Instance:
 
     __slots__ = ("__weakref__", "expires_at", "node", "record", "value")
 
-    def __init__(self, node: Node, value: Any, record: Record, expires_at: float) -> None:
-        self.node, self.value, self.record, self.expires_at = node, value, record, expires_at
+    def __init__(self, node: Node, value: Any, noted: Record) -> None:
+        """`noted` is all that was noted while it was being built."""
+        self.node, self.value, self.record = node, value, noted.kept_for(node)
+        self.expires_at = min(noted.expiries) if noted.expiries else math.inf
 
     def serves(self, table: Table, config_scope: object, thread_id: str | None) -> bool:
         """Whether a requester who has arrived at its node would get the same by building it."""

@@ -125,7 +125,7 @@ def _cached(
     if node.is_async and blocking:
         raise needs_aget(next(each for each in node.walk() if each.recipe and each.recipe.is_async).definition, scope)
     if node.expires:
-        expiry.retire_expired(scope)
+        expiry.retire_expired(scope.homes())
     value = scope.caches[node.level].get(node, NOTHING)
     return value, node if value is NOTHING else None
 

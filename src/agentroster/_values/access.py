@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from agentroster._values.frozen import EMPTY, FrozenDict, freeze_strings
@@ -35,6 +36,7 @@ def parse_patterns(name: str, lists: Mapping[str, Iterable[str | HasId]] | None)
     return FrozenDict(parsed)
 
 
+@lru_cache(maxsize=4096)  # a run may bring its lists with every request
 def _pattern(text: str, kind: str) -> str:
     if text == "*":
         return text
