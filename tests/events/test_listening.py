@@ -480,5 +480,5 @@ def test_the_log_has_the_registrys_own_explanation(registry, caplog):
 def test_a_continued_run_fails_without_the_listener_that_it_had(registry):
     with registry.run(listeners={"audit": providers.Factory(lambda key: print, Ref("credential:absent"))}) as run:
         config = RunConfig.from_json(run.config.to_json())
-    with pytest.raises(ListenerFailed, match="audit"), registry.run(parent=config):
+    with pytest.raises(ListenerFailed, match=r'run\(listeners=\{"audit"'), registry.run(parent=config):
         pass

@@ -23,7 +23,7 @@ from agentroster._system.loops import Loop
 from agentroster._system.portal import PORTAL
 from agentroster._system.relay import RELAY, Relay
 from agentroster._values.ids import ComponentId
-from agentroster.errors import InvalidDefinition, ListenerFailed
+from agentroster.errors import InvalidDefinition, ListenerFailed, MissingDependency
 from agentroster.events.bus import Blocked, Failures, Receiver
 from agentroster.events.kinds import LEVELS, OPERATORS_ONLY, RANKS, Level, level_of
 from agentroster.events.subscriptions import Subscription
@@ -98,7 +98,8 @@ class Reporter:
             if not any(error is earlier for _, earlier in failures[:place]):  # one hook fails for all of them
                 self.receiver_failed(scope, name, error, kind)
             if own and own.required and fatal is None:
-                fatal = ListenerFailed(f"{name} is required, and raised {type(error).__name__} on {kind}")
+                fix = f": {error}" if isinstance(error, MissingDependency) else ""  # others may hold the app's secrets
+                fatal = ListenerFailed(f"{name} is required, and raised {type(error).__name__} on {kind}{fix}")
                 fatal.__cause__ = error
         if fatal and scope.root and not scope.root.failure:
             scope.root.failure = fatal
