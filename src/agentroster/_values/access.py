@@ -36,7 +36,7 @@ def parse_patterns(name: str, lists: Mapping[str, Iterable[str | HasId]] | None)
     return FrozenDict(parsed)
 
 
-@lru_cache(maxsize=4096)  # a run may bring its lists with every request
+@lru_cache(maxsize=1024)  # a run may bring its lists with every request
 def _pattern(text: str, kind: str) -> str:
     if text == "*":
         return text
