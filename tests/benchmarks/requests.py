@@ -140,7 +140,12 @@ def looking_session_of_dishka(container: dishka.Container) -> Session:
     return Session(container.get(Client))
 
 
-IN_DISHKA = {looking_session: looking_session_of_dishka}
+def looking_client(registry: Registry) -> Client:
+    registry.credentials.get("key")
+    return Client()
+
+
+IN_DISHKA = {looking_session: looking_session_of_dishka, looking_client: Client}
 
 
 async def async_session(client: Client) -> Session:
@@ -183,8 +188,8 @@ def with_teardowns(graph, *, every, is_async=False):
     }
 
 
-def five(session=Session):
-    return {Client: "app", session: "run", **dict.fromkeys(PER_REQUEST[1:], "run")}
+def five(session=Session, client=Client):
+    return {client: "app", session: "run", **dict.fromkeys(PER_REQUEST[1:], "run")}
 
 
 def side_by_side(graph, *, is_async=False, key=False, child=False, deny=None):
@@ -271,6 +276,7 @@ def rows():
     yield "Five, of which one takes the client", side_by_side(one_use)
     yield "With a teardown for each use", side_by_side({**five(open_session), open_session: "call"})
     yield "With a lookup inside a factory", side_by_side(five(looking_session))
+    yield "With a lookup inside the client's", side_by_side(five(client=looking_client))
     yield "With a deny list, which dishka lacks", side_by_side(five(), deny={"stores": ["archive"]})
     for seed, size in enumerate((10, 100)):
         graph = random_graph(seed, size, keyword_only=False)

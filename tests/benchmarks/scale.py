@@ -21,7 +21,7 @@ from fastapi import FastAPI
 
 from agentroster import Component, Components, RegistryContainer, Tenant
 from agentroster.integrations.asgi import RegistryMiddleware
-from tests.benchmarks.requests import App, Client, Handler, Orders, Service, Session, Users
+from tests.benchmarks.requests import App, Client, Handler, Orders, Service, Session, Users, looking_session
 from tests.benchmarks.timing import describe_machine, interleaved, report
 
 
@@ -32,6 +32,7 @@ def padded(components, tenants, max_tenants=None):
         return Tenant(stores={f"c{number}": id for number in range(3)})
 
     more = {f"c{number}": Component(providers.Factory(Client), lifetime="app") for number in range(components)}
+    more["holder"] = Component(providers.Factory(looking_session), lifetime="app")
     parts = {"stores": Components(**more), "tenants": providers.Object(load)}
     parts["registry_options"] = providers.Dict(max_tenants=max_tenants or tenants, max_age=1e9)
     registry = type(RegistryContainer)("Padded", (App,), parts)().registry()
@@ -51,11 +52,11 @@ def requests(registry, ids):
     return run
 
 
-def warm_gets(registry, ids):
+def warm_gets(name, registry, ids):
     def run(count):
         with registry.run(tenant=ids[0]):
             for _ in range(count):
-                registry.stores.get("client")
+                registry.stores.get(name)
 
     return run
 
@@ -185,7 +186,8 @@ def main():
 
     beside("A request", {}, requests, 1000)
     baselines = {"Singleton": (singleton_calls, 20_000), "a ContextVar and a dict": (least_gets, 20_000)}
-    beside("A warm get", baselines, warm_gets, 5000)
+    beside("A warm get", baselines, warm_gets, 5000, "client")
+    beside("A warm get of what has looked that up in its factory", baselines, warm_gets, 5000, "holder")
     with asyncio.Runner() as runner:
         by_hand = {"by hand": (called_directly(runner), 300)}
         beside("A FastAPI request, called directly", by_hand, called_directly, 300, runner)
