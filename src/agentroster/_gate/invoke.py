@@ -137,7 +137,7 @@ class Invocation:
     async def _in_child_run(self, app: App, scope: Scope) -> Any:
         block: RunBlock[Any] = RunBlock(app, None, None)
         if paused := await paused_on(self._declared.id, self._definition, self._input, scope):
-            block.carries = to_carry(Position(scope), paused.released, paused.component)
+            block.paused_versions = to_carry(Position(scope), paused.released, paused.component)
             if ComponentId(paused.component).version:
                 self._ref = paused.component
                 self._look_up(scope)

@@ -31,5 +31,5 @@ def on_versions(
     """
     versions = to_carry(locate(registry._app, registry._bound, component), saved, component)
     run = registry.run()
-    run.carries, run.has_options = versions, True
+    run.paused_versions, run.has_options = versions, True
     return run

@@ -27,7 +27,7 @@ class Redaction:
     def __init__(self, scope: Scope, secrets: list[str], tenants: SecretIndex | None = None) -> None:
         self.own, self._tenants = secrets, tenants
         settings = [getattr(around, "settings", EMPTY).get("configurable") for around in scope.chain()]
-        settings += [scope.root.continues.configurable] if scope.root and scope.root.continues else []
+        settings += [scope.root.parent_config.configurable] if scope.root and scope.root.parent_config else []
         configured = [text for values in settings if values for text in strings_in(Configurable(values))]
         self.scrub = Scrubber([*secrets, *configured], tenants)
         tags, metadata = raw_labels(scope)

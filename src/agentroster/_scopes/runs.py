@@ -46,7 +46,7 @@ class Run(RunScope):
     has_options: bool
     """Whether it was given anything but a tenant, a user, a thread and values for slots."""
     sources: dict[ComponentId, Any] | None = None
-    carries: tuple[VersionChoice, ...] = ()
+    paused_versions: tuple[VersionChoice, ...] = ()
     """The versions of the paused work that it resumes."""
     shape: tuple[tuple[str, tuple[Any, ...]], ...]
     """What its layer adds, as far as that is the same for many runs. Runs of one shape share a layer and a table.
@@ -54,7 +54,7 @@ class Run(RunScope):
     It may have the names of plain `credentials` or `stores`, whose objects are in `values`, the `allow` and `deny`
     lists, and `_ANOTHER_THREAD` for a child run that names one.
     """
-    brought: list[ComponentId] | None = None
+    own_ids: list[ComponentId] | None = None
     """The ids in its layer, once its config has been made."""
     _config: RunConfig | None = None
     opened_in: Run | None = None
@@ -144,7 +144,7 @@ class Run(RunScope):
         fields = vars(parent)  # a tenant's config would refuse to give the user
         if not self._is_child_of(parent.tenant, fields["user"]):
             raise ScopeError("a run that continues another has its tenant and user. For a new root, pass parent=None")
-        self.continues, self.calls, self.has_options = parent, parent._depth, True
+        self.parent_config, self.calls, self.has_options = parent, parent._depth, True
         self._take_identity(fields["user"], fields["thread_id"])
 
     def _take_identity(self, user: str | None, thread_id: str | None) -> None:
@@ -209,7 +209,7 @@ class Run(RunScope):
         if self.is_for_percentage and self.picks.draws:
             self.picks = self.picks.drawn(0)
             self._make_layer(parent)
-        elif self.sources or self.continues or self.carries or not _OWN_RULES.isdisjoint(self.settings):
+        elif self.sources or self.parent_config or self.paused_versions or not _OWN_RULES.isdisjoint(self.settings):
             self._make_layer(parent)
         elif "allow" in self.settings or "deny" in self.settings:
             allow, deny = self._filters()
@@ -228,11 +228,11 @@ class Run(RunScope):
         settings, sources = self.settings, dict(self.sources or {})
         allow, deny = self._filters()
         policies = settings.get("_policies", ())
-        if config := self.continues:
+        if config := self.parent_config:
             allow, deny, policies = intersect(config.allow, allow), unite(config.deny, deny), config._policies
         policies = [*policies, settings.get("model_policy")]
         self.layer = layer = Layer("run", self.level, self.owner.lock, allow, deny, settings.get("resolver"), policies)
-        layer.carried = {choice.id.key: choice for choice in (config.versions if config else self.carries)}
+        layer.carried = {choice.id.key: choice for choice in (config.versions if config else self.paused_versions)}
         self._with_slots(layer)
         for id in brought(config) if config else ():
             if not layer.exact(id.key, id.version):
@@ -254,11 +254,11 @@ class Run(RunScope):
     def config(self) -> RunConfig:
         """Made on first use: most runs never read it, and its id alone costs as much as a lookup."""
         if self._config is None:
-            parent = self.up.config if self.up else self.continues
+            parent = self.up.config if self.up else self.parent_config
             with self.owner.lock:
                 if self._config is None:
                     versions = self.last_table().released()
-                    self.brought = self.layer.ids_beyond(versions) if self.layer else []
+                    self.own_ids = self.layer.ids_beyond(versions) if self.layer else []
                     self._config = derive(
                         parent,
                         self.tenant.settings if self.tenant else EMPTY,
@@ -266,15 +266,15 @@ class Run(RunScope):
                         run_id=self.owner.new_id(),
                         tenant=self.tenant_id,
                         versions=versions,
-                        _brought=(*(parent._brought if parent else ()), self.brought),
+                        _brought=(*(parent._brought if parent else ()), self.own_ids),
                         _depth=self.calls,
                     )
         return self._config
 
     def changed(self) -> None:
         super().changed()
-        if self.brought is not None:
-            self.brought[:] = self.own().ids_beyond(self.config.versions)
+        if self.own_ids is not None:
+            self.own_ids[:] = self.own().ids_beyond(self.config.versions)
 
 
 def checked_parent(parent: object) -> RunConfig:

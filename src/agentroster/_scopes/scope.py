@@ -473,7 +473,7 @@ class RunScope(Scope):
     children: set[RunScope] | None
     ending: tuple[Closing, ...] | None
     """`None` until its block is left. From then on it closes its own instances, and these latches wait for that."""
-    continues: RunConfig | None = None
+    parent_config: RunConfig | None = None
     """The config given as `parent=`, of a run that is not open here."""
     is_awaited = False
     """Whether something retired waits for its end."""
