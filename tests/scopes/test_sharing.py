@@ -469,13 +469,62 @@ async def test_what_an_agent_has_tied_stays_in_the_child_run_that_adds_something
 
 
 @pytest.mark.anyio
-async def test_agents_under_two_runs_of_another_registry_share_nothing_that_has_read_it(registry, shared):
-    async def agent(input):
-        return registry.stores.get("key")
+@pytest.mark.parametrize("by", ["tenant", "user", "credential", "invocation"])
+async def test_those_whose_instances_are_known_to_differ_do_not_build_in_turns(by):
+    registry, building, go_on = Registry(lambda id: Tenant(credentials={"key": id})), [], anyio.Event()
 
-    registry.agents.register("desk", agent)
-    registry.stores.register_factory("key", lambda: shared.credentials.get("key"), lifetime="run")
-    async with registry.run():
-        for tenant, key in (("acme", "acme-key-123"), ("globex", "globex-key-456")):
-            async with shared.run(tenant=tenant):
-                assert await registry.agents.invoke("desk") == key
+    async def connect():
+        building.append(1)
+        if len(building) > 1:
+            await go_on.wait()
+        assert "session" in registry.stores
+        return await registry.tools.invoke("key") if by == "invocation" else registry.credentials.get("key")
+
+    def token(config: RunConfig):
+        return config.user
+
+    async def request(name):
+        options = {"tenant": {}, "user": {"user": name}, "credential": {"credentials": {"key": name}}, "invocation": {}}
+        async with registry.run(tenant=name if by in ("tenant", "invocation") else "acme", **options[by]):
+            assert (await registry.agents.aget("desk")).content == name
+
+    if by == "user":
+        registry = Registry({"acme": Tenant()})
+        registry.credentials.register_factory("key", token, lifetime="user")
+    registry.tools.register("key", lambda: registry.credentials.get("key"))
+    registry.stores.register_factory("session", Box, lifetime="run")
+    registry.stores.register_factory("crm", connect, lifetime="app")
+    registry.agents.register("desk", providers.Factory(Box, Ref("store:crm")), lifetime="app")
+    await request("first")
+    async with anyio.create_task_group() as group:
+        for name in "aabbcc":
+            group.start_soon(request, name)
+        with anyio.fail_after(10):
+            while len(building) < (expected := 4 if by in ("tenant", "user") else 7):
+                await anyio.sleep(0.001)
+        go_on.set()
+    assert len(building) == expected
+
+
+@pytest.mark.anyio
+async def test_tenants_that_replace_nothing_build_once_although_another_has_its_own():
+    registry, slow, got = Registry({"own": Tenant(stores={"url": "own"}), "a": Tenant(), "b": Tenant()}), Slow(), []
+
+    async def connect():
+        if registry.stores.get("url") != "own":
+            await slow()
+        return Box()
+
+    async def request(tenant):
+        async with registry.run(tenant=tenant):
+            got.append(await registry.stores.aget("crm"))
+
+    registry.stores.register("url", "the app's")
+    registry.stores.register_factory("crm", connect, lifetime="app")
+    await request("own")
+    async with anyio.create_task_group() as group:
+        for tenant in "ab":
+            group.start_soon(request, tenant)
+        await anyio.wait_all_tasks_blocked()
+        slow.release.set()
+    assert (slow.calls, len(set(got))) == (1, 2)

@@ -47,6 +47,7 @@ class Node:
         "enter_async",
         "expires",
         "fakes",
+        "forecast",
         "functions",
         "is_async",
         "is_cached",
@@ -58,6 +59,7 @@ class Node:
         "needs",
         "needs_record",
         "recipe",
+        "visits_runs",
     )  # fmt: skip
 
     enter: Callable[..., Any]
@@ -78,6 +80,10 @@ class Node:
         self.is_cached = lifetime != "call"
         self.is_particular = False
         """Whether one of its instances has ever had a record that narrows it."""
+        self.forecast: Any = None
+        """Set once a build has found its instance to be narrower than `level`. See `_scopes.forecasts`."""
+        self.visits_runs = False
+        """Whether one of its instances was ever built on what the current scope of another registry had."""
         self.functions: dict[Any, dict[str, Any]] = {}  # what `builder` has generated for it
         self._reach: Reach | None = None
         self.checked_at: float = -1

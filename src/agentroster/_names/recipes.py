@@ -45,8 +45,17 @@ class Call(NamedTuple):
     finish: Computed | None = None
 
 
-class Recipe(Protocol):
-    """It is right for as long as the DI providers that it uses keep the overrides that they had when it was made."""
+class Condition(Protocol):
+    """Something that was so when an instance was built, and must still be so for the instance to be served."""
+
+    def holds(self) -> bool: ...
+
+    def lapsed(self) -> bool:
+        """Whether it can never hold again."""
+
+
+class Recipe(Condition, Protocol):
+    """It holds while its DI providers have the overrides, and its settings the values, that it was made under."""
 
     @property
     def target(self) -> Any:
@@ -65,12 +74,6 @@ class Recipe(Protocol):
 
     @property
     def references(self) -> Sequence[ComponentId]: ...
-
-    def holds(self) -> bool:
-        """Whether its providers have the overrides, and its settings the values, that it was made under."""
-
-    def lapsed(self) -> bool:
-        """Whether it can never hold again."""
 
     def discard(self) -> None:
         """Let it lapse now, and retire what was built with it."""

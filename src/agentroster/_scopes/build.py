@@ -17,12 +17,14 @@ from agentroster._names.tables import EVERYTHING, Lookup, at_root
 from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
 from agentroster._scopes.context import Frame
+from agentroster._scopes.forecasts import Forecast
 from agentroster._scopes.instances import NO_RECORD, Instance, Record
 from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.origins import note_model
 from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
-from agentroster._scopes.scope import RunScope, Scope
+from agentroster._scopes.scope import Scope
 from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
+from agentroster._scopes.visits import follows_other_runs, scopes_elsewhere
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
 from agentroster._system.portal import PORTAL
 from agentroster._system.sync_callers import get_sync_caller
@@ -53,7 +55,6 @@ class Build(PathFrame):
         "top",
     )  # fmt: skip
 
-    scope: Scope
     home: Scope
     callers_config_scope: Scope
     parent: Build | None
@@ -67,6 +68,8 @@ class Build(PathFrame):
     """Async dependencies that were awaited in advance, by the node whose sync code will ask for them."""
     afterwards: Scope | None = None
     """What stands in for `home` once it is over, if `top` was kept elsewhere or built on fakes."""
+    claimed_in: Scope | None = None
+    """Where the claim on a shared `top` is, if that is narrower than `home`."""
     is_traced = False
 
     # As a frame.
@@ -82,14 +85,10 @@ class Build(PathFrame):
 
     def next_outward(self) -> Frame | None:
         if self.node is not None:
-            return self.outer
+            return self.requester
         if self.top.is_cached:
             return self.afterwards or self.home
         return self.parent or self.scope
-
-    def passed(self, asked: str | None) -> None:
-        if asked is not None and self.node is not None:
-            self.confine(to_this_very_run=True)
 
     # Taking notes.
 
@@ -101,6 +100,7 @@ class Build(PathFrame):
             build: Build | None = self
             while build is not None and not build.is_over:
                 if build.top.is_shared and build.home.level < record.level:
+                    build.top.forecast = Forecast.from_record(build._since(None).joined(record))
                     build._move(record.level)
                 build = build.parent
 
@@ -129,15 +129,13 @@ class Build(PathFrame):
             self.note(Record(level=self.config_scope.level, config_scope=self.config_scope))
         return self.config_scope.config
 
-    def confine(self, *, to_this_very_run: bool = False) -> None:
-        """Share the instance with no other scope, because its factory did something that leaves no record.
+    def confine(self, keeper: Scope | None = None) -> None:
+        """Share the instance with nobody outside `keeper`, because its factory did something that leaves no record.
 
-        An agent's run counts as its parent, or a request's session would commit with the first agent to ask for it.
-        That does not hold for what the factory has read outside these runs, which may differ for the next agent.
+        By default that is the requester's scope. An agent's run then counts as its parent, or a request's session would
+        commit with the first agent to ask for it.
         """
-        keeper = self.scope.keeper
-        while not to_this_very_run and isinstance(keeper, RunScope) and keeper.up and keeper.is_only_a_call:
-            keeper = keeper.up
+        keeper = keeper or self.scope.keeper.beyond_agents()
         everything = frozenset([self.scope.current_table().answer(EVERYTHING)])
         self.note(Record(level=keeper.level, lookups=everything, config_scope=self.config_scope))
 
@@ -179,11 +177,17 @@ class Build(PathFrame):
 
     def _move(self, level: int) -> None:
         """Take the claim of a shared instance to a narrower scope. Waiters look again, and those outside it go on."""
-        old, self.home = self.home, members.home_at(self.scope, level)
-        if old.claims.get(self.top) is self:
-            del old.claims[self.top]
-            self.home.claims.setdefault(self.top, self)
+        old, self.home = self._claims, members.home_at(self.scope, level)
+        if self.claimed_in and self.claimed_in.level <= level:
+            self.claimed_in = None
+        if old.get(self.top) is self:
+            del old[self.top]
+            self._claims.setdefault(self.top, self)
         self.wake()
+
+    @property
+    def _claims(self) -> dict[Node, Any]:
+        return (self.claimed_in or self.home).claims
 
     # Building once.
 
@@ -200,9 +204,9 @@ class Build(PathFrame):
                     latch = holder.latch = holder.latch or Latch()
                     if node in scope.caches[node.level]:  # it was cached just now, without the lock
                         continue
-                if holder is None or self._would_stop(holder, node, blocking):
+                if holder is None or self._is_for_others(holder, node) or self._would_stop(holder, node, blocking):
                     if holder is None:
-                        self.home.claims[node] = self
+                        self._claims[node] = self
                     self.noted = (NO_RECORD, self.noted)
                     return NOTHING
                 app.waits[key := object()] = (list(builds_from(self)), holder, latch)
@@ -214,7 +218,7 @@ class Build(PathFrame):
 
     def _search(self, node: Node, config_scope: Scope, blocking: bool) -> tuple[Any, Build | None]:
         """From the narrowest scope that may have it: its instance, or else the build that holds it."""
-        table, holder = self.scope.current_table(), None
+        table = self.scope.current_table()
         members.catch_up(self.scope)
         expiry.retire_expired(homes := self.scope.homes())
         for home in homes:
@@ -228,13 +232,26 @@ class Build(PathFrame):
                     if instance.record.is_async and blocking:
                         raise needs_aget(node.definition, self.scope)
                     return instance.value, None
-                if lapsed := [recipe for recipe in instance.record.recipes if recipe.lapsed()]:
+                if lapsed := [each for each in instance.record.conditions if each.lapsed()]:
                     reaper.sweep(home.owner, lapsed)
             if (value := home.cache.get(node, NOTHING)) is not NOTHING:
                 return value, None
-            if holder is None and (claim := home.claims.get(node, TAKEN)) is not TAKEN and claim is not self:
-                holder = claim
-        return NOTHING, holder
+        return NOTHING, self._holder_of(node)
+
+    def _holder_of(self, node: Node) -> Build | None:
+        """The build that is making what may serve this requester."""
+        if node.forecast and (level := node.forecast.level_for(self.scope)) > self.home.level:
+            self.claimed_in = members.home_at(self.scope, level)
+        widest = self.claimed_in.level if self.claimed_in else node.level
+        for home in self.scope.homes():
+            holder: Build = home.claims.get(node, TAKEN) if home.level >= widest else TAKEN
+            if holder is not TAKEN and holder is not self:
+                return holder
+        return None
+
+    def _is_for_others(self, holder: Build, node: Node) -> bool:
+        """Whether it works for another run of a registry that the node's factory is known to visit."""
+        return node.visits_runs and scopes_elsewhere(holder) != scopes_elsewhere(self)
 
     def _would_stop(self, holder: Build, node: Node, blocking: bool) -> bool:
         """Whether blocking this thread would stop `holder` for good. Raises if `holder` is waiting for this build."""
@@ -257,7 +274,7 @@ class Build(PathFrame):
 
     def _release(self, node: Node) -> None:
         """Call under the lock."""
-        claims = self.home.claims
+        claims = self._claims
         if claims.get(node) is self and node.level >= RUN:
             claims[node] = TAKEN
         elif claims.get(node) is self:
@@ -386,6 +403,10 @@ class Build(PathFrame):
             home.keep_secret(secret)
         if is_cached:
             home.add(instance)
+        if noted.conditions and follows_other_runs(noted):
+            node.visits_runs = True
+        if node is self.top and self.claimed_in:  # it has not come to what was forecast
+            node.forecast = Forecast.from_record(noted)
         if node.is_cached:
             self._release(node)
             if node is self.top and (node.is_shared or scope.table is not self.home.table):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from agentroster._graph.nodes import Node
 from agentroster._names.layers import APP, Layer
-from agentroster._names.recipes import Recipe
+from agentroster._names.recipes import Condition
 from agentroster._names.tables import Lookup, Table
 
 T = TypeVar("T")
@@ -20,13 +20,14 @@ class Record:
     """What a factory did that its node does not tell, and that the sharing rule must count too.
 
     An instance with a record is kept at `level`, if that is narrower than its node's. There it serves only those
-    whose table gives the same `lookups`, whose DI overrides give the same `recipes`, and who have the config that
-    it read. Whatever is built on it takes its record on. Most instances have none. A record never changes.
+    whose table gives the same `lookups`, for whom its `conditions` hold, and who have the config that it
+    read. Whatever is built on it takes its record on. Most instances have none. A record never changes.
     """
 
     level: int = APP
     lookups: frozenset[Lookup] = frozenset()
-    recipes: frozenset[Recipe] = frozenset()
+    conditions: frozenset[Condition] = frozenset()
+    """The recipes of what it looked up, and its visits to other registries."""
     nodes: frozenset[Node] = frozenset()
     config_scope: object = None
     """The scope whose config was read."""
@@ -52,7 +53,7 @@ class Record:
         return cls(
             level=node.level,
             lookups=reach.lookups,
-            recipes=reach.recipes,
+            conditions=reach.recipes,
             nodes=reach.nodes,
             is_async=node.is_async,
             uses_thread="thread" in node.lifetimes,
@@ -67,7 +68,7 @@ class Record:
         return Record(
             max(self.level, later.level),
             _union(self.lookups, later.lookups),
-            _union(self.recipes, later.recipes),
+            _union(self.conditions, later.conditions),
             _union(self.nodes, later.nodes),
             later.config_scope or self.config_scope,
             self.is_async or later.is_async,
@@ -85,7 +86,7 @@ class Record:
         config_scope = self.config_scope if node.lifetime == "app" else None
         if self.closers or self.secrets or self.builds or self.expiries or config_scope is not self.config_scope:
             lasting = self.is_async, self.uses_thread, self.thread_id, self.is_spoiled
-            return Record(self.level, self.lookups, self.recipes, self.nodes, config_scope, *lasting)
+            return Record(self.level, self.lookups, self.conditions, self.nodes, config_scope, *lasting)
         return self
 
     def uses(self, node: Node, nodes: frozenset[Node] | set[Node]) -> bool:
@@ -95,7 +96,7 @@ class Record:
     def narrows(self, node: Node) -> bool:
         """Whether someone who arrives at `node` might have to be refused this instance."""
         is_unforeseen = self.is_async and not node.is_async
-        depends_on_more = self.level > node.level or self.lookups or self.recipes or self.config_scope
+        depends_on_more = self.level > node.level or self.lookups or self.conditions or self.config_scope
         return bool(depends_on_more or is_unforeseen or self.thread_id or self.is_spoiled)
 
 
@@ -124,7 +125,7 @@ class Instance:
             return False
         if record.thread_id not in (None, thread_id):
             return False
-        return table.agrees(record.lookups) and all(recipe.holds() for recipe in record.recipes)
+        return table.agrees(record.lookups) and all(each.holds() for each in record.conditions)
 
     def uses(self, nodes: frozenset[Node] | set[Node]) -> bool:
         return self.record.uses(self.node, nodes)
@@ -134,8 +135,8 @@ class Instance:
         return self.node.reach.lookups | self.record.lookups
 
     @property
-    def recipes(self) -> frozenset[Recipe]:
-        return self.node.reach.recipes | self.record.recipes
+    def conditions(self) -> frozenset[Condition]:
+        return self.record.conditions | self.node.reach.recipes
 
     @property
     def fakes(self) -> list[Layer]:
@@ -145,5 +146,6 @@ class Instance:
 
     @property
     def keys(self) -> set[Hashable]:
-        """The names and recipes whose change may outdate it."""
-        return {self.node.definition.id.key, *(key for lookup in self.lookups for key in lookup.keys), *self.recipes}
+        """The names and conditions whose change may outdate it."""
+        names = (key for lookup in self.lookups for key in lookup.keys)
+        return {self.node.definition.id.key, *names, *self.conditions}

@@ -17,12 +17,22 @@ class PathFrame(Frame):
 
     __slots__ = ()
 
+    scope: Scope
+    """The requester's."""
     top: Node
     node: Node | None
     """The one whose factory is running: `top`, or one of its arguments."""
     parent: PathFrame | None
     """The build that needs `top`."""
     is_over = False
+
+    @property
+    def requester(self) -> Frame | None:
+        """Where the context pointed when `top` was asked for or, if that is an argument, when its dependent was."""
+        parent = self.parent
+        if parent is not None and parent is self.outer and parent.node is None and not parent.is_over:
+            return parent.requester
+        return self.outer
 
 
 def builds_from(frame: Frame | None) -> Iterator[PathFrame]:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from agentroster._graph.nodes import node_for
+from agentroster._names.layers import Definition
 from agentroster._names.tables import Lookup, Table
 from agentroster._scopes import reaper
 from agentroster._scopes.build import Build
 from agentroster._scopes.context import CURRENT, Frame, within
 from agentroster._scopes.entering import leave
+from agentroster._scopes.instances import Record
 from agentroster._scopes.scope import NO_LEVEL, AppScope, RunScope, Scope
+from agentroster._scopes.visits import Visit
 from agentroster._values.config import RunConfig
 from agentroster._values.ids import ComponentId
 from agentroster.errors import ScopeError
@@ -23,10 +29,11 @@ class Position:
     further: to word an error, to report an event, or to read what `ask` has noted.
     """
 
-    __slots__ = ("build", "untied")
+    __slots__ = ("build", "untied", "visits")
 
-    def __init__(self, scope: Scope, build: Build | None = None) -> None:
-        self.untied, self.build = scope, build
+    def __init__(self, scope: Scope, build: Build | None = None, visits: Sequence[tuple[Build, Visit]] = ()) -> None:
+        """There are `visits` if it is the factories of other registries that are asking."""
+        self.untied, self.build, self.visits = scope, build, visits
 
     @property
     def scope(self) -> Scope:
@@ -56,6 +63,13 @@ class Position:
             self.build.saw(lookup, self.untied)
         return lookup
 
+    def got(self, definition: Definition) -> None:
+        """Tell the factories of other registries which instance they have been given."""
+        for build, visit in self.visits:
+            visit.got(node := node_for(definition, self.untied.last_table()))
+            if node.visits_runs:  # perhaps those of the very registry that is asking
+                build.confine()
+
     def _unusual(self, lookup: Lookup, table: Table) -> Lookup:
         if lookup.refused or " " in lookup.question:
             return lookup
@@ -74,18 +88,18 @@ def locate(app: AppScope, bound: Scope | None, asked: str | None = None, *, need
     on the scope, as when it reports an event. Otherwise, in a registry with tenants, a context that has lost its run
     raises and does not pass for the app, unless `needs_run` is false.
     """
-    here, build = _walk(app, None if bound is app else asked)
+    here, build, visitors = _walk(app, None if bound is app else asked)
     if asked is None:
-        build = None
+        build, visitors = None, []
+    visits = [(each, _visit(each, app, bound)) for each in visitors] if visitors else ()
     if bound is app:
         # Always a scope of its own in a build, which tells the lookups made there from the build's.
-        return Position(
-            Scope(app, NO_LEVEL).stand_under(app, here.overrides) if build or here.overrides else app, build
-        )
+        root = Scope(app, NO_LEVEL).stand_under(app, here.overrides) if build or here.overrides else app
+        return Position(root, build, visits)
     if bound is not None and bound is not here.keeper:
         if build:
-            build.confine(to_this_very_run=True)
-        return Position(bound.with_overrides(here.overrides))
+            build.confine(build.scope.keeper)
+        return Position(bound.with_overrides(here.overrides), None, visits)
     if asked and needs_run and app.has_tenants and build is None and here.keeper is app:
         here.check_open()
         raise ScopeError(
@@ -93,28 +107,38 @@ def locate(app: AppScope, bound: Scope | None, asked: str | None = None, *, need
             "registry.run(tenant=...). In a thread that lacks the context, use the run that the block "
             "yields. For the app's own, use registry.root"
         )
-    return Position(here, build)
+    return Position(here, build, visits)
 
 
-def _walk(app: AppScope, asked: str | None) -> tuple[Scope, Build | None]:
-    """The context's scope and build. Frames in between hear of the lookup, and may refuse it."""
+def _visit(build: Build, app: AppScope, bound: Scope | None) -> Visit:
+    visit = Visit(build, app, bound)
+    if not visit.is_through_root:
+        build.confine()
+    build.note(Record(conditions=frozenset([visit])))
+    return visit
+
+
+def _walk(app: AppScope, asked: str | None) -> tuple[Scope, Build | None, list[Build]]:
+    """The context's scope and build, and the builds of other registries in between. A frame there may refuse."""
     frame: Frame | None = CURRENT.get()
-    is_direct = True
+    is_direct, visitors = True, []
     while frame is not None:
         if frame.owner is not app:
             frame.passed(asked)
+            if isinstance(frame, Build) and frame.node is not None:
+                visitors.append(frame)
             is_direct = is_direct and isinstance(frame, Build | Scope)
             frame = frame.next_outward()
         elif not isinstance(frame, Scope):
             assert isinstance(frame, Build)
-            return frame.scope, frame if is_direct else None
+            return frame.scope, frame if is_direct else None, visitors
         elif frame.closed and leave(frame):  # its block was ended from another context
-            frame = CURRENT.get()
+            frame, visitors = CURRENT.get(), []
         elif isinstance(frame, RunScope) and frame.picks.draws:  # see `releases.draw`
-            return (frame.parent or app).with_overrides(frame.overrides), None
+            return (frame.parent or app).with_overrides(frame.overrides), None, visitors
         else:
-            return frame, None
-    return app, None
+            return frame, None, visitors
+    return app, None, visitors
 
 
 def _accept(id: ComponentId, table: Table, asker: Scope) -> bool:

@@ -27,7 +27,7 @@ def is_outdated(instance: Instance, home: Scope) -> bool:
     node, fakes = instance.node, instance.fakes
     if node.definition.retired or any(fake.closed for fake in fakes):
         return True
-    if any(recipe.lapsed() for recipe in instance.recipes):
+    if any(each.lapsed() for each in instance.conditions):
         return True
     table = (home.tenant or home.owner).table
     if table.stale or fakes or table.overrides:

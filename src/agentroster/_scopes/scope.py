@@ -121,6 +121,10 @@ class Scope(Keeper):
         """The innermost scope that keeps instances: this one, unless it only adds overrides."""
         return self.parent.keeper if self.role == "override" and self.parent else self
 
+    def beyond_agents(self) -> Scope:
+        """This scope or, for a run that the gate has opened for an agent and that adds nothing, the one around it."""
+        return self
+
     def at(self, level: int) -> Scope:
         """The scope around this one that keeps the instances of `level`. There must be one."""
         scope: Any = self
@@ -505,10 +509,9 @@ class RunScope(Scope):
     def keeper(self) -> Scope:
         return self
 
-    @property
-    def is_only_a_call(self) -> bool:
-        """Whether the gate has opened it for an agent or a graph, and it adds nothing to its parent."""
-        return self.invocation is not None and not (self.layer or self.settings)
+    def beyond_agents(self) -> Scope:
+        is_only_a_call = self.invocation is not None and not (self.layer or self.settings)
+        return self.up.beyond_agents() if self.up and is_only_a_call else self
 
     def family(self) -> Iterator[RunScope]:
         yield self
