@@ -8,9 +8,11 @@ import anyio.lowlevel
 import flask
 import httpx2
 import pytest
+import sse_starlette
 from fastapi import Depends
 from fastapi.responses import Response, StreamingResponse
 from fastapi.sse import EventSourceResponse
+from sse_starlette.sse import AppStatus
 from werkzeug.test import create_environ
 
 from agentroster import Registry
@@ -108,6 +110,45 @@ def test_an_endpoint_that_yields_events_and_then_raises_is_rolled_back(tmp_path,
     last_words = EVENT if isinstance(error, RateLimited) else ""
     assert read_broken(shop, path, has_head, after='"a"') == 'data: "a"\n\n' + last_words
     assert shop.notes() == []
+
+
+@pytest.mark.parametrize("middleware", ["ours", "ours base", "base ours"])
+@pytest.mark.parametrize("pieces", [["abcd"], ["ab", "cd"], ["ab", "cd", ""]])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_stream_of_known_length_commits_only_when_its_code_has_ended(tmp_path, middleware, pieces, fails):
+    shop = Shop(tmp_path / "shop.db", middleware)
+
+    async def chunks():
+        shop.write("charged", session=(session := shop.registry.stores.get("db")))
+        for piece in pieces:
+            yield piece
+        await anyio.wait_all_tasks_blocked()
+        if fails:
+            raise OSError
+        shop.write("delivered", session=session)
+
+    shop.app.get("/")(lambda: StreamingResponse(chunks(), headers={"content-length": "4"}))
+    with served(shop.app) as client:
+        try:
+            answer = client.get("/").text
+        except httpx2.RemoteProtocolError:
+            answer = None
+    assert (answer == "abcd", shop.notes()) == (not fails, [] if fails else ["charged", "delivered"])
+    shop.engine.dispose()
+
+
+def test_a_stream_that_a_shutdown_cuts_off_is_rolled_back(tmp_path, monkeypatch):
+    shop = Shop(tmp_path / "shop.db", "ours")
+
+    async def events():
+        shop.write("half")
+        yield "a"
+        monkeypatch.setattr(AppStatus, "should_exit", True)
+        await anyio.sleep_forever()
+
+    shop.app.get("/")(lambda: sse_starlette.EventSourceResponse(events()))
+    assert (shop.client.get("/").text, shop.notes(), shop.endings) == ("data: a\r\n\r\n", [], ["cancelled"])
+    shop.engine.dispose()
 
 
 def test_an_endpoint_that_is_refused_before_it_yields_an_event_gets_a_429(tmp_path):

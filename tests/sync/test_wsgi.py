@@ -3,6 +3,7 @@
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import ContextVar
 from wsgiref.validate import validator
 
@@ -242,6 +243,24 @@ def test_an_app_that_writes_commits_before_its_last_bytes(shop):
 
     sent, body = begin(shop.guarded(app))
     assert (sent, list(body)) == (["200 OK", b"a", b"b"], [])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_body_of_known_length_commits_only_when_its_code_has_ended(shop, fails):
+    def app(environ, start_response):
+        start_response("200 OK", [("Content-Length", "2")])
+        shop.write("charged")
+        yield from (b"a", b"b", b"")
+        if fails:
+            raise OSError
+        shop.write("delivered")
+
+    body = iter(begin(shop.guarded(app))[1])
+    assert next(body) == b"a"
+    with pytest.raises(OSError) if fails else nullcontext():
+        assert next(body) == b"b"
+    assert shop.notes() == ([] if fails else ["charged", "delivered"])
+    body.close()
 
 
 @pytest.mark.parametrize("how", ["exc_info", "note_exception"])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable
 from typing import Any
 
 import anyio.lowlevel
 from starlette.types import Message, Receive, Scope, Send
 
+from agentroster._system.loops import running_asyncio_loop
 from agentroster.adapters import RunBlock
 from agentroster.integrations.asgi.handled import HANDLERS, WatchedScope
 from agentroster.integrations.asgi.outbox import Outbox
@@ -22,9 +24,9 @@ _WAIT_FOR_FIRST_CHUNK, _WAIT_FOR_END = 1.0, 0.02  # seconds
 class Exchange:
     """Stands between the app and the server, and settles the run before the message that completes the response.
 
-    That message is the last chunk, or the one that reaches `content-length`. The head is held back until the first
-    chunk, so that a failed commit can still become a 500, and a limit's refusal a 429. A stream may be quiet for long,
-    so its head waits only for a second.
+    That message is the last chunk, or the one that reaches `content-length`, which is held back until the last. So is
+    the head until the first chunk, so that a failed commit can still become a 500, and a limit's refusal a 429. A
+    stream may be quiet for long, so its head waits only for a second.
 
     Compression outside a `BaseHTTPMiddleware` makes every response look like a stream: no length, one chunk, and then
     at once the end. So the first chunk of a compressed response is held back for a moment.
@@ -39,7 +41,8 @@ class Exchange:
         self._status = 0  # until there is a response
         self._bytes_left: int | None = None
         self._is_streaming = self._client_has_left = self._is_settled = False
-        self._may_be_one_chunk = self.is_end_in_doubt = False
+        self._may_be_one_chunk = self._is_last_byte_held = self.is_end_in_doubt = False
+        self._streaming_task: asyncio.Task[Any] | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -59,6 +62,9 @@ class Exchange:
                 # FastAPI reads an endpoint's server-sent events in another task. If that raises, the body ends as if
                 # it were whole, and only the cancellation of this task tells otherwise.
                 await anyio.lowlevel.checkpoint()
+                # At a shutdown, sse-starlette cancels the task that streams, and ends the body as if it were whole.
+                if self._streaming_task and self._streaming_task.cancelled():
+                    self._run.conclude(Cancelled("the stream was cut off before its end"))
             may_go = self._note_chunk(message)
             if not self._is_streaming:
                 self._is_settled = True
@@ -92,6 +98,7 @@ class Exchange:
         self.scope.outcome.raise_hidden_limit(self._status)
         if self._bytes_left is None:
             self._is_streaming = True
+            self._streaming_task = asyncio.current_task() if running_asyncio_loop() else None
             headers = {name.decode("latin-1").lower(): text.decode("latin-1") for name, text in head.get("headers", ())}
             self._may_be_one_chunk = "content-encoding" in headers
             self.outbox.progress = Progress(headers)
@@ -99,13 +106,17 @@ class Exchange:
 
     def _note_chunk(self, chunk: Message) -> bool:
         """Returns whether it may be sent now or, if it completes the response, once the run is settled."""
+        size, has_more = len(chunk.get("body", b"")), chunk.get("more_body", False)
         if self._bytes_left is not None:
-            self._bytes_left -= len(chunk.get("body", b""))
-        is_complete = self._bytes_left is not None and self._bytes_left <= 0
-        self._is_streaming = chunk.get("more_body", False) and not is_complete
+            if has_more and size == self._bytes_left and (size or self._is_last_byte_held):
+                self._bytes_left, self._is_streaming, self._is_last_byte_held = 0, True, True
+                return False  # the code that made it has not ended, and may yet write or fail
+            self._bytes_left -= size
+        self._is_streaming = has_more and (self._bytes_left is None or self._bytes_left > 0)
         if not self._is_streaming:
             # A `BaseHTTPMiddleware` inside ends a stream that raised as if it were whole, and raises afterwards.
-            self.is_end_in_doubt = bool(self.scope.outcome.raised) and self._bytes_left is None and self._status < 400
+            may_have_broken = self._bytes_left is None or self._is_last_byte_held
+            self.is_end_in_doubt = bool(self.scope.outcome.raised) and may_have_broken and self._status < 400
             return not self.is_end_in_doubt
         if self._may_be_one_chunk and self.outbox.held:
             self._may_be_one_chunk = False
@@ -124,7 +135,7 @@ class Exchange:
         return outcome.failure(self._status)
 
     def _cancel_if_cut_short(self) -> None:
-        if self._client_has_left and self._is_streaming:
+        if self._client_has_left and self._is_streaming and not self._is_last_byte_held:
             self._run.conclude(Cancelled("the client left before the response was complete"))
 
     def _share_scope(self) -> None:

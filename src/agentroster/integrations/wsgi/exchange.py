@@ -87,6 +87,8 @@ class Exchange:
     def _next_chunk(self, chunks: Iterator[bytes]) -> bytes | None:
         if (chunk := next(chunks, None)) is None:
             self._settle()
+        elif chunk and len(chunk) == self._bytes_left:  # the code that made it has not ended, and may yet write or fail
+            chunk += next(filter(None, chunks), b"")
         self._let_go(chunk or b"")
         return chunk
 
