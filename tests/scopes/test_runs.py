@@ -213,6 +213,16 @@ def test_naming_the_user_later_keeps_the_requests_filters(shared):
         assert run.config.deny == {"tools": ("refund",)}
 
 
+def test_the_requests_filters_hold_through_every_change_of_user_and_a_users_own_do_not(shared):
+    for name in ("refund", "export"):
+        shared.tools.register(name, print)
+    with shared.run(tenant="acme", deny={"tools": ["refund"]}), shared.run(user="ada", deny={"tools": ["export"]}):
+        with shared.run(user="bob"), shared.run(), shared.run(user="cy"):
+            assert ("refund" in shared.tools, "export" in shared.tools) == (False, True)
+        with shared.run(tenant="globex", user="bob"):
+            assert "refund" in shared.tools
+
+
 @pytest.mark.parametrize("other", [{"user": "worker"}, {"tenant": "globex"}])
 def test_a_continued_run_cannot_shed_its_parent_by_naming_someone_else(shared, other):
     with pytest.raises(ScopeError, match="parent=None"), shared.run(parent=RunConfig(tenant="acme"), **other):

@@ -59,6 +59,8 @@ class Run(RunScope):
     _config: RunConfig | None = None
     opened_in: Run | None = None
     """For a root run of another tenant or user: the root run whose block it was opened in."""
+    request: RunConfig | None = None
+    """For a user's root run: the config of the run without a user that it is in, at any depth."""
     opened_inside: tuple[Run, ...] = ()
     is_for_percentage = False
     """Whether a percentage's provider has opened it. It gets no canary, since to draw one would ask that again."""
@@ -126,9 +128,9 @@ class Run(RunScope):
             self._take_identity(keeper.user, keeper.thread_id)  # as in a task that a user's instance has started
         root: Any = here.root
         self.opened_in, self.has_options = root, True
-        if up and up.user is None and up.tenant_id == self.tenant_id:
+        if up and up.tenant_id == self.tenant_id and (request := up.config if up.user is None else root.request):
             up.check_open()  # what was refused to the whole request stays refused once it is known whose it is
-            self.settings = narrowed(self.settings, up.config)
+            self.request, self.settings = request, narrowed(self.settings, request)
 
     def _become_child_of(self, up: RunScope) -> None:
         self.up = up
