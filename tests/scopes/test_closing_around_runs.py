@@ -3,7 +3,7 @@
 import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 
 import anyio
 import pytest
@@ -210,3 +210,69 @@ async def test_an_agent_whose_session_was_closed_under_it_does_not_end_as_a_succ
     assert outcomes == ([] if session == "without a teardown" else [why])
     if session == "the agent's":
         assert [type(error) for _, error in ledger.errors] == [ScopeClosed]
+
+
+@pytest.mark.parametrize("goes_on_by", ["a lookup", "a sync lookup", "a tool", "a child run"])
+@pytest.mark.parametrize("kind", ["agents", "tools"])
+@pytest.mark.parametrize("request_fails", [True, False])
+async def test_a_call_that_outlasts_a_failed_request_cannot_commit_its_second_half(
+    registry, ledger, request_fails, kind, goes_on_by
+):
+    has_written, go_on, has_ended, halves = anyio.Event(), anyio.Event(), anyio.Event(), []
+
+    async def transfer(input=None):
+        await registry.stores.aget("session")
+        halves.append("debit")
+        has_written.set()
+        await go_on.wait()
+        async with registry.run() if goes_on_by == "a child run" else nullcontext():
+            await (registry.tools.invoke("print") if goes_on_by == "a tool" else registry.stores.aget("session"))
+        halves.append("credit")
+
+    async def left_running():
+        with suppress(ScopeClosed):
+            await getattr(registry, kind).invoke("transfer")
+        has_ended.set()
+
+    session = ledger.sync if goes_on_by == "a sync lookup" else ledger.later
+    registry.stores.register_factory("session", session("session"), lifetime="run")
+    registry.tools.register("print", lambda: None)
+    getattr(registry, kind).register("transfer", transfer)
+    request = registry.run()
+    async with anyio.create_task_group() as group, request:
+        group.start_soon(left_running)
+        await has_written.wait()
+        await request.settle(OSError() if request_fails else None)
+        go_on.set()
+        await has_ended.wait()
+        await registry.tools.invoke("print")  # as a background task, which has a session of its own
+        await registry.stores.aget("session")
+    assert halves == (["debit"] if request_fails else ["debit", "credit"])
+    assert len(ledger.errors) == request_fails
+
+
+@pytest.mark.parametrize("ends_by", ["its block", "its response"])
+@pytest.mark.parametrize("session", ["sync", "later"])
+async def test_a_run_whose_task_group_has_crashed_rolls_back_what_it_opened_later(registry, ledger, session, ends_by):
+    async def fail():
+        raise ConnectionError
+
+    async def jobs():
+        try:
+            async with anyio.create_task_group() as group:
+                yield group
+        finally:
+            has_crashed.set()
+
+    has_crashed = anyio.Event()
+    registry.stores.register_factory("jobs", jobs, lifetime="run")
+    registry.stores.register_factory("session", getattr(ledger, session)("session"), lifetime="run")
+    request = registry.run()
+    with pytest.raises(ExceptionGroup, match="store:jobs"):
+        async with request:
+            (await registry.stores.aget("jobs")).start_soon(fail)
+            await has_crashed.wait()
+            await registry.stores.aget("session")
+            if ends_by == "its response":
+                await request.settle(None)
+    assert [name for name, _ in ledger.errors] == ["session"]

@@ -132,3 +132,11 @@ async def test_a_plain_with_leaves_async_teardown_to_the_loop(registry, ledger):
         with registry.override(stores={"db": "fake"}):
             await registry.stores.aget("x")
     assert ledger.closed == ["x"]
+
+
+def test_a_denied_tool_may_be_faked_from_inside_the_run_and_stays_denied(shared):
+    shared.tools.register("refund", print)
+    with shared.run(tenant="acme", deny={"tools": ["refund"]}), shared.override(tools={"refund": len}):
+        assert "refund" not in shared.tools
+        with shared.run(tenant="globex"):
+            assert shared.tools["refund"] is len

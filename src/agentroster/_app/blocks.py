@@ -137,7 +137,7 @@ class RunBlock(Run, Generic[R]):
         if not self._is_concluded:
             self._is_concluded = True
             self._note_outcome(error)
-            endings.set_aside(self, error or self.failure)
+            endings.set_aside(self, self._first_error(error, []))
 
     async def settle(self, error: BaseException | None) -> None:
         """Conclude, and close those instances now. Unless the work had failed already, their failures are raised."""
@@ -231,7 +231,7 @@ class RunBlock(Run, Generic[R]):
         return True
 
     def _has_loose_ends(self) -> bool:
-        if self._pair or self.earlier or self.at_end or self.failure or self.closing_elsewhere:
+        if self._pair or self.earlier or self.at_end or self.closing_elsewhere or self._first_error(None, []):
             return True
         return bool(self.records and endings.needed_by_listeners(self))
 
@@ -285,6 +285,8 @@ class RunBlock(Run, Generic[R]):
 
     def _first_error(self, error: BaseException | None, failed: list[Closer]) -> BaseException | None:
         """What the run has failed with so far. A teardown that fails, as when a commit does, fails its run."""
+        if self.has_crashed_instance:
+            failed = [*failed, *(closer for closer in self.closers if closer.failure)]
         return error or self.failure or (failed[0].failure if failed else None)
 
     def _events(self) -> Pair:
@@ -318,7 +320,8 @@ class OverrideBlock:
         if scope.run:  # a closed registry may be entered again, with the fakes in place
             scope.check_open()
         for id in () if self._create else self._sources:
-            if scope.last_table().answer(id.key).definition is None:
+            table, name = scope.last_table(), id.at(None)
+            if table.answer(name).definition is None and table.refusal(name) is None:
                 raise ComponentNotFound(f"{not_found(id, scope)} To override a new name, pass create=True", id=id)
         parent = app if self._everywhere else locate(app, None).untied
         self._scope = open_override(parent, self._sources, self._policy, everywhere=self._everywhere)

@@ -25,7 +25,7 @@ from agentroster._scopes.entering import as_frame
 from agentroster._scopes.lookup import aprovide, not_found
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
-from agentroster._scopes.spans import current_span
+from agentroster._scopes.spans import current_span, refuse_left_over_call
 from agentroster._system.threads import Slots
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import ComponentId
@@ -73,6 +73,8 @@ class Invocation:
             block: RunBlock[Any] = RunBlock(app, bound, None)
             async with self._handover.around(block):
                 return await self.run(app, block)
+        if run.is_rolled_back:
+            refuse_left_over_call(run)
         self._look_up(scope)
         config, calls = run.config, (current_span(run) or run).calls
         if calls >= config.recursion_limit:

@@ -23,6 +23,7 @@ from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.origins import note_model
 from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
 from agentroster._scopes.scope import Scope
+from agentroster._scopes.spans import refuse_left_over_call
 from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
 from agentroster._scopes.visits import follows_other_runs, scopes_elsewhere
 from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
@@ -291,7 +292,8 @@ class Build(PathFrame):
             getattr(generator, "close", bool)()  # or Python warns that it was never awaited
             raise needs_aget(node.definition, self.scope)
         keeper = self.home if self.top.is_cached else self._keeper()
-        if keeper.earlier:
+        if keeper.earlier is not None:
+            refuse_left_over_call(self.scope)
             log(keeper.owner, block_on(close_earlier(keeper, True)))
         if (value := next(generator, NOTHING)) is NOTHING:
             raise wrong_yields(node, "nothing")
@@ -319,7 +321,8 @@ class Build(PathFrame):
                 f"{id.label} is an async generator that outlives the run, so something must close it. "
                 f"Run the app inside `async with registry` or, in a sync app, use invoke_sync{needed_by()}"
             )
-        if keeper.earlier:
+        if keeper.earlier is not None:
+            refuse_left_over_call(self.scope)
             log(keeper.owner, await wait_on(close_earlier(keeper, False)))
         closer = AsyncCloser()
         value = await closer.open(node, result, shared=not run, crashed=partial(_crashed, keeper))

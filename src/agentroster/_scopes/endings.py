@@ -71,7 +71,10 @@ def set_aside(run: Run, error: BaseException | None) -> None:
         for each in runs:
             _set_aside(each, batch, ScopeClosed(why) if error is None and each in agents else error)
             each.earlier = earlier
-        earlier += [batch] if batch.parts else []
+        if batch.parts:
+            earlier.append(batch)
+            for each in runs:
+                each.is_rolled_back = error is not None
 
 
 def _set_aside(run: RunScope, batch: Teardown, error: BaseException | None) -> None:

@@ -55,7 +55,9 @@ def retire_crashed(closer: Closer, keeper: Scope) -> None:
     app = keeper.owner
     with app.lock:
         retire_nodes(keeper, closer.ends or {closer.node}, stay_open=False)
-    if not keeper.run:  # a run reports the failure itself, when it ends
+    if keeper.run:  # which fails with it when it ends
+        keeper.run.has_crashed_instance = True
+    else:
         log(app, [closer])
 
 

@@ -483,6 +483,9 @@ class RunScope(Scope):
     """Whether something retired waits for its end."""
     failure: Exception | None = None
     """What the run must end with, even if the code that it was raised in has caught it."""
+    is_rolled_back = False
+    """Whether its request has failed, and has set instances aside that had a teardown."""
+    has_crashed_instance = False
     at_end: tuple[Callable[[], None], ...] = ()
 
     # For the gate and for events.

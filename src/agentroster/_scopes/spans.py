@@ -5,18 +5,21 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from agentroster.errors import ScopeClosed
+
 if TYPE_CHECKING:
     from agentroster._scopes.scope import Scope
     from agentroster.events.envelope import RunInfo
 
 
 class Span:
-    __slots__ = ("_id", "calls", "component", "enclosing", "ended", "info", "keeper")
+    __slots__ = ("_id", "calls", "component", "enclosing", "ended", "info", "is_before_response", "keeper")
 
     def __init__(self, keeper: Scope, enclosing: Span | None, calls: int, component: str) -> None:
         self.component = component
         self.ended = False
         self.keeper = keeper
+        self.is_before_response = keeper.earlier is None
         self.enclosing = enclosing
         self.calls = calls
         """How many invocations enclose the code in it."""
@@ -48,3 +51,15 @@ def current_span(keeper: Scope, of: str | None = None) -> Span | None:
             innermost = innermost or span
         span = span.enclosing
     return innermost
+
+
+def refuse_left_over_call(scope: Scope) -> None:
+    """Raise in a call that was under way when its request rolled back, or the call's second half would commit alone."""
+    run, span = scope.run, current_span(scope.keeper)
+    while run is not None:
+        while span is not None and (span.ended or not span.is_before_response):
+            span = span.enclosing
+        is_in_tool, is_agent = span is not None and span.calls > run.calls, run.invocation and run.failure
+        if run.is_rolled_back and (is_in_tool or is_agent):
+            raise ScopeClosed("the request failed while this call was under way, and has rolled back its first part")
+        span, run = run.enclosing, run.up
