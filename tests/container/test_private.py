@@ -65,7 +65,7 @@ def test_every_override_and_reset_takes_the_lock_that_is_counted():
 
 def test_no_other_file_uses_these_names():
     package = Path(agentroster.__file__).parent
-    names = re.compile(r"\b(_provide|_copy_overridings|_get_root)\b")
+    names = re.compile(r"\b(_provide|_copy_overridings|_get_root|_patched_registry)\b")
     users = {path for path in package.rglob("*.py") if names.search(path.read_text("utf-8"))}
     assert users == {Path(private.__file__), Path(di_changes.__file__)}
 

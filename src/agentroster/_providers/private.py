@@ -5,9 +5,10 @@ A test names each of these.
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, TypeVar
 
-from dependency_injector import providers
+from dependency_injector import providers, wiring
 
 T = TypeVar("T")
 
@@ -30,3 +31,10 @@ class CustomProvider(providers.Provider[T]):
 def provides_as(cls: Any, base: Any) -> bool:
     """Whether `cls` is `base`, or a subclass that leaves the making of the result to it."""
     return issubclass(cls, base) and cls._provide is base._provide
+
+
+def injections_of(function: Any) -> dict[str, Any] | None:
+    """For a function under `@inject`: the providers that it is wired to, in a dict that wiring changes. Else `None`."""
+    function = function.__func__ if inspect.ismethod(function) else function
+    patched = wiring._patched_registry.get_callable(function) if inspect.isfunction(function) else None
+    return None if patched is None else patched.injections

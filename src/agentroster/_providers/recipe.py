@@ -20,7 +20,7 @@ from agentroster._providers.caching import is_kept_by_di
 from agentroster._providers.graph import CACHING, CONTEXT_LOCAL, AnyProvider, called, fixed_option, reached, walk
 from agentroster._providers.keywords import split_keywords
 from agentroster._providers.link import FollowsScope
-from agentroster._providers.private import provides_as
+from agentroster._providers.private import injections_of, provides_as
 from agentroster._providers.refs import Ref
 from agentroster._providers.sources import Component
 from agentroster._scopes import reaper
@@ -91,7 +91,9 @@ class ProviderRecipe:
         self.is_kept_by_di = is_kept_by_di(source)
         self.certain = [p for p in walk([source], _called_for_certain) if _is_ref_or_context_local(p)]
         """The refs and context-local providers that every build calls."""
-        watched = [provider for provider in walk([source], reached) if not isinstance(provider, Ref)]
+        self._reached = list(walk([source], reached))
+        watched = [provider for provider in walk([source], _reached_or_wired) if not isinstance(provider, Ref)]
+        self._wirings = [(wired, dict(wired)) for each in watched if (wired := _wiring_of(each)) is not None]
         options = [p for p in watched if isinstance(p, providers.ConfigurationOption)]
         self._overridings = [(provider, provider.last_overriding) for provider in watched]
         # DI changes an option through its `Configuration`, which leaves the option's own `last_overriding` as it is.
@@ -117,11 +119,11 @@ class ProviderRecipe:
     @property
     def reads_config(self) -> bool:
         return takes_config(self._source) or any(
-            isinstance(provider, FollowsScope) and provider.label == "run_config" for provider, _ in self._overridings
+            isinstance(provider, FollowsScope) and provider.label == "run_config" for provider in self._reached
         )
 
     def holds(self) -> bool:
-        if self._is_discarded:
+        if self._is_discarded or (self._wirings and any(now != then for now, then in self._wirings)):
             return False
         if (count := DI_CHANGES.count) != self._checked_at:
             if any(provider.last_overriding is not overriding for provider, overriding in self._overridings):
@@ -247,6 +249,17 @@ def _packed(*args: Any, **kwargs: Any) -> _Packed:
 
 def _looked_up(question: str, call: Arguments | None) -> Computed:
     return Computed(lambda build: look_up(build, question, call), lambda build: alook_up(build, question, call))
+
+
+def _wiring_of(provider: AnyProvider) -> dict[str, Any] | None:
+    if not isinstance(provider, providers.Factory | providers.Callable) or provider.last_overriding is not None:
+        return None
+    return injections_of(function_of(provider.provides))
+
+
+def _reached_or_wired(provider: AnyProvider) -> Iterable[AnyProvider]:
+    """A factory under `@inject` calls the providers that it is wired to, as if they were its arguments."""
+    return [*reached(provider), *filter(providers.is_provider, (_wiring_of(provider) or {}).values())]
 
 
 def _is_plain_factory(provider: Any) -> bool:
