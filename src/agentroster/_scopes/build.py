@@ -15,29 +15,26 @@ from agentroster._names.layers import APP, RUN, Definition
 from agentroster._names.recipes import NOTHING
 from agentroster._names.tables import EVERYTHING, Lookup, at_root
 from agentroster._scopes import expiry, members, reaper
+from agentroster._scopes.claims import Claimant, Notes
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
 from agentroster._scopes.context import Frame
 from agentroster._scopes.forecasts import Forecast
 from agentroster._scopes.instances import NO_RECORD, Instance, Record
-from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.origins import note_model
-from agentroster._scopes.paths import PathFrame, builds_from, cycle, ended_meanwhile, needed_by, needs_aget, path_here
+from agentroster._scopes.paths import builds_from, ended_meanwhile, needed_by, needs_aget
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.spans import refuse_left_over_call
 from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
-from agentroster._scopes.visits import follows_other_runs, scopes_elsewhere
-from agentroster._system.loops import Latch, Steps, Wait, block_on, wait_on
+from agentroster._scopes.visits import follows_other_runs
+from agentroster._system.loops import Steps, block_on, wait_on
 from agentroster._system.portal import PORTAL
 from agentroster._system.sync_callers import get_sync_caller
 from agentroster._system.threads import in_worker
 from agentroster._values.config import RunConfig
 from agentroster.errors import RegistryError, ScopeError
 
-Notes = tuple[Record, "Notes"] | None
-"""The newest record first. Adding one makes a new tuple, so "anything since this mark?" is one comparison."""
 
-
-class Build(PathFrame):
+class Build(Claimant):
     """The making of `top`, and of those of its arguments that need no build of their own. See `_graph.builder`.
 
     `node` is the one whose factory is running. Then the build stands for the requester's `scope`, and each lookup
@@ -46,31 +43,19 @@ class Build(PathFrame):
 
     At other times `node` is `None`, and the build stands for `home`, where its instances are kept. So the tasks that a
     factory started, which hold this frame in their context, lose sight of the request that came first.
-
-    A build holds each cached node that it is making in `home.claims`, and others wait on its `latch`. The home of a
-    shared one narrows as soon as a lookup does, so that other tenants stop waiting.
     """
 
-    __slots__ = (
-        "__dict__", "callers_config_scope", "home", "latch", "node", "noted", "parent", "scope", "thread", "token",
-        "top",
-    )  # fmt: skip
+    __slots__ = ("callers_config_scope", "token")
 
-    home: Scope
     callers_config_scope: Scope
     parent: Build | None
     """It takes on this build's record."""
-    thread: int
     token: Token[Frame] | None
     """From making it current. It has the frame outside."""
-    noted: Notes
-    latch: Latch | None
     ready: dict[tuple[Node | None, Definition], list[Any]] | None = None
     """Async dependencies that were awaited in advance, by the node whose sync code will ask for them."""
     afterwards: Scope | None = None
     """What stands in for `home` once it is over, if `top` was kept elsewhere or built on fakes."""
-    claimed_in: Scope | None = None
-    """Where the claim on a shared `top` is, if that is narrower than `home`."""
     is_traced = False
 
     # As a frame.
@@ -175,113 +160,6 @@ class Build(PathFrame):
             earlier, notes = notes
             record = earlier.joined(record)
         return record
-
-    def _move(self, level: int) -> None:
-        """Take the claim of a shared instance to a narrower scope. Waiters look again, and those outside it go on."""
-        old, self.home = self._claims, members.home_at(self.scope, level)
-        if self.claimed_in and self.claimed_in.level <= level:
-            self.claimed_in = None
-        if old.get(self.top) is self:
-            del old[self.top]
-            self._claims.setdefault(self.top, self)
-        self.wake()
-
-    @property
-    def _claims(self) -> dict[Node, Any]:
-        return (self.claimed_in or self.home).claims
-
-    # Building once.
-
-    def claim(self, node: Node, config_scope: Scope, blocking: bool) -> Steps[Any]:
-        """An instance that serves this requester, once others have built it. Or `NOTHING`, for this build to do it."""
-        scope, app = self.scope, self.scope.owner
-        self.node = None
-        while True:
-            with app.lock:
-                found, holder = self._search(node, config_scope, blocking)
-                if found is not NOTHING:
-                    return found
-                if holder is not None:
-                    latch = holder.latch = holder.latch or Latch()
-                    if node in scope.caches[node.level]:  # it was cached just now, without the lock
-                        continue
-                if holder is None or self._is_for_others(holder, node) or self._would_stop(holder, node, blocking):
-                    if holder is None:
-                        self._claims[node] = self
-                    self.noted = (NO_RECORD, self.noted)
-                    return NOTHING
-                app.waits[key := object()] = (list(builds_from(self)), holder, latch)
-            try:
-                yield Wait(latch)
-            finally:
-                with app.lock:
-                    del app.waits[key]
-
-    def _search(self, node: Node, config_scope: Scope, blocking: bool) -> tuple[Any, Build | None]:
-        """From the narrowest scope that may have it: its instance, or else the build that holds it."""
-        table = self.scope.current_table()
-        members.catch_up(self.scope)
-        expiry.retire_expired(homes := self.scope.homes())
-        for home in homes:
-            if home.level < node.level:
-                break
-            home.restore()
-            for instance in home.records.get(node, ()):
-                if instance.serves(table, config_scope, homes[0].thread_id):
-                    if instance.record.narrows(node):
-                        self.noted = (instance.record, self.noted)
-                    if instance.record.is_async and blocking:
-                        raise needs_aget(node.definition, self.scope)
-                    return instance.value, None
-                if lapsed := [each for each in instance.record.conditions if each.lapsed()]:
-                    reaper.sweep(home.owner, lapsed)
-            if (value := home.cache.get(node, NOTHING)) is not NOTHING:
-                return value, None
-        return NOTHING, self._holder_of(node)
-
-    def _holder_of(self, node: Node) -> Build | None:
-        """The build that is making what may serve this requester."""
-        if node.forecast and (level := node.forecast.level_for(self.scope)) > self.home.level:
-            self.claimed_in = members.home_at(self.scope, level)
-        widest = self.claimed_in.level if self.claimed_in else node.level
-        for home in self.scope.homes():
-            holder: Build = home.claims.get(node, TAKEN) if home.level >= widest else TAKEN
-            if holder is not TAKEN and holder is not self:
-                return holder
-        return None
-
-    def _is_for_others(self, holder: Build, node: Node) -> bool:
-        """Whether it works for another run of a registry that the node's factory is known to visit."""
-        return node.visits_runs and scopes_elsewhere(holder) != scopes_elsewhere(self)
-
-    def _would_stop(self, holder: Build, node: Node, blocking: bool) -> bool:
-        """Whether blocking this thread would stop `holder` for good. Raises if `holder` is waiting for this build."""
-        mine, would_stop = list(builds_from(self)), False
-        paths = [[holder]]
-        for path in paths:  # grows as it goes: every build that `holder` is waiting for
-            if path[-1] in mine:
-                raise cycle([*path_here(self, node), *(build.top for build in path[1:])])
-            would_stop |= blocking and path[-1].thread == get_ident()
-            waits = self.scope.owner.waits.values()
-            awaited = (build for held, build, woken in waits if path[-1] in held and not woken.is_set)
-            paths += [[*path, build] for build in awaited if build not in path]
-        return would_stop
-
-    def wake(self) -> None:
-        with self.scope.owner.lock:
-            latch, self.latch = self.latch, None
-        if latch:
-            latch.set()
-
-    def _release(self, node: Node) -> None:
-        """Call under the lock."""
-        claims = self._claims
-        if claims.get(node) is self and node.level >= RUN:
-            claims[node] = TAKEN
-        elif claims.get(node) is self:
-            del claims[node]
-        if self.latch is not None:
-            self.wake()
 
     # Generators and coroutines.
 
