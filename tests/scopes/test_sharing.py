@@ -475,6 +475,7 @@ async def test_those_whose_instances_are_known_to_differ_do_not_build_in_turns(b
 
     async def connect():
         building.append(1)
+        registry.stores.get("region")
         if len(building) > 1:
             await go_on.wait()
         assert "session" in registry.stores
@@ -489,8 +490,9 @@ async def test_those_whose_instances_are_known_to_differ_do_not_build_in_turns(b
             assert (await registry.agents.aget("desk")).content == name
 
     if by == "user":
-        registry = Registry({"acme": Tenant()})
+        registry = Registry({"acme": Tenant(stores={"region": "eu"})})
         registry.credentials.register_factory("key", token, lifetime="user")
+    registry.stores.register("region", "us")
     registry.tools.register("key", lambda: registry.credentials.get("key"))
     registry.stores.register_factory("session", Box, lifetime="run")
     registry.stores.register_factory("crm", connect, lifetime="app")

@@ -76,7 +76,7 @@ class Node:
     ) -> None:
         self.definition, self.lifetime, self.recipe, self.call = definition, lifetime, recipe, call
         self.needs = needs
-        """By question. One without a node cannot be settled in advance, and is looked up during the build."""
+        """By the reference that an argument names. One without a node is looked up only during the build."""
         self.is_cached = lifetime != "call"
         self.is_particular = False
         """Whether one of its instances has ever had a record that narrows it."""
@@ -110,10 +110,11 @@ class Node:
         self.is_shared = self.is_cached and self.level < RUN
         """Whether its instance outlives the run."""
         kind = definition.id.kind
-        is_followed = kind in ("credential", "listener") or (kind == "model" and not self.is_cached)
-        is_followed |= self.is_cached and "ttl" in definition.options
-        self.needs_record = self.is_shared or bool(self.fakes) or is_followed
-        """Whether the registry must be able to find its instances again: to retire, redact, drain or know them."""
+        has_ttl = self.is_cached and "ttl" in definition.options
+        is_of_watched_kind = kind in ("credential", "listener") or (kind == "model" and not self.is_cached)
+        self.needs_record = self.is_shared or bool(self.fakes) or has_ttl or is_of_watched_kind
+        """Whether the registry must find its instances again: to close those that are outdated, to redact a credential,
+        to let a listener finish, or to tell which component a model object is."""
         self.constant = definition.value
         """A plain object is its own instance. For any other it is `NOTHING`."""
 

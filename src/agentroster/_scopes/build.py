@@ -37,12 +37,12 @@ from agentroster.errors import RegistryError, ScopeError
 class Build(Claimant):
     """The making of `top`, and of those of its arguments that need no build of their own. See `_graph.builder`.
 
-    `node` is the one whose factory is running. Then the build stands for the requester's `scope`, and each lookup
-    that arrives adds a record to `noted`. What was noted while a node was being built is that instance's record.
-    Most builds note nothing, and then none of the methods here is called.
+    `node` is the one whose factory is running. Meanwhile a lookup that finds this frame in its context is answered in
+    the requester's `scope`, and adds a record to `noted`. What was noted while a node was being built is that
+    instance's record. Most builds note nothing, and then none of the methods here is called.
 
-    At other times `node` is `None`, and the build stands for `home`, where its instances are kept. So the tasks that a
-    factory started, which hold this frame in their context, lose sight of the request that came first.
+    At other times `node` is `None`, and such a lookup is answered in `home`, where the instances are kept. So the tasks
+    that a factory started, which have this frame in their context, lose sight of the request that came first.
     """
 
     __slots__ = ("callers_config_scope", "token")
@@ -55,7 +55,7 @@ class Build(Claimant):
     ready: dict[tuple[Node | None, Definition], list[Any]] | None = None
     """Async dependencies that were awaited in advance, by the node whose sync code will ask for them."""
     afterwards: Scope | None = None
-    """What stands in for `home` once it is over, if `top` was kept elsewhere or built on fakes."""
+    """Where those tasks look things up instead, if `top` was kept in another scope than `home`, or built on fakes."""
     is_traced = False
 
     # As a frame.
@@ -86,8 +86,7 @@ class Build(Claimant):
             build: Build | None = self
             while build is not None and not build.is_over:
                 if build.top.is_shared and build.home.level < record.level:
-                    build.top.forecast = Forecast.from_record(build._since(None).joined(record))
-                    build._move(record.level)
+                    build._move(build._since(None).joined(record))
                 build = build.parent
 
     def saw(self, lookup: Lookup, scope: Scope) -> None:
@@ -118,8 +117,8 @@ class Build(Claimant):
     def confine(self, keeper: Scope | None = None) -> None:
         """Share the instance with nobody outside `keeper`, because its factory did something that leaves no record.
 
-        By default that is the requester's scope. An agent's run then counts as its parent, or a request's session would
-        commit with the first agent to ask for it.
+        By default that is the requester's scope. If the requester is an agent, it is the run that called the agent.
+        Otherwise a request's session, when an agent is the first to ask for it, would commit at that agent's end.
         """
         keeper = keeper or self.scope.keeper.beyond_agents()
         everything = frozenset([self.scope.current_table().answer(EVERYTHING)])
@@ -144,7 +143,7 @@ class Build(Claimant):
             self.note(Record(level=RUN) if stay_open and self.scope.run else Record(is_spoiled=True))
 
     def note_changed_providers(self) -> None:
-        """An argument was worked out under other DI overrides or settings than its node's, which may yet return."""
+        """DI was overridden during the build. When that override ends, the node must not serve this instance."""
         if any(build.top.is_shared for build in builds_from(self)):
             self.note(Record(level=RUN) if self.scope.run else Record(is_spoiled=True))
 

@@ -9,6 +9,7 @@ from agentroster._graph.nodes import Node
 from agentroster._names.layers import RUN
 from agentroster._names.recipes import NOTHING
 from agentroster._scopes import expiry, members, reaper
+from agentroster._scopes.forecasts import Forecast
 from agentroster._scopes.instances import NO_RECORD, Record
 from agentroster._scopes.keepers import TAKEN
 from agentroster._scopes.paths import PathFrame, builds_from, cycle, needs_aget, path_here
@@ -129,11 +130,11 @@ class Claimant(PathFrame):
         if self.latch is not None:
             self.wake()
 
-    def _move(self, level: int) -> None:
-        """Take the claim of a shared instance to a narrower scope. Waiters look again, and those outside it go on."""
-        old, self.home = self._claims, members.home_at(self.scope, level)
-        if self.claimed_in and self.claimed_in.level <= level:
-            self.claimed_in = None
+    def _move(self, record: Record) -> None:
+        """Take the claim of a shared instance to the record's level. Waiters look again, and those outside go on."""
+        old, self.home = self._claims, members.home_at(self.scope, record.level)
+        if self.claimed_in is None or self.claimed_in.level <= record.level:
+            self.claimed_in, self.top.forecast = None, Forecast.from_record(record)
         if old.get(self.top) is self:
             del old[self.top]
             self._claims.setdefault(self.top, self)

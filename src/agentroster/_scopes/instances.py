@@ -41,7 +41,7 @@ class Record:
     is_spoiled: bool = False
     """Whether something that it is built on has been closed meanwhile."""
 
-    # These pass to the first cached instance that is built on them, and no further.
+    # An instance with the lifetime "call" has no scope. So the cached one that is built on it takes these over.
     closers: tuple[Any, ...] = ()
     secrets: tuple[Any, ...] = ()
     builds: tuple[Any, ...] = ()
@@ -82,7 +82,10 @@ class Record:
         )
 
     def kept_for(self, node: Node) -> Record:
-        """What lasts once a scope has the instance. Each lifetime but the app's has one config, whoever asks."""
+        """What lasts once a scope has the instance.
+
+        Whose config was read matters only under the lifetime "app". Every other gives its factory a config of its own.
+        """
         config_scope = self.config_scope if node.lifetime == "app" else None
         if self.closers or self.secrets or self.builds or self.expiries or config_scope is not self.config_scope:
             lasting = self.is_async, self.uses_thread, self.thread_id, self.is_spoiled
