@@ -4,7 +4,7 @@ import contextvars
 import gc
 import itertools
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import anyio
 import pytest
@@ -18,6 +18,16 @@ KEYS = {"acme": "acme-key-123", "globex": "globex-key-456"}
 class Client:
     def __init__(self, key):
         self.key = key
+
+
+@pytest.fixture
+def set_clock(monkeypatch):
+    def set_clock(now):
+        for module in ("expiry", "visits"):
+            monkeypatch.setattr(f"agentroster._scopes.{module}.monotonic", lambda: now)
+
+    set_clock(0)
+    return set_clock
 
 
 @pytest.mark.parametrize("through", ["itself", "a dependent", "the root", "a third registry", "the third's root"])
@@ -93,9 +103,9 @@ def test_what_was_built_for_a_run_that_has_ended_is_closed_and_let_go(registry, 
     for tenant in [*KEYS] * 2:
         with shared.run(tenant=tenant):
             clients.append(weakref.ref(registry.stores.get("client")["client"]))
-    assert ledger.settle() == ["client"] * 3
+    assert ledger.closed == ["client"] * 4
     gc.collect()
-    assert [each() is not None for each in clients] == [False, False, False, True]
+    assert [each() for each in clients] == [None] * 4
 
 
 @pytest.mark.anyio
@@ -124,15 +134,10 @@ async def test_the_other_registrys_tenants_do_not_build_in_turns(registry, share
 
 
 @pytest.mark.parametrize("change", ["ttl", "replace", "override", "override everywhere", "DI override"])
-def test_what_is_built_on_the_other_root_is_shared_until_that_changes(registry, shared, monkeypatch, change):
+def test_what_is_built_on_the_other_root_is_shared_until_that_changes(registry, shared, set_clock, change):
     def token():
         return registry.stores.get("client").key
 
-    def set_clock(now):
-        for module in ("expiry", "visits"):
-            monkeypatch.setattr(f"agentroster._scopes.{module}.monotonic", lambda: now)
-
-    set_clock(0)
     secret = providers.Factory(iter(["first", "second"]).__next__)
     shared.credentials.register("secret", secret, lifetime="app", ttl=60)
     shared.credentials.register("token", providers.Factory(str, Ref("credential:secret")))
@@ -169,3 +174,126 @@ async def test_agents_under_two_runs_of_another_registry_share_nothing_that_has_
         for tenant, key in (("acme", "acme-key-123"), ("globex", "globex-key-456")):
             async with shared.run(tenant=tenant):
                 assert await registry.agents.invoke("desk") == key
+
+
+@pytest.mark.parametrize("through", ["itself", "a shared client"])
+def test_a_ttl_in_the_other_registry_gives_a_run_no_second_transaction(registry, shared, ledger, set_clock, through):
+    def token():
+        return shared.root.credentials.get("token")
+
+    def session():
+        yield from ledger.sync("session")(token=token() if through == "itself" else registry.stores.get("client").key)
+
+    shared.credentials.register_factory("token", iter(["first", "second"]).__next__, lifetime="app", ttl=60)
+    registry.stores.register_factory("client", lambda: Client(token()), lifetime="app")
+    registry.stores.register_factory("session", session, lifetime="run")
+    registry.stores.register("users", providers.Factory(Client, Ref("store:session")), lifetime="app")
+    with registry.run():
+        first = registry.stores.get("session")
+        set_clock(61)
+        assert registry.stores.get("session") is first
+        assert registry.stores.get("users") is registry.stores.get("users")
+        assert registry.stores.get("client").key == "second"
+    with registry.run():
+        assert registry.stores.get("session")["token"] == "second"
+
+
+def test_the_runs_of_a_registry_that_nobody_looked_into_change_nothing(registry, shared):
+    vault = Registry()
+    vault.credentials.register("secret", "of the app")
+    registry.stores.register_factory("client", lambda: Client(vault.root.credentials.get("secret")), lifetime="app")
+    clients = []
+    for tenant in KEYS:
+        with shared.run(tenant=tenant):
+            clients.append(registry.stores.get("client"))
+    assert clients[0] is clients[1] is registry.stores.get("client")
+
+
+@pytest.mark.parametrize("asker", ["the tenants' registry", "a third"])
+def test_a_key_does_not_come_back_through_a_call_with_arguments(registry, shared, asker):
+    asking = Registry() if asker == "a third" else shared
+    registry.stores.register_factory("key", lambda: shared.credentials.get("key"), lifetime="app")
+    registry.stores.register("headers", providers.Factory(dict, key=Ref("store:key")))
+    client = providers.Factory(lambda: registry.root.stores.create("headers", accept="json"))
+    asking.stores.register("client", client, lifetime="app")
+    for tenant, key in KEYS.items():
+        with shared.run(tenant=tenant):
+            assert registry.stores.get("key") == asking.stores.get("client")["key"] == key
+
+
+@pytest.mark.parametrize("asker", ["the first", "a third"])
+def test_a_fake_does_not_stay_in_what_was_built_on_a_cached_instance_of_another_registry(registry, shared, asker):
+    asking = shared if asker == "the first" else Registry()
+    shared.stores.register("url", "real")
+    registry.stores.register_factory("pool", lambda: shared.root.stores.get("url"), lifetime="app")
+    asking.stores.register_factory("client", lambda: registry.root.stores.get("pool"), lifetime="app")
+    with shared.override(stores={"url": "fake"}):
+        assert registry.root.stores.get("pool") == asking.root.stores.get("client") == "fake"
+    assert asking.root.stores.get("client") == "real"
+
+
+@pytest.mark.parametrize("ends_by", ["its block", "its response", "an error"])
+@pytest.mark.parametrize(("own_run", "lifetime"), [(False, "app"), (True, "app"), (True, "run"), (True, "call")])
+def test_what_is_tied_to_a_run_of_the_other_registry_closes_with_it(
+    registry, shared, ledger, own_run, lifetime, ends_by
+):
+    def client():
+        yield from ledger.sync("client")(client=Client(shared.stores.get("session")))
+
+    shared.stores.register_factory("session", ledger.sync("session"), lifetime="run")
+    registry.stores.register_factory("client", client, lifetime=lifetime)
+    with registry.run() if own_run else nullcontext():
+        request = shared.run(tenant="acme")
+        with suppress(OSError), request:
+            first = weakref.ref(registry.stores.get("client")["client"])
+            if ends_by == "an error":
+                raise OSError
+            if ends_by == "its response":
+                request.settle_sync(None)
+                assert registry.stores.get("client")["client"].key is shared.stores.get("session")
+        assert ledger.closed == ["client", "session"] * (2 if ends_by == "its response" else 1)
+        assert [name for name, _ in ledger.errors] == (["client", "session"] if ends_by == "an error" else [])
+        ledger.errors.clear()
+        del request
+        gc.collect()
+        assert first() is None
+
+
+def test_a_long_run_of_the_other_registry_keeps_nothing_of_the_runs_inside_it(registry, shared):
+    registry.stores.register_factory("client", lambda: Client(shared.credentials.get("key")), lifetime="run")
+    with shared.run(tenant="acme"):
+        with registry.run():
+            client = weakref.ref(registry.stores.get("client"))
+        gc.collect()
+        assert client() is None
+
+
+def test_a_long_run_lets_go_of_what_it_built_on_runs_that_were_not_current(registry, shared):
+    clients = []
+    registry.stores.register_factory("client", lambda: Client(run.credentials.get("key")), lifetime="run")
+    with registry.run():
+        for tenant in KEYS:
+            context, block = contextvars.Context(), shared.run(tenant=tenant)
+            run = context.run(block.__enter__)
+            clients.append(weakref.ref(registry.stores.get("client")))
+            context.run(block.__exit__, None, None, None)
+        gc.collect()
+        assert [each() is not None for each in clients] == [False, True]
+
+
+@pytest.mark.parametrize("change", ["ttl", "replace"])
+@pytest.mark.parametrize("lifetime", ["call", "app"])
+def test_a_change_to_what_the_other_registrys_factory_has_looked_up_applies(
+    registry, shared, set_clock, lifetime, change
+):
+    secret = "first" if change == "replace" else providers.Factory(iter(["first", "second"]).__next__)
+    shared.credentials.register("secret", secret, **({} if change == "replace" else {"lifetime": "app", "ttl": 60}))
+    shared.credentials.register_factory("token", lambda: shared.root.credentials.get("secret"), lifetime=lifetime)
+    registry.stores.register_factory("client", lambda: Client(shared.root.credentials.get("token")), lifetime="app")
+    shared.root.credentials.get("token")
+    assert registry.stores.get("client") is registry.stores.get("client")
+    if change == "ttl":
+        set_clock(61)
+    else:
+        shared.credentials.register("secret", "second", replace=True)
+    assert registry.stores.get("client").key == "second"

@@ -313,7 +313,6 @@ class View:
             if lookup.definition is None:
                 raise not_found(ComponentId(question), position.untied)
             yield position, lookup.definition
-        position.got(lookup.definition)
         if position.build is None:
             if isinstance(ref, str):
                 remember(position, lookup, ref)

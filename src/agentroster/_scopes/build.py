@@ -17,7 +17,7 @@ from agentroster._names.tables import EVERYTHING, Lookup, at_root
 from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.claims import Claimant, Notes
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
-from agentroster._scopes.context import Frame
+from agentroster._scopes.context import Frame, outward
 from agentroster._scopes.forecasts import Forecast
 from agentroster._scopes.instances import NO_RECORD, Instance, Record
 from agentroster._scopes.origins import note_model
@@ -25,7 +25,7 @@ from agentroster._scopes.paths import builds_from, ended_meanwhile, needed_by, n
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.spans import refuse_left_over_call
 from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
-from agentroster._scopes.visits import follows_other_runs
+from agentroster._scopes.visits import Visit, close_with_visited_run, visits_in, without_expiry
 from agentroster._system.loops import Steps, block_on, wait_on
 from agentroster._system.portal import PORTAL
 from agentroster._system.sync_callers import get_sync_caller
@@ -123,6 +123,14 @@ class Build(Claimant):
         keeper = keeper or self.scope.keeper.beyond_agents()
         everything = frozenset([self.scope.current_table().answer(EVERYTHING)])
         self.note(Record(level=keeper.level, lookups=everything, config_scope=self.config_scope))
+
+    def take_on(self, visit: Visit) -> Visit:
+        """Note a lookup in another registry, whether the factory has made it or is given something built on it."""
+        if not visit.is_through_root:
+            self.confine()
+        if visit.is_through_root or visit.app is not self.scope.owner:
+            self.note(Record(conditions=frozenset([visit])))
+        return visit
 
     def awaited(self) -> None:
         self.note(Record(is_async=True))
@@ -256,6 +264,8 @@ class Build(Claimant):
                 noted = self._since(mark)
             is_part_of_another = node is not self.top or (self.parent is not None and not self.parent.is_over)
             if node.is_cached or not is_part_of_another:
+                if noted.conditions and node.lifetime == "run":
+                    noted = without_expiry(noted)
                 instance = Instance(node, value, noted)
                 home = self._hand_over(instance, noted)
                 self.noted = (instance.record, mark) if instance.record.narrows(node) else mark
@@ -283,8 +293,9 @@ class Build(Claimant):
             home.keep_secret(secret)
         if is_cached:
             home.add(instance)
-        if noted.conditions and follows_other_runs(noted):
+        if noted.conditions and not all(visit.is_through_root for visit in visits_in(noted)):
             node.visits_runs = True
+            close_with_visited_run(self, instance, home, noted.closers)
         if node is self.top and self.claimed_in:  # it has not come to what was forecast
             node.forecast = Forecast.from_record(noted)
         if node.is_cached:
@@ -327,7 +338,7 @@ class Build(Claimant):
 
     def finish(self) -> None:
         """Pass the record on, and let go of the requester."""
-        parent = self.parent
+        parent, record = self.parent, NO_RECORD
         with self.scope.owner.lock:
             self.is_over = True
             if self.noted is not None:
@@ -338,11 +349,24 @@ class Build(Claimant):
                     for closer in record.closers:
                         closer.frame = self.scope.keeper
                         self.scope.keeper.closers.append(closer)
+        if record.lookups or record.conditions:
+            self._tell_visitors(record)
         self.noted = self.ready = self.token = None
         if self.top.is_cached or parent is not None:
             self.scope = self.callers_config_scope = self.home if self.top.is_cached else self.scope.owner
         if self.top.is_cached:
             self.parent = None
+
+    def _tell_visitors(self, record: Record) -> None:
+        """Pass the record on to the factories of other registries that wait for this build. Call without the lock."""
+        app, visits = self.scope.owner, visits_in(record)
+        for frame in outward(self.requester):
+            if isinstance(frame, Build) and frame.owner not in (None, app):
+                frame.take_on(Visit.by(frame, app, app)).got(record)
+                for visit in visits:
+                    frame.take_on(visit)
+            elif isinstance(frame, Scope):  # the factories beyond it have not asked from inside it
+                visits = [visit for visit in visits if visit.app is not frame.owner]
 
     def report_start(self, node: Node) -> None:
         self.is_traced = True

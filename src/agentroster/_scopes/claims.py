@@ -82,6 +82,7 @@ class Claimant(PathFrame):
                     return instance.value, None
                 if lapsed := [each for each in instance.record.conditions if each.lapsed()]:
                     reaper.sweep(home.owner, lapsed)
+                    home.drop(instance)  # a sweep leaves out the runs
             if (value := home.cache.get(node, NOTHING)) is not NOTHING:
                 return value, None
         return NOTHING, self._holder_of(node)

@@ -36,17 +36,19 @@ def find(position: Position, question: str) -> Definition:
 def provide(position: Position, definition: Definition, added: Arguments | None = None) -> Any:
     """The instance for that position. With `added` arguments, a new one that is never cached."""
     value, node = _cached(position, definition, added, blocking=True)
-    if node is None:
-        return value
-    return _enter(node, position.untied.owner, False)(*_requester(position))
+    if node is not None:
+        value = _enter(node, position.untied.owner, False)(*_requester(position))
+    position.got(definition)
+    return value
 
 
 async def aprovide(position: Position, definition: Definition, added: Arguments | None = None) -> Any:
     """Like `provide`, for components that are async or depend on one that is."""
     value, node = _cached(position, definition, added, blocking=False)
-    if node is None:
-        return value
-    return await _enter(node, position.untied.owner, True)(*_requester(position))
+    if node is not None:
+        value = await _enter(node, position.untied.owner, True)(*_requester(position))
+    position.got(definition)
+    return value
 
 
 def look_up(build: Build, question: str, added: Arguments | None = None) -> Any:

@@ -31,7 +31,7 @@ class Position:
 
     __slots__ = ("build", "untied", "visits")
 
-    def __init__(self, scope: Scope, build: Build | None = None, visits: Sequence[tuple[Build, Visit]] = ()) -> None:
+    def __init__(self, scope: Scope, build: Build | None = None, visits: Sequence[Visit] = ()) -> None:
         """There are `visits` if it is the factories of other registries that are asking."""
         self.untied, self.build, self.visits = scope, build, visits
 
@@ -65,10 +65,8 @@ class Position:
 
     def got(self, definition: Definition) -> None:
         """Tell the factories of other registries which instance they have been given."""
-        for build, visit in self.visits:
-            visit.got(node := node_for(definition, self.untied.last_table()))
-            if node.visits_runs:  # perhaps those of the very registry that is asking
-                build.confine()
+        for visit in self.visits:
+            visit.got(Record.of_using(node_for(definition, self.untied.last_table())))
 
     def _unusual(self, lookup: Lookup, table: Table) -> Lookup:
         if lookup.refused or " " in lookup.question:
@@ -91,7 +89,7 @@ def locate(app: AppScope, bound: Scope | None, asked: str | None = None, *, need
     here, build, visitors = _walk(app, None if bound is app else asked)
     if asked is None:
         build, visitors = None, []
-    visits = [(each, _visit(each, app, bound)) for each in visitors] if visitors else ()
+    visits = [each.take_on(Visit.by(each, app, bound)) for each in visitors] if visitors else ()
     if bound is app:
         # Always a scope of its own in a build, which tells the lookups made there from the build's.
         root = Scope(app, NO_LEVEL).stand_under(app, here.overrides) if build or here.overrides else app
@@ -108,14 +106,6 @@ def locate(app: AppScope, bound: Scope | None, asked: str | None = None, *, need
             "yields. For the app's own, use registry.root"
         )
     return Position(here, build, visits)
-
-
-def _visit(build: Build, app: AppScope, bound: Scope | None) -> Visit:
-    visit = Visit(build, app, bound)
-    if not visit.is_through_root:
-        build.confine()
-    build.note(Record(conditions=frozenset([visit])))
-    return visit
 
 
 def _walk(app: AppScope, asked: str | None) -> tuple[Scope, Build | None, list[Build]]:

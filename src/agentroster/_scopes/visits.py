@@ -2,66 +2,119 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from time import monotonic
 
-from agentroster._graph.nodes import Node
+from agentroster._names.tables import Lookup
+from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import get_current, outward
-from agentroster._scopes.instances import Instance, Record
+from agentroster._scopes.instances import NO_RECORD, Instance, Record
 from agentroster._scopes.paths import PathFrame
 from agentroster._scopes.scope import AppScope, Scope
 
 
+@dataclass(slots=True, eq=False)
 class Visit:
-    """A condition in the record of an instance whose factory has looked into `app`, which is not its own registry.
+    """A condition in the record of an instance that is built on a lookup in `app`, made by another registry's factory.
 
     Its own registry's tables say nothing of what was found there. So the instance serves only those who are in the same
-    scopes of all other registries. It lapses when one of those ends, or when what was got is replaced or expires.
+    `scopes` of `app`. It lapses when one of those ends, or when what was `found` is replaced or expires. Whatever is
+    built on the instance takes the visit on, in any registry.
     """
 
-    def __init__(self, build: PathFrame, app: AppScope, bound: Scope | None) -> None:
-        """`bound` is the scope of the registry that was asked, unless that follows the context."""
-        self._app, self.is_through_root = app, bound is app
-        self._scopes = self._scopes_for(build) | {bound or app}
-        self._node: Node | None = None
-        self._instances: list[Instance] = []
+    app: AppScope
+    is_through_root: bool
+    scopes: set[Scope]
+    found: Record = NO_RECORD
+    instances: Sequence[Instance] = ()
+    """Those of `app` that are behind what was found, and may expire."""
 
-    def got(self, node: Node) -> None:
-        """The lookup has given this node's instance."""
-        self._node = node
-        self._instances = [each for used in node.reach.nodes for each in self._app.records.get(used, ())]
+    @classmethod
+    def by(cls, build: PathFrame, app: AppScope, bound: Scope | None) -> Visit:
+        """`bound` is the scope of the registry that was asked, unless that follows the context."""
+        return cls(app, bound is app, _scopes_in(app, build, bound is app) | {bound or app})
+
+    def got(self, found: Record) -> None:
+        kept = self.app.records
+        self.found = replace(found, conditions=found.conditions.difference(visits_in(found)))
+        self.instances = [each for node in found.nodes for each in kept.get(node, ())]
 
     def holds(self) -> bool:
         """Call from the build that is searching for an instance."""
         build = get_current()
         assert isinstance(build, PathFrame)
-        is_current = self._node is None or self._node.holds()
-        return is_current and self._scopes_for(build) == self._scopes and not self.lapsed()
+        is_in_same_scopes = _scopes_in(self.app, build, self.is_through_root) == self.scopes
+        return is_in_same_scopes and all(each.holds() for each in self.found.conditions) and not self.lapsed()
 
     def lapsed(self) -> bool:
-        if any(scope.closed for scope in self._scopes):
-            return True
-        if self._node is None:
-            return False
-        reach, now, kept = self._node.reach, monotonic(), self._app.records
-        if any(each.definition.retired for each in reach.nodes) or any(each.lapsed() for each in reach.recipes):
-            return True
-        return any(each.expires_at <= now or each not in kept.get(each.node, ()) for each in self._instances)
-
-    def _scopes_for(self, build: PathFrame) -> set[Scope]:
-        scopes = {self._app, *self._app.everywhere, *scopes_elsewhere(build)}
-        if self.is_through_root:  # then only its overrides make a difference, and not its runs
-            return {each for each in scopes if each.owner is not self._app or each.role in ("app", "override")}
-        return scopes
+        found, now, kept = self.found, monotonic(), self.app.records
+        return (
+            any(scope.closed for scope in self.scopes)
+            or any(each.definition.retired for each in found.nodes)
+            or any(map(_is_retired, found.lookups))
+            or any(each.lapsed() for each in found.conditions)
+            or any(each.expires_at <= now or each not in kept.get(each.node, ()) for each in self.instances)
+        )
 
 
-def follows_other_runs(record: Record) -> bool:
-    return any(isinstance(each, Visit) and not each.is_through_root for each in record.conditions)
+def _is_retired(lookup: Lookup) -> bool:
+    return bool(lookup.definition and lookup.definition.retired) or any(map(_is_retired, lookup.parts))
+
+
+def visits_in(record: Record) -> list[Visit]:
+    return [each for each in record.conditions if isinstance(each, Visit)]
+
+
+def without_expiry(record: Record) -> Record:
+    """For an instance with the lifetime "run", which its run keeps when something under it expires."""
+    lasting = (replace(each, instances=()) if isinstance(each, Visit) else each for each in record.conditions)
+    return replace(record, conditions=frozenset(lasting))
 
 
 def scopes_elsewhere(build: PathFrame) -> set[Scope]:
-    """The scope that the build's requester is in, for each other registry, and the overrides there."""
-    current: dict[AppScope, Scope] = {}
+    """The scopes that the build's requester is in, in all other registries."""
+    others = {frame.owner for frame in outward(build.requester)} - {None, build.scope.owner}
+    return {scope for app in others for scope in _scopes_in(app, build, False)}
+
+
+def _scopes_in(app: AppScope, build: PathFrame, is_through_root: bool) -> set[Scope]:
+    """Those of `app` that decide what a lookup finds, if the build makes one there."""
+    frames = (build.scope, *outward(build.requester))
+    frame = next((each for each in frames if isinstance(each, PathFrame | Scope) and each.owner is app), app)
+    scope = frame.scope if isinstance(frame, PathFrame) else frame
+    return {app, app if is_through_root else scope.keeper.beyond_agents(), *scope.overrides_in_force()}
+
+
+def close_with_visited_run(build: PathFrame, instance: Instance, home: Scope, closers: Sequence[Closer]) -> None:
+    """If the instance is tied to a run of another registry that ends before `home` does, have that run close it."""
+    visited = {scope for visit in visits_in(instance.record) for scope in visit.scopes}
     for frame in outward(build.requester):
-        if isinstance(frame, PathFrame | Scope) and frame.owner not in (None, build.scope.owner):
-            current.setdefault(frame.owner, frame if isinstance(frame, Scope) else frame.scope)
-    return {each for scope in current.values() for each in (scope.keeper.beyond_agents(), *scope.overrides_in_force())}
+        if isinstance(frame, Scope) and (keeper := frame.keeper.beyond_agents()).run:
+            if keeper is home:
+                return
+            if keeper in visited:
+                keeper.closers += [*closers, _Parting(instance, home, closers)]
+                return
+
+
+class _Parting(Closer):
+    """Takes an instance and its teardowns out of their scope, just before a run of another registry closes them."""
+
+    def __init__(self, instance: Instance, home: Scope, closers: Sequence[Closer]) -> None:
+        self.node, self.frame, self.over = instance.node, home, False
+        self.failure = self.error = None
+        self._instance, self._home, self._closers = instance, home, closers
+
+    def close(self) -> None:
+        self.close_here()
+
+    def close_here(self) -> bool:
+        with self._home.owner.lock:
+            self.over = True
+            self._home.drop(self._instance)
+            for closer in self._closers:
+                with suppress(ValueError):  # that scope is closing too
+                    self._home.closers.remove(closer)
+        return True
