@@ -509,6 +509,36 @@ async def test_those_whose_instances_are_known_to_differ_do_not_build_in_turns(b
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("arrives", ["before the lookup", "after the lookup"])
+async def test_a_tenant_with_its_own_key_does_not_wait_for_the_first_build_on_the_apps(arrives):
+    registry, keys = Registry({"own": Tenant(credentials={"key": "own"}), "a": Tenant(), "b": Tenant()}), []
+    may_look_up, may_finish, served = anyio.Event(), anyio.Event(), []
+
+    async def connect():
+        await may_look_up.wait()
+        keys.append(key := registry.credentials.get("key"))
+        await (may_finish.wait() if key == "app" else anyio.lowlevel.checkpoint())
+        return key
+
+    async def request(tenant):
+        async with registry.run(tenant=tenant):
+            served.append(await registry.stores.aget("crm"))
+
+    registry.credentials.register("key", "app")
+    registry.stores.register_factory("crm", connect, lifetime="app")
+    if arrives == "after the lookup":
+        may_look_up.set()
+    async with anyio.create_task_group() as group:
+        for tenant in ("a", "own", "own", "b"):
+            group.start_soon(request, tenant)
+            await anyio.wait_all_tasks_blocked()
+        may_look_up.set()
+        await anyio.wait_all_tasks_blocked()
+        may_finish.set()
+    assert (served, keys) == (["own", "own", "app", "app"], ["app", "own"])
+
+
+@pytest.mark.anyio
 async def test_tenants_that_replace_nothing_build_once_although_another_has_its_own():
     registry, slow, got = Registry({"own": Tenant(stores={"url": "own"}), "a": Tenant(), "b": Tenant()}), Slow(), []
 

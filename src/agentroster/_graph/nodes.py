@@ -81,7 +81,7 @@ class Node:
         self.is_particular = False
         """Whether one of its instances has ever had a record that narrows it."""
         self.forecast: Any = None
-        """Set once a build has found its instance to be narrower than `level`. See `_scopes.forecasts`."""
+        """Set once its factory has looked something up, or tied its instance to a scope. See `_scopes.forecasts`."""
         self.visits_runs = False
         """Whether one of its instances was ever built on what the current scope of another registry had."""
         self.functions: dict[Any, dict[str, Any]] = {}  # what `builder` has generated for it

@@ -87,6 +87,8 @@ class Build(Claimant):
             while build is not None and not build.is_over:
                 if build.top.is_shared and build.home.level < record.level:
                     build._move(build._since(None).joined(record))
+                elif build.top.is_shared and record.lookups:
+                    build._foresee(record)
                 build = build.parent
 
     def saw(self, lookup: Lookup, scope: Scope) -> None:

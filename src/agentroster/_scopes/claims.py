@@ -6,7 +6,7 @@ from threading import get_ident
 from typing import Any
 
 from agentroster._graph.nodes import Node
-from agentroster._names.layers import RUN
+from agentroster._names.layers import APP, RUN
 from agentroster._names.recipes import NOTHING
 from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.forecasts import Forecast
@@ -140,6 +140,13 @@ class Claimant(PathFrame):
             del old[self.top]
             self._claims.setdefault(self.top, self)
         self.wake()
+
+    def _foresee(self, record: Record) -> None:
+        """Add the record's questions to the forecast. Waiters look again, and those with other answers go on."""
+        known = self.top.forecast or Forecast(frozenset(), APP)
+        if new := {each.question for each in record.lookups} - known.questions:
+            self.top.forecast = known._replace(questions=known.questions | new)
+            self.wake()
 
     @property
     def _claims(self) -> dict[Node, Any]:

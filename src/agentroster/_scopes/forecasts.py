@@ -12,7 +12,7 @@ from agentroster._scopes.scope import Scope
 
 
 class Forecast(NamedTuple):
-    """What a node's factory had done, last time, when its instance turned out to belong in a narrower scope.
+    """What a node's factory has asked so far or, if its instance turned out to belong in a narrower scope, until then.
 
     The next build claims the node where the same steps would lead. That decides only who waits for whom. Who may share
     the instance is still for its record to say. It holds names, and nothing else of the tenant that it was made from.
