@@ -276,3 +276,154 @@ async def test_a_run_whose_task_group_has_crashed_rolls_back_what_it_opened_late
             if ends_by == "its response":
                 await request.settle(None)
     assert [name for name, _ in ledger.errors] == ["session"]
+
+
+async def test_a_branch_whose_call_outlasts_a_failed_request_takes_no_further_step(registry):
+    has_written, go_on, steps = anyio.Event(), anyio.Event(), []
+
+    def session():
+        yield
+
+    async def debit():
+        registry.stores.get("session")
+        has_written.set()
+        await go_on.wait()
+
+    async def branch():
+        with pytest.raises(ScopeClosed, match="rolled back"):
+            await registry.tools.invoke("debit")
+            steps.append("credit")
+
+    registry.stores.register_factory("session", session, lifetime="run")
+    registry.tools.register("debit", debit)
+    request = registry.run()
+    async with request, anyio.create_task_group() as group:
+        group.start_soon(branch)
+        await has_written.wait()
+        await request.settle(OSError())
+        go_on.set()
+    assert steps == []
+
+
+@pytest.mark.parametrize("ends_by", ["its block", "its response"])
+@pytest.mark.parametrize("session", ["older than the group", "newer than the group"])
+async def test_a_task_group_can_wait_for_its_agents_unless_a_session_closes_first(registry, ledger, session, ends_by):
+    has_started, is_closing, sessions, outcomes = anyio.Event(), anyio.Event(), [], []
+
+    async def jobs():
+        async with anyio.create_task_group() as group:
+            yield group
+            is_closing.set()
+
+    async def agent(input):
+        sessions.append(registry.stores.get("session"))
+        registry.stores.get("draft")
+        has_started.set()
+        await is_closing.wait()
+        return await registry.agents.invoke("helper")
+
+    async def job():
+        try:
+            outcomes.append(await registry.agents.invoke("writer") is sessions[0])
+        except ScopeClosed:
+            outcomes.append("failed")
+
+    registry.stores.register_factory("jobs", jobs, lifetime="run")
+    registry.stores.register_factory("session", ledger.sync("session"), lifetime="run")
+    registry.stores.register_factory("draft", ledger.sync("draft"))
+    registry.agents.register("writer", agent)
+    registry.agents.register("helper", lambda input: registry.stores.get("session"))
+    async with settling(registry) if ends_by == "its response" else registry.run():
+        if session == "older than the group":
+            registry.stores.get("session")
+        (await registry.stores.aget("jobs")).start_soon(job)
+        await has_started.wait()
+    if session == "older than the group":
+        assert (outcomes, ledger.closed, ledger.errors) == ([True], ["draft", "session"], [])
+    else:
+        assert (outcomes, [name for name, _ in ledger.errors]) == (["failed"], ["draft"])
+
+
+@pytest.mark.parametrize("ends_by", ["its block", "its response"])
+async def test_what_an_open_agent_has_built_on_a_session_rolls_back_before_that_commits(registry, ledger, ends_by):
+    async def agent(input):
+        registry.stores.get("savepoint")
+        await go_on.wait()
+
+    async def job():
+        with pytest.raises(ScopeClosed):
+            await registry.agents.invoke("writer")
+
+    go_on = anyio.Event()
+    registry.stores.register_factory("session", ledger.sync("session"), lifetime="run")
+    registry.stores.register("savepoint", providers.Factory(ledger.sync("savepoint"), on=Ref("store:session")))
+    registry.agents.register("writer", agent)
+    async with anyio.create_task_group() as group:
+        async with settling(registry) if ends_by == "its response" else registry.run():
+            group.start_soon(job)
+            await anyio.wait_all_tasks_blocked()
+        go_on.set()
+    assert (ledger.closed, [name for name, _ in ledger.errors]) == (["savepoint", "session"], ["savepoint"])
+
+
+async def test_an_agent_that_starts_during_the_commit_does_not_end_as_a_success(registry):
+    async def session():
+        yield
+        group.start_soon(job)
+        await anyio.wait_all_tasks_blocked()
+
+    async def agent(input):
+        await go_on.wait()
+
+    async def job():
+        with pytest.raises(ScopeClosed, match="the request ended first"):
+            await registry.agents.invoke("writer")
+
+    go_on, request = anyio.Event(), registry.run()
+    registry.stores.register_factory("session", session, lifetime="run")
+    registry.agents.register("writer", agent)
+    async with request, anyio.create_task_group() as group:
+        await registry.stores.aget("session")
+        await request.settle(None)
+        go_on.set()
+
+
+@pytest.mark.parametrize("ends_by", ["its block", "its response"])
+def test_a_factory_can_yield_inside_a_child_run(registry, ledger, ends_by):
+    def as_admin():
+        with registry.run(credentials={"key": "admin"}) as run:
+            yield run.stores.get("client")
+
+    registry.credentials.register("key", "user")
+    registry.stores.register("client", providers.Factory(ledger.sync("client"), key=Ref("credential:key")))
+    registry.stores.register_factory("admin", as_admin, lifetime="run")
+    registry.stores.register_factory("session", ledger.sync("session"), lifetime="run")
+    request = registry.run()
+    with request:
+        assert registry.stores.get("admin")["key"] == "admin"
+        registry.stores.get("session")
+        if ends_by == "its response":
+            request.settle_sync(None)
+    assert (ledger.closed, ledger.errors) == (["session", "client"], [])
+
+
+@pytest.mark.parametrize("error", [None, OSError()])
+def test_a_teardown_before_the_response_gets_the_requests_own_session(registry, ledger, error):
+    def outbox():
+        try:
+            yield
+        finally:
+            sessions.append(registry.stores.get("session"))
+            registry.stores.get("audit")
+
+    sessions, request = [], registry.run()
+    registry.stores.register_factory("session", ledger.sync("session"), lifetime="run")
+    registry.stores.register_factory("audit", ledger.sync("audit"), lifetime="run")
+    registry.stores.register_factory("outbox", outbox, lifetime="run")
+    with request:
+        first = registry.stores.get("session")
+        registry.stores.get("outbox")
+        request.settle_sync(error)
+        assert sessions[0] is first
+        assert (ledger.closed, len(ledger.errors)) == (["audit", "session"], 2 if error else 0)
+        assert registry.stores.get("session") is not first

@@ -11,12 +11,13 @@ from dependency_injector.providers import Provider
 from agentroster._app.app import App
 from agentroster._providers.sources import Required
 from agentroster._reporting.span_blocks import Pair
-from agentroster._scopes import endings, reaper
+from agentroster._scopes import endings, reaper, responses
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import NOWHERE, get_current, set_current
 from agentroster._scopes.entering import leave
 from agentroster._scopes.lookup import not_found
 from agentroster._scopes.overrides import end_override, open_override
+from agentroster._scopes.paths import builds_from
 from agentroster._scopes.placement import ENTERING, GENERATOR, check_placement, tell_framework
 from agentroster._scopes.position import locate
 from agentroster._scopes.releases import draw, warn_of_late_thread
@@ -137,19 +138,17 @@ class RunBlock(Run, Generic[R]):
         if not self._is_concluded:
             self._is_concluded = True
             self._note_outcome(error)
-            endings.set_aside(self, self._first_error(error, []))
+            responses.set_aside(self, self._first_error(error, []))
 
     async def settle(self, error: BaseException | None) -> None:
         """Conclude, and close those instances now. Unless the work had failed already, their failures are raised."""
-        self.conclude(error)
-        if self.earlier or self.failure:
-            await wait_on(self._settle(blocking=False))
+        if self._has_more_to_settle(error):
+            await wait_on(self._settle(error, blocking=False))
 
     def settle_sync(self, error: BaseException | None) -> None:
         """`settle`, for a run that a plain `with` has opened."""
-        self.conclude(error)
-        if self.earlier or self.failure:
-            block_on(self._settle(blocking=True))
+        if self._has_more_to_settle(error):
+            block_on(self._settle(error, blocking=True))
 
     def _note_outcome(self, error: BaseException | None) -> None:
         """The instances of root runs that are open inside it close with its own, so those runs end as it does."""
@@ -158,8 +157,23 @@ class RunBlock(Run, Generic[R]):
             if isinstance(root, RunBlock):
                 root._note_outcome(error)
 
-    def _settle(self, *, blocking: bool) -> Steps[None]:
-        failed = yield from close_earlier(self, blocking)
+    def _has_more_to_settle(self, error: BaseException | None) -> bool:
+        if self.closers or self.children or self.opened_inside:
+            return True
+        self.conclude(error)
+        return bool(self.earlier or self.failure)
+
+    def _settle(self, error: BaseException | None, *, blocking: bool) -> Steps[None]:
+        failed: list[Closer] = []
+        if not self._is_concluded:
+            self._is_concluded = True
+            self._note_outcome(error)
+            try:
+                failed = yield from responses.close_now(self, self._first_error(error, []), blocking)
+            finally:
+                responses.set_aside(self, self._first_error(error, failed))
+        if self.earlier:
+            failed += yield from close_earlier(self, blocking)
         if failed or self.failure:
             error = self._outcome
             self._outcome = self._first_error(error, failed)
@@ -175,6 +189,8 @@ class RunBlock(Run, Generic[R]):
             self.find_parent(frame)
         code = caller.f_code
         if code.co_flags & GENERATOR or code.co_name in ENTERING:
+            if self.up and not self.invocation and any(builds_from(frame)):
+                self.is_held_by_factory = True
             adds_something = self.settings or self.sources or self.shape
             is_plain_child = self.up and self.up.thread_id == self.thread_id and not adds_something
             if not is_plain_child:  # which shows its consumer nothing new
@@ -287,7 +303,7 @@ class RunBlock(Run, Generic[R]):
         """What the run has failed with so far. A teardown that fails, as when a commit does, fails its run."""
         if self.has_crashed_instance:
             failed = [*failed, *(closer for closer in self.closers if closer.failure)]
-        return error or self.failure or (failed[0].failure if failed else None)
+        return endings.error_after(error or self.failure, failed)
 
     def _events(self) -> Pair:
         id = self.invocation[0] if self.invocation else None

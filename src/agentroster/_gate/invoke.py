@@ -25,7 +25,7 @@ from agentroster._scopes.entering import as_frame
 from agentroster._scopes.lookup import aprovide, not_found
 from agentroster._scopes.position import Position, locate
 from agentroster._scopes.scope import Scope
-from agentroster._scopes.spans import current_span, refuse_left_over_call
+from agentroster._scopes.spans import current_span, refuse_left_over_call, rolled_back
 from agentroster._system.threads import Slots
 from agentroster._values.frozen import EMPTY
 from agentroster._values.ids import ComponentId
@@ -73,7 +73,7 @@ class Invocation:
             block: RunBlock[Any] = RunBlock(app, bound, None)
             async with self._handover.around(block):
                 return await self.run(app, block)
-        if run.is_rolled_back:
+        if was_rolled_back := run.is_rolled_back:
             refuse_left_over_call(run)
         self._look_up(scope)
         config, calls = run.config, (current_span(run) or run).calls
@@ -92,8 +92,12 @@ class Invocation:
             # A nested call takes no slot: its caller holds one, and would wait for it for ever. So would a stream.
             if run.slots and calls == run.calls and not is_reading_a_stream():
                 async with run.slots:
-                    return await start(app, scope)
-            return await start(app, scope)
+                    output = await start(app, scope)
+            else:
+                output = await start(app, scope)
+        if run.is_rolled_back and not was_rolled_back:  # or its caller would take the next step, and commit that alone
+            raise rolled_back()
+        return output
 
     def share_place(self) -> None:
         """For a caller that has had `run` awaited in another context than its own."""

@@ -64,6 +64,9 @@ class Closer:
         node = self.instance.node if self.instance else self.node
         return {node} if node.is_cached else set()
 
+    def is_built_on(self, nodes: set[Node]) -> bool:
+        return self.instance.uses(nodes) if self.instance else not self.node.reach.nodes.isdisjoint(nodes)
+
     def close_here(self) -> bool:
         """Run the code after `yield` and return `True`, if this thread can do that without waiting."""
         return False

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
+from functools import partial
 
 from agentroster._graph.nodes import Node
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import RunScope
-from agentroster._scopes.teardown import Part, Teardown, fail_open_runs
+from agentroster._scopes.teardown import MAX_LATE_TEARDOWNS, Part, Teardown, fail_open_runs
 from agentroster._system.loops import Steps
-from agentroster.errors import ScopeClosed
 
 _NO_NODES = frozenset[Node]()
+_PARENT_ENDED = "the parent run ended first"
 
 
 def close_at_once(run: Run) -> bool:
@@ -36,9 +37,49 @@ def close_at_once(run: Run) -> bool:
 
 def wind_down(run: Run, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
     """Close all but what its listeners need, so that they can still hear how the run ended. It stays open meanwhile."""
-    batch = _teardown_of(run, error, needed_by_listeners(run) if run.records else _NO_NODES)
+    failed: list[Closer] = []
+    if run.children and error is None:
+        failed = yield from close_under(partial(_runs_inside, run), [run], _PARENT_ENDED, blocking)
+    batch = _teardown_of(run, error_after(error, failed), needed_by_listeners(run) if run.records else _NO_NODES)
     batch.after += run.closing_elsewhere
-    return batch.steps(blocking)
+    return failed + (yield from batch.steps(blocking))
+
+
+def close_under(
+    open_runs: Callable[[], list[RunScope]], homes: list[RunScope], why: str, blocking: bool
+) -> Steps[list[Closer]]:
+    """Close the instances of `homes` one by one, and leave the runs inside open for as long as that can be done.
+
+    A teardown may be waiting for those runs, as that of a task group does. One that is still open after a teardown may
+    have used that instance, and fails. It stops at an instance that one of them has built on, or at a failure.
+    """
+    app = homes[0].owner
+    for _ in range(sum(len(home.closers) for home in homes) + MAX_LATE_TEARDOWNS):
+        batch = Teardown(app, is_one_request=True)
+        with app.lock:
+            theirs = [closer for run in open_runs() if not batch.waits_for(run) for closer in run.closers.copy()]
+            home, closer = next(_next_to_close(homes), (None, None))
+            if not (open_runs() and home and closer) or any(each.is_built_on(closer.ends) for each in theirs):
+                break
+            home.closers.remove(closer)
+            batch.parts.append(Part(home, [closer], None))
+            batch.after += home.closing_elsewhere
+        failed = yield from batch.steps(blocking)
+        fail_open_runs((run for run in open_runs() if not run.is_held_by_factory), why)
+        if failed:
+            return failed
+    return []
+
+
+def _next_to_close(homes: list[RunScope]) -> Iterator[tuple[RunScope, Closer]]:
+    for home in homes:
+        spared = needed_by_listeners(home)
+        yield from ((home, closer) for closer in home.closers[::-1] if closer.node not in spared)
+
+
+def error_after(error: BaseException | None, failed: list[Closer]) -> BaseException | None:
+    """What the teardowns that come after these are shown."""
+    return error or (failed[0].failure if failed else None)
 
 
 def close_the_rest(run: Run, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
@@ -52,48 +93,19 @@ def _teardown_of(run: Run, error: BaseException | None, spared: Set[Node]) -> Te
     batch = Teardown(run.owner, is_one_request=True)
     if run.children:
         with run.owner.lock:
-            batch.cut_short(list(run.family())[:0:-1], "the parent run ended first", error)
+            batch.cut_short(_runs_inside(run), _PARENT_ENDED, error)
     batch.parts.append(Part(run, run.closers, error, spared))
     return batch
 
 
-def set_aside(run: Run, error: BaseException | None) -> None:
-    """Start afresh, in this run and all that are open inside it. What they held will close with `error`."""
-    with run.owner.lock:
-        if not (run.records or run.closers or run.children or run.opened_inside):
-            run.forget_all_but(set())
-            return
-        batch = Teardown(run.owner, is_one_request=True)
-        earlier: list[Teardown] = []
-        runs, why = list(_with_all_inside(run)), "the request ended first"
-        agents = [each for each in runs if each.calls > run.calls]  # which must not commit half their work
-        fail_open_runs(agents, why)
-        for each in runs:
-            _set_aside(each, batch, ScopeClosed(why) if error is None and each in agents else error)
-            each.earlier = earlier
-        if batch.parts:
-            earlier.append(batch)
-            for each in runs:
-                each.is_rolled_back = error is not None
-
-
-def _set_aside(run: RunScope, batch: Teardown, error: BaseException | None) -> None:
-    needed = needed_by_listeners(run)
-    for closer in batch.take(run, error, (lambda closer: closer.node not in needed) if needed else None):
-        closer.is_forgotten = True
-    run.forget_all_but(needed)
+def _runs_inside(run: RunScope) -> list[RunScope]:
+    return list(run.family())[:0:-1]
 
 
 def leave_opener(run: Run) -> None:
     if outer := run.opened_in:
         with run.owner.lock:
             outer.opened_inside = tuple(each for each in outer.opened_inside if each is not run)
-
-
-def _with_all_inside(run: Run) -> Iterator[RunScope]:
-    yield from run.family()
-    for root in run.opened_inside:
-        yield from _with_all_inside(root)
 
 
 def needed_by_listeners(run: RunScope) -> set[Node]:

@@ -486,6 +486,8 @@ class RunScope(Scope):
     is_rolled_back = False
     """Whether its request has failed, and has set instances aside that had a teardown."""
     has_crashed_instance = False
+    is_held_by_factory = False
+    """Whether a generator factory yields inside it. Then it has used nothing that closes before that factory does."""
     at_end: tuple[Callable[[], None], ...] = ()
 
     # For the gate and for events.

@@ -61,5 +61,9 @@ def refuse_left_over_call(scope: Scope) -> None:
             span = span.enclosing
         is_in_tool, is_agent = span is not None and span.calls > run.calls, run.invocation and run.failure
         if run.is_rolled_back and (is_in_tool or is_agent):
-            raise ScopeClosed("the request failed while this call was under way, and has rolled back its first part")
+            raise rolled_back()
         span, run = run.enclosing, run.up
+
+
+def rolled_back() -> ScopeClosed:
+    return ScopeClosed("the request failed while this call was under way, and has rolled back its first part")

@@ -106,7 +106,7 @@ class Teardown:
 
     def cut_short(self, runs: Sequence[RunScope], why: str, error: BaseException | None = None) -> None:
         """Take runs that are still open. They must not commit half their work."""
-        fail_open_runs(runs, why)
+        fail_open_runs(filter(has_open_instances, runs), why)
         for run in runs:
             self.take_scope(run, error or ScopeClosed(why))
 
@@ -175,8 +175,9 @@ class Teardown:
                         closer.give_up(timeout)
                 if error is not None:
                     error.__traceback__ = origin  # without the frames of the generator it was thrown into
-                if isinstance(home, RunScope) and (home.closing or home.ending is not None) and not closer.is_forgotten:
-                    home.note_spent(closer)
+                if isinstance(home, RunScope) and not closer.is_forgotten:
+                    if self._is_one_request or home.closing or home.ending is not None:
+                        home.note_spent(closer)
                 if closer.failure:
                     failed.append(closer)
         if self._to_seal:
@@ -192,10 +193,15 @@ class Teardown:
                 scope.seal()
 
 
+def has_open_instances(run: RunScope) -> bool:
+    """Whether it, or a run around it, keeps one that has a teardown."""
+    return any(home.closers for home in run.homes() if home.run)
+
+
 def fail_open_runs(runs: Iterable[RunScope], why: str) -> None:
-    """What they may have written through is about to close, so their blocks must not end as if all were saved."""
+    """What they may have written through is closing, so their blocks must not end as if all were saved."""
     for run in runs:
-        if run.ending is None and any(home.closers for home in run.homes() if home.run):
+        if run.ending is None:
             run.failure = run.failure or ScopeClosed(
                 f"{why}, so instances that this run may have used were closed, and its work may be lost. "
                 "Wait for it to end. Work that outlives a run opens its own, with parent=None"

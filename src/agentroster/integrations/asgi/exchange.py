@@ -88,8 +88,8 @@ class Exchange:
             return
         if self.scope["type"] == "http":
             self._run.conclude(self._failure() or Cancelled("the app returned before its response was complete"))
-        else:
-            self._run.conclude(self._failure())
+        elif failure := self._failure():
+            self._run.conclude(failure)
 
     def _note_head(self, head: Message) -> None:
         self._status = head["status"]
