@@ -36,8 +36,8 @@ def test_runs_with_their_own_layers_overrides_and_listeners_leave_nothing_behind
                 with shared.override(tools={"x": len}), shared.run(deny={"tools": [f"t{number}"]}):
                     shared.stores.get("session")
 
-    # Twice, since one of the process's weak tables may be resized meanwhile. A leak would show both times.
-    assert min(growth(requests, 1000) for _ in range(2)) < SLACK
+    # The first round fills a bounded cache, and a weak table may be resized in another. A leak would show in each.
+    assert any(growth(requests, 1000) < SLACK for _ in range(4))
 
 
 @pytest.mark.anyio

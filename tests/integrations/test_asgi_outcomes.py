@@ -353,6 +353,24 @@ def test_a_client_that_leaves_a_plain_request_does_not_undo_it(shop):
     assert (shop.notes(), shop.endings) == (["request"], ["run.completed"])
 
 
+def test_a_websockets_teardown_writes_through_its_session(shop):
+    def outbox():
+        yield
+        sessions.append(shop.registry.stores.get("db"))
+
+    @shop.app.websocket("/")
+    async def chat(websocket: WebSocket):
+        await websocket.accept()
+        sessions.append(shop.registry.stores.get("db"))
+        shop.registry.stores.get("outbox")
+
+    sessions = []
+    shop.registry.stores.register_factory("outbox", outbox, lifetime="run")
+    with shop.client.websocket_connect("/"):
+        assert shop.has_ended.wait(5)
+    assert sessions[0] is sessions[1]
+
+
 @pytest.mark.parametrize("is_caught", [False, True])
 def test_a_websockets_disconnect_rolls_back_unless_it_is_caught(shop, is_caught):
     @shop.app.websocket("/")
