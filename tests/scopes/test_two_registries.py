@@ -3,6 +3,7 @@
 import contextvars
 import gc
 import itertools
+import tracemalloc
 import weakref
 from contextlib import nullcontext, suppress
 
@@ -297,3 +298,22 @@ def test_a_change_to_what_the_other_registrys_factory_has_looked_up_applies(
     else:
         shared.credentials.register("secret", "second", replace=True)
     assert registry.stores.get("client").key == "second"
+
+
+def test_many_paths_to_one_lookup_in_another_registry_take_no_more_memory_than_their_nodes(registry):
+    other = Registry()
+    other.stores.register_factory("client", object, lifetime="app")
+    for side in "ab":
+        registry.stores.register_factory(f"{side}0", lambda: other.root.stores.get("client"), lifetime="run")
+    for depth, side in itertools.product(range(15), "ab"):
+        pair = providers.Factory(lambda *both: None, Ref(f"store:a{depth}"), Ref(f"store:b{depth}"))
+        registry.stores.register(f"{side}{depth + 1}", pair, lifetime="run")
+    with registry.run():
+        registry.stores.get("a15")
+    tracemalloc.start()
+    try:
+        with registry.run():
+            registry.stores.get("a15")
+            assert tracemalloc.get_traced_memory()[1] < 300_000
+    finally:
+        tracemalloc.stop()

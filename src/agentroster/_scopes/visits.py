@@ -69,8 +69,10 @@ def visits_in(record: Record) -> list[Visit]:
 
 def without_expiry(record: Record) -> Record:
     """For an instance with the lifetime "run", which its run keeps when something under it expires."""
-    lasting = (replace(each, instances=()) if isinstance(each, Visit) else each for each in record.conditions)
-    return replace(record, conditions=frozenset(lasting))
+    if not (expiring := [each for each in visits_in(record) if each.instances]):
+        return record
+    lasting = [replace(each, instances=()) for each in expiring]
+    return replace(record, conditions=record.conditions.difference(expiring).union(lasting))
 
 
 def scopes_elsewhere(build: PathFrame) -> set[Scope]:
