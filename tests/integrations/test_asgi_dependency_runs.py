@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 from agentroster import EventFilter, Registry, Tenant
 from agentroster.integrations.asgi import RegistryMiddleware
-from tests.integrations.test_asgi_outcomes import TABLE, Shop, served
+from tests.integrations.test_asgi_outcomes import TABLE, Shop, leave_a_stream_that_goes_on_writing, served
 
 
 @pytest.fixture(params=["", "ours", "base base", "gzip base"])
@@ -98,6 +98,13 @@ def test_a_stream_that_the_client_leaves_is_rolled_back(shop):
             next(response.iter_bytes())
         assert shop.has_ended.wait(30)
     assert (shop.notes(), shop.endings) == ([], ["cancelled"])
+
+
+@pytest.mark.parametrize("has_task", [False, True])
+@pytest.mark.parametrize("path", ["/hooks", "/under-the-middleware"])
+def test_a_stream_that_is_cut_off_commits_nothing_but_its_task(shop, path, has_task):
+    leave_a_stream_that_goes_on_writing(shop, 0, has_task, path, shop.in_a_run)
+    assert (shop.notes(), shop.endings) == (["task"] if has_task else [], ["cancelled"])
 
 
 def test_a_background_task_stays_in_the_run(shop):

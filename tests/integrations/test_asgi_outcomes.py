@@ -3,6 +3,7 @@
 import itertools
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 import anyio
@@ -283,7 +284,59 @@ def test_a_stream_that_the_client_leaves_is_cancelled_and_its_task_is_not(shop, 
             next(response.iter_bytes())
         assert shop.has_ended.wait(10)
     assert shop.endings == ["cancelled"]
-    assert "request" not in shop.notes()
+    assert shop.notes() == ["task"]
+
+
+def streams_that_write_after_the_client_has_left(shop, has_left):
+    def wait():
+        assert has_left.wait(10)
+        time.sleep(0.05)  # for the server to notice
+
+    def in_a_sync_step():
+        yield "a"
+        wait()
+        shop.write("late")
+        yield from itertools.repeat("b")
+
+    async def after_a_thread():
+        yield "a"
+        await anyio.to_thread.run_sync(wait)
+        shop.write("late")
+        yield "b"
+        await anyio.sleep_forever()
+
+    async def when_cancelled():
+        try:
+            yield "a"
+            await anyio.sleep_forever()
+        finally:
+            shop.write("late")
+
+    return [in_a_sync_step, after_a_thread, when_cancelled]
+
+
+def leave_a_stream_that_goes_on_writing(shop, which, has_task, path="/", dependencies=()):
+    has_left = threading.Event()
+
+    @shop.app.get(path, dependencies=dependencies)
+    def get(tasks: BackgroundTasks):
+        shop.write("request")
+        if has_task:
+            tasks.add_task(shop.write, "task")
+        return StreamingResponse(streams_that_write_after_the_client_has_left(shop, has_left)[which]())
+
+    with served(shop.app) as client:
+        with client.stream("GET", path, headers={"accept-encoding": "identity"}) as response:
+            next(response.iter_bytes())
+        has_left.set()
+        assert shop.has_ended.wait(10)
+
+
+@pytest.mark.parametrize("has_task", [False, True])
+@pytest.mark.parametrize("which", range(3))
+def test_what_a_stream_writes_after_its_client_has_left_rolls_back_with_the_rest(shop, which, has_task):
+    leave_a_stream_that_goes_on_writing(shop, which, has_task)
+    assert (shop.notes(), shop.endings) == (["task"] if has_task else [], ["cancelled"])
 
 
 @pytest.mark.parametrize("size", [10, 2**16, 200_000])

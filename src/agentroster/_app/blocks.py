@@ -130,6 +130,14 @@ class RunBlock(Run, Generic[R]):
         if failed or self.failure:
             self._raise(error, failed)
 
+    def fail(self, error: BaseException) -> None:
+        """Say that the run's own work has failed, although it may not have stopped. Only the first call counts.
+
+        It keeps its instances, so that its last steps roll back with the others, when it is settled or ends.
+        """
+        if not (self._is_concluded or self.pending_failure):
+            responses.note_failure(self, error)
+
     def conclude(self, error: BaseException | None) -> None:
         """Say how the run's own work has ended, although the block goes on, as for a request's background tasks.
 
@@ -152,7 +160,7 @@ class RunBlock(Run, Generic[R]):
 
     def _note_outcome(self, error: BaseException | None) -> None:
         """The instances of root runs that are open inside it close with its own, so those runs end as it does."""
-        self._outcome = self._outcome or error
+        self._outcome = self._outcome or self.pending_failure or error
         for root in self.opened_inside:
             if isinstance(root, RunBlock):
                 root._note_outcome(error)
@@ -303,7 +311,7 @@ class RunBlock(Run, Generic[R]):
         """What the run has failed with so far. A teardown that fails, as when a commit does, fails its run."""
         if self.has_crashed_instance:
             failed = [*failed, *(closer for closer in self.closers if closer.failure)]
-        return endings.error_after(error or self.failure, failed)
+        return endings.error_after(self.pending_failure or error or self.failure, failed)
 
     def _events(self) -> Pair:
         id = self.invocation[0] if self.invocation else None

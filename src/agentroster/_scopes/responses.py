@@ -20,6 +20,13 @@ from agentroster.errors import ScopeClosed
 _REQUEST_ENDED = "the request ended first"
 
 
+def note_failure(run: Run, error: BaseException | None) -> None:
+    """Say what the request's instances will close with, also those that it has yet to open."""
+    with run.owner.lock:
+        for each in _own_runs(run):
+            each.pending_failure = error
+
+
 def close_now(run: Run, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
     """Close the request's instances as at a run's end, where a teardown is served those that are still open."""
     app, failed = run.owner, []
@@ -44,6 +51,8 @@ def close_now(run: Run, error: BaseException | None, blocking: bool) -> Steps[li
 def set_aside(run: Run, error: BaseException | None) -> None:
     """Start afresh. What the request still holds will close with `error`, in `close_earlier`."""
     with run.owner.lock:
+        if run.pending_failure:
+            note_failure(run, None)
         if not (run.records or run.closers or run.children or run.opened_inside):
             run.forget_all_but(set())
             return

@@ -485,6 +485,8 @@ class RunScope(Scope):
     """What the run must end with, even if the code that it was raised in has caught it."""
     is_rolled_back = False
     """Whether its request has failed, and has set instances aside that had a teardown."""
+    pending_failure: BaseException | None = None
+    """Why its request has failed, while that request's code may still be running. Its instances will close with it."""
     has_crashed_instance = False
     is_held_by_factory = False
     """Whether a generator factory yields inside it. Then it has used nothing that closes before that factory does."""

@@ -12,6 +12,7 @@ from agentroster.adapters import RunBlock
 from agentroster.errors import ScopeError
 from agentroster.integrations.asgi.exchange import Exchange
 from agentroster.integrations.asgi.private import request_that_outlasts_response
+from agentroster.integrations.asgi.tasks import BEFORE_TASK
 from agentroster.integrations.outcomes import OUTCOME
 
 
@@ -37,6 +38,11 @@ def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
     def end(kind: object, error: BaseException | None, traceback: object) -> None:
         exchange.end(error)
 
+    async def before_task() -> None:
+        if exchange.has_response:  # which has ended then, as no middleware stands between the two
+            exchange.end(None)
+            await exchange.before_task()
+
     async def break_off(kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             await exchange.outbox.break_off(error)
@@ -49,5 +55,6 @@ def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
             request.stack.push(end)  # only now, so that it comes before the run's own exit
         await exchange.send(message)
 
+    request.stack.callback(BEFORE_TASK.reset, BEFORE_TASK.set((*BEFORE_TASK.get(), before_task)))
     request.stack.push_async_exit(break_off)  # now, so that it sees what is raised once the run has ended
     request.send.cell_contents = pass_on

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from agentroster import Registry
 from agentroster.adapters import outside_any_run
 from agentroster.integrations.asgi.exchange import Exchange
+from agentroster.integrations.asgi.tasks import BEFORE_TASK
 from agentroster.integrations.outcomes import Refusal, refusal_by_limit, refusal_of_tenant
 from agentroster.integrations.request_functions import RequestFunctions
 from agentroster.integrations.request_runs import RequestRuns
@@ -79,11 +80,14 @@ class RegistryMiddleware:
             answers = await self._functions.ask(request, self._runs.checked)
             async with (run := self._runs.run_for(answers)):
                 exchange = Exchange(run, scope, receive, send)
+                token = BEFORE_TASK.set((*BEFORE_TASK.get(), exchange.before_task))
                 try:
                     await self._app(exchange.scope, exchange.receive, exchange.send)
                 except BaseException as error:
                     exchange.end(error)
                     raise
+                finally:
+                    BEFORE_TASK.reset(token)
                 exchange.end(None)
                 if exchange.is_end_in_doubt:  # the app has returned, so it was the true end
                     await exchange.outbox.flush()

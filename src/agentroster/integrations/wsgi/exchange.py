@@ -113,7 +113,7 @@ class Exchange:
         try:
             write(chunk)
         except OSError:
-            self._run.conclude(Cancelled("the client left before the response was complete"))
+            self._run.fail(Cancelled("the client left before the response was complete"))
             raise
 
     def _let_go(self, chunk: bytes) -> Callable[[bytes], object]:
