@@ -3,6 +3,8 @@
 import contextvars
 import gc
 import itertools
+import threading
+import time
 import tracemalloc
 import weakref
 from contextlib import nullcontext, suppress
@@ -317,3 +319,97 @@ def test_many_paths_to_one_lookup_in_another_registry_take_no_more_memory_than_t
             assert tracemalloc.get_traced_memory()[1] < 300_000
     finally:
         tracemalloc.stop()
+
+
+def closing(log, name, needs=lambda: None):
+    def factory():
+        needs()
+        try:
+            yield object()
+        finally:
+            time.sleep(0.02 if name != "pool" else 0)  # so that a teardown which does not wait gets ahead
+            log.append(name)
+
+    return factory
+
+
+@pytest.mark.parametrize("how", ["expires", "is replaced", "is a fake", "closes with its registry"])
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_what_is_built_through_another_registrys_root_closes_first(set_clock, how, is_noticed):
+    platform, plugin, log = Registry(), Registry(), []
+    pool = closing(log, "pool")
+    platform.stores.register_factory("pool", pool, lifetime="app", ttl=10)
+    exporter = closing(log, "exporter", lambda: platform.root.stores.get("pool"))
+    plugin.stores.register_factory("exporter", exporter, lifetime="app")
+    batcher = closing(log, "batcher", lambda: plugin.stores.get("exporter"))
+    plugin.stores.register_factory("batcher", batcher, lifetime="app")
+    fake = platform.override(everywhere=True, stores={"pool": providers.Factory(pool)})
+    with plugin, platform, fake if how == "is a fake" else nullcontext(), plugin.run():
+        plugin.stores.get("batcher")
+        if how == "expires":
+            set_clock(11)
+        elif how == "is replaced":
+            platform.stores.register_factory("pool", pool, lifetime="app", replace=True)
+        platform.stores.get("pool")
+        if is_noticed:
+            plugin.stores.get("batcher")
+        time.sleep(0.1)
+        assert log == []
+    counts = [[log[:end].count(name) for name in ("batcher", "exporter", "pool")] for end in range(len(log) + 1)]
+    assert all(batchers >= exporters for batchers, exporters, _ in counts)
+    assert log.index("exporter") < log.index("pool")
+    assert counts[-1][1] == (2 if is_noticed and how in ("expires", "is replaced") else 1)
+
+
+def test_what_has_waited_for_another_registrys_run_closes_when_that_ends():
+    platform, plugin, has_closed = Registry(), Registry(), threading.Event()
+
+    def pool():
+        yield
+        has_closed.set()
+
+    platform.stores.register_factory("pool", pool, lifetime="app")
+    plugin.stores.register_factory("session", lambda: platform.root.stores.get("pool"), lifetime="run")
+    with plugin.run():
+        plugin.stores.get("session")
+        platform.stores.register("pool", "another", replace=True)
+        assert not has_closed.wait(0.1)
+    assert has_closed.wait(10)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("asker", ["a factory", "an agent"])
+async def test_a_connection_for_another_registrys_factory_closes_after_what_that_has_built(shared, asker):
+    plugin, log = Registry(), []
+    shared.stores.register_factory("pool", closing(log, "pool"))
+    exporter = closing(log, "exporter", lambda: shared.stores.get("pool"))
+    plugin.stores.register_factory("exporter", exporter, lifetime="run")
+    shared.stores.register_factory("service", lambda: plugin.stores.get("exporter"), lifetime="run")
+    shared.agents.register("agent", lambda input: plugin.stores.get("exporter"))
+    async with plugin.run(), shared.run(tenant="acme"):
+        await (shared.stores.aget("service") if asker == "a factory" else shared.agents.invoke("agent"))
+    assert log == ["exporter", "pool"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("lifetime", ["user", "thread", "run"])
+async def test_one_tenants_narrow_key_does_not_make_the_others_build_apart(lifetime):
+    async def client():
+        built.append(registry.credentials.get("key"))
+        await anyio.sleep(0.01)
+
+    async def request(tenant, user):
+        async with registry.run(tenant=tenant, user=user, thread_id="t"):
+            await registry.stores.aget("client")
+
+    narrow = Component(providers.Factory(lambda: "narrow-key"), lifetime=lifetime)
+    tenants = {"narrow": Tenant(credentials={"key": narrow}), "own": Tenant(credentials={"key": "own-key"})}
+    for others, key in (["a", "b"], "app-key"), (["own"], "own-key"):
+        registry, built = Registry({**tenants, "a": Tenant(), "b": Tenant()}), []
+        registry.credentials.register("key", "app-key")
+        registry.stores.register_factory("client", client, lifetime="app")
+        await request("narrow", "u")
+        async with anyio.create_task_group() as group:
+            for tenant, user in itertools.product(others, "uvw"):
+                group.start_soon(request, tenant, user)
+        assert built == ["narrow-key", key]

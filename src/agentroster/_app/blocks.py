@@ -236,7 +236,7 @@ class RunBlock(Run, Generic[R]):
             self.up.children.discard(self)
         self.closed = True
         endings.leave_opener(self)
-        reaper.reap(self.owner)
+        reaper.reap_after_run(self.owner)
 
     def _end_at_once(self, error: BaseException | None) -> bool:
         """End the run, as far as that takes no waiting and no event. Returns whether it has ended."""
@@ -293,7 +293,7 @@ class RunBlock(Run, Generic[R]):
         if self.opened_in is not None:
             endings.leave_opener(self)
         if self.is_awaited:
-            reaper.reap(self.owner)
+            reaper.reap_after_run(self.owner)
 
     def _report_start(self, blocked: Blocked | None) -> None:
         if self.invocation:

@@ -25,7 +25,7 @@ from agentroster._scopes.paths import builds_from, ended_meanwhile, needed_by, n
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.spans import refuse_left_over_call
 from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
-from agentroster._scopes.visits import Visit, close_with_visited_run, visits_in, without_expiry
+from agentroster._scopes.visits import Visit, as_guest, close_with_visited_run, visits_in, without_expiry
 from agentroster._system.loops import Steps, block_on, wait_on
 from agentroster._system.portal import PORTAL
 from agentroster._system.sync_callers import get_sync_caller
@@ -264,8 +264,7 @@ class Build(Claimant):
             if noted.builds and not all(build.is_over for build in noted.builds):
                 self.confine()  # a task that the factory started is still building on the requester's layers
                 noted = self._since(mark)
-            is_part_of_another = node is not self.top or (self.parent is not None and not self.parent.is_over)
-            if node.is_cached or not is_part_of_another:
+            if node.is_cached or (node is self.top and not self._is_part_of_parent()):
                 if noted.conditions and node.lifetime == "run":
                     noted = without_expiry(noted)
                 instance = Instance(node, value, noted)
@@ -273,6 +272,14 @@ class Build(Claimant):
                 self.noted = (instance.record, mark) if instance.record.narrows(node) else mark
         if self.is_traced:
             self._report_end(node, True, home.role if home and node.is_cached else None)
+
+    def _is_part_of_parent(self) -> bool:
+        return self.parent is not None and not self.parent.is_over and not self._is_for_a_visitor()
+
+    def _is_for_a_visitor(self) -> bool:
+        """Whether another registry's factory has asked, in a run. What that builds lasts as long as the run does."""
+        asker = self.outer
+        return isinstance(asker, Build) and asker.owner not in (None, self.scope.owner) and self.scope.run is not None
 
     def _hand_over(self, instance: Instance, noted: Record) -> Scope:
         """Give it, and the teardowns and secrets that were `noted` for it, to its scope."""
@@ -288,7 +295,8 @@ class Build(Claimant):
             seen_afterwards = home.with_overrides(overrides)
             for override in overrides:
                 override.tied[instance] = home
-        for closer in noted.closers:
+        closers = as_guest(instance, home, noted.closers) if noted.closers and not home.run else noted.closers
+        for closer in closers:
             closer.instance, closer.frame = instance, seen_afterwards
             home.closers.append(closer)
         for secret in noted.secrets:
@@ -297,7 +305,7 @@ class Build(Claimant):
             home.add(instance)
         if noted.conditions and not all(visit.is_through_root for visit in visits_in(noted)):
             node.visits_runs = True
-            close_with_visited_run(self, instance, home, noted.closers)
+            close_with_visited_run(self, instance, home, closers)
         if node is self.top and self.claimed_in:  # it has not come to what was forecast
             node.forecast = Forecast.from_record(noted)
         if node.is_cached:
@@ -309,7 +317,10 @@ class Build(Claimant):
     def _home_of(self, instance: Instance) -> tuple[Scope, bool]:
         """The scope that will close it, and whether that may serve it. If it is narrower, the record then says so."""
         scope, node, record = self.scope, instance.node, instance.record
-        home = members.home_at(scope, max(node.level, record.level)) if node.is_cached else scope.keeper
+        if node.is_cached:
+            home = members.home_at(scope, max(node.level, record.level))
+        else:
+            home = scope.keeper.beyond_agents() if self._is_for_a_visitor() else scope.keeper
         is_cached = node.is_cached and not record.is_spoiled
         if is_cached and home.level < RUN and reaper.is_outdated(instance, home):
             # Its definitions changed under it, so only this run can use it.

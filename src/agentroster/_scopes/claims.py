@@ -6,7 +6,7 @@ from threading import get_ident
 from typing import Any
 
 from agentroster._graph.nodes import Node
-from agentroster._names.layers import APP, RUN
+from agentroster._names.layers import RUN
 from agentroster._names.recipes import NOTHING
 from agentroster._scopes import expiry, members, reaper
 from agentroster._scopes.forecasts import Forecast
@@ -143,7 +143,7 @@ class Claimant(PathFrame):
 
     def _foresee(self, record: Record) -> None:
         """Add the record's questions to the forecast. Waiters look again, and those with other answers go on."""
-        known = self.top.forecast or Forecast(frozenset(), APP)
+        known = self.top.forecast or Forecast()
         if new := {each.question for each in record.lookups} - known.questions:
             self.top.forecast = known._replace(questions=known.questions | new)
             self.wake()

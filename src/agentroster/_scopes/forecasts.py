@@ -6,9 +6,21 @@ from typing import NamedTuple
 
 from agentroster._graph.nodes import LEVELS
 from agentroster._names.layers import APP, RUN, TENANT, THREAD, USER
-from agentroster._names.tables import EVERYTHING
+from agentroster._names.tables import EVERYTHING, Lookup
 from agentroster._scopes.instances import Record
 from agentroster._scopes.scope import Scope
+
+
+class Answer(NamedTuple):
+    """What kind of thing a lookup has found, without the thing."""
+
+    question: str
+    level: int
+    lifetime: str
+
+    @classmethod
+    def of(cls, lookup: Lookup) -> Answer:
+        return cls(lookup.question, lookup.level, lookup.lifetime)
 
 
 class Forecast(NamedTuple):
@@ -18,19 +30,26 @@ class Forecast(NamedTuple):
     the instance is still for its record to say. It holds names, and nothing else of the tenant that it was made from.
     """
 
-    questions: frozenset[str]
-    level: int
+    questions: frozenset[str] = frozenset()
+    level: int = APP
     """The least that follows from the lifetimes that it used, and from what leaves no record."""
+    answers: frozenset[Answer] = frozenset()
+    """`level` holds only for those who get the like. One tenant's key may be a user's, and the app's is shared."""
 
     @classmethod
     def from_record(cls, record: Record) -> Forecast:
-        questions = frozenset(each.question for each in record.lookups)
-        if EVERYTHING in questions or (record.config_scope is not None and record.level >= RUN):
-            return cls(questions, RUN)
-        return cls(questions, max((LEVELS[each.lifetime] for each in record.nodes), default=APP))
+        is_tied = any(each.question == EVERYTHING for each in record.lookups)
+        if is_tied or (record.config_scope is not None and record.level >= RUN):
+            level = RUN
+        else:
+            level = max((LEVELS[each.lifetime] for each in record.nodes), default=APP)
+        answers = frozenset(Answer.of(each) for each in record.lookups if each.question != EVERYTHING)
+        return cls(frozenset(each.question for each in answers), level, answers)
 
     def level_for(self, scope: Scope) -> int:
         table, keeper = scope.current_table(), scope.keeper
-        levels = (APP, self.level, *(table.answer(question).level for question in self.questions))
+        levels = [APP, *(table.answer(question).level for question in self.questions)]
+        if all(Answer.of(table.answer(each.question)) == each for each in self.answers):
+            levels.append(self.level)
         is_there = {TENANT: scope.tenant, USER: keeper.user, THREAD: keeper.thread_id, RUN: keeper.run}
         return max(level for level in levels if is_there.get(level, True))

@@ -114,12 +114,14 @@ def _union(one: frozenset[T], other: frozenset[T]) -> frozenset[T]:
 class Instance:
     """An instance that was given a record, which may be empty. The others are only values in their scope's cache."""
 
-    __slots__ = ("__weakref__", "expires_at", "node", "record", "value")
+    __slots__ = ("__weakref__", "expires_at", "guests", "node", "record", "value")
 
     def __init__(self, node: Node, value: Any, noted: Record) -> None:
         """`noted` is all that was noted while it was being built."""
         self.node, self.value, self.record = node, value, noted.kept_for(node)
         self.expires_at = min(noted.expiries) if noted.expiries else math.inf
+        self.guests: dict[Any, None] = {}
+        """A `Guest` for each instance of another registry that must close before this one, the oldest first."""
 
     def serves(self, table: Table, config_scope: object, thread_id: str | None) -> bool:
         """Whether a requester who has arrived at its node would get the same by building it."""

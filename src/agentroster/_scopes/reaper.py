@@ -89,7 +89,7 @@ def reap(app: AppScope) -> None:
         due: dict[Scope, set[Instance] | None] = {}
         waiting = []
         for runs, home, instances in app.retired:
-            if still_open := {run for run in runs if not run.closed and run.root in app.open_runs}:
+            if still_open := {run for run in runs if not run.closed and run.root in run.owner.open_runs}:
                 waiting.append((still_open, home, instances))
             elif instances is None:
                 due |= dict.fromkeys(scope for scope in home.with_members() if not scope.closing)
@@ -106,6 +106,13 @@ def reap(app: AppScope) -> None:
             _take(batch := Teardown(app), app, of_app)
             batch.after = unfinished(app.in_background) if batch.parts else ()
             batch.start_in_background()
+
+
+def reap_after_run(app: AppScope) -> None:
+    with app.lock:
+        visited = list(app.visited)
+    for each in (app, *visited):
+        reap(each)
 
 
 def _take(batch: Teardown, home: Scope, instances: set[Instance] | None) -> None:
@@ -181,7 +188,8 @@ def _retire(app: AppScope, instances: dict[Instance, Scope]) -> None:
             by_home.setdefault(home, set()).add(instance)
     for home, runs in _runs_in(app, list(by_home)).items():
         if closing := {closer.instance for closer in home.closers if closer.instance in by_home[home]}:
-            app.retired.append((_marked(runs), home, closing))
+            visiting = [run for visitor in app.visitors for run in all_runs(visitor)] if home is app else []
+            app.retired.append((_marked(runs + visiting), home, closing))
     reap(app)
 
 

@@ -341,6 +341,10 @@ class AppScope(Scope):
         """The shared instances, with their scopes, by each of their `keys`."""
         self.retired: list[tuple[set[RunScope], Scope, set[Instance] | None]] = []
         """When those runs have ended, these instances of the scope will close, or with `None` the whole scope."""
+        self.visitors: WeakSet[AppScope] = WeakSet()
+        """The registries whose factories have looked into this one. What it retires waits for their runs too."""
+        self.visited: WeakSet[AppScope] = WeakSet()
+        """Those that have this one among their `visitors`."""
         self.in_background: tuple[Closing, ...] = ()
         self.waits: dict[object, tuple[list[Any], Any, Latch]] = {}
         """For each waiting lookup: the builds that it holds up, the build that it waits for, and its latch."""
