@@ -19,13 +19,14 @@ from agentroster._scopes.claims import Claimant, Notes
 from agentroster._scopes.closers import AsyncCloser, Closer, SyncCloser, wrong_yields
 from agentroster._scopes.context import Frame, outward
 from agentroster._scopes.forecasts import Forecast
+from agentroster._scopes.guests import as_guest
 from agentroster._scopes.instances import NO_RECORD, Instance, Record
 from agentroster._scopes.origins import note_model
 from agentroster._scopes.paths import builds_from, ended_meanwhile, needed_by, needs_aget
 from agentroster._scopes.scope import Scope
 from agentroster._scopes.spans import refuse_left_over_call
 from agentroster._scopes.teardown import Part, Teardown, close_earlier, log
-from agentroster._scopes.visits import Visit, as_guest, close_with_visited_run, visits_in, without_expiry
+from agentroster._scopes.visits import Visit, close_with_visited_run, visits_in, without_expiry
 from agentroster._system.loops import Steps, block_on, wait_on
 from agentroster._system.portal import PORTAL
 from agentroster._system.sync_callers import get_sync_caller
@@ -295,17 +296,17 @@ class Build(Claimant):
             seen_afterwards = home.with_overrides(overrides)
             for override in overrides:
                 override.tied[instance] = home
-        closers = as_guest(instance, home, noted.closers) if noted.closers and not home.run else noted.closers
-        for closer in closers:
+        for closer in noted.closers:
             closer.instance, closer.frame = instance, seen_afterwards
-            home.closers.append(closer)
+        if noted.closers:
+            home.closers += as_guest(instance, home, noted.closers)
         for secret in noted.secrets:
             home.keep_secret(secret)
         if is_cached:
             home.add(instance)
         if noted.conditions and not all(visit.is_through_root for visit in visits_in(noted)):
             node.visits_runs = True
-            close_with_visited_run(self, instance, home, closers)
+            close_with_visited_run(self, instance, home, noted.closers)
         if node is self.top and self.claimed_in:  # it has not come to what was forecast
             node.forecast = Forecast.from_record(noted)
         if node.is_cached:

@@ -64,6 +64,11 @@ class Closer:
         node = self.instance.node if self.instance else self.node
         return {node} if node.is_cached else set()
 
+    @property
+    def guests(self) -> list[Closer]:
+        """Those of other registries that must close before it, in that order. See `_scopes.guests`."""
+        return list(self.instance.guests)[::-1] if self.instance else []
+
     def is_built_on(self, nodes: set[Node]) -> bool:
         return self.instance.uses(nodes) if self.instance else not self.node.reach.nodes.isdisjoint(nodes)
 

@@ -42,12 +42,12 @@ def sweep(app: AppScope, changed: Iterable[Any] | None = None) -> None:
             suspects = _shared(app)
         else:
             suspects = {each: home for key in changed for each, home in app.dependents.get(key, {}).items()}
-        _retire(app, {instance: home for instance, home in suspects.items() if is_outdated(instance, home)})
+        retire(app, {instance: home for instance, home in suspects.items() if is_outdated(instance, home)})
 
 
 def retire_all(app: AppScope) -> None:
     with app.lock:
-        _retire(app, _shared(app))
+        retire(app, _shared(app))
 
 
 def retire_crashed(closer: Closer, keeper: Scope) -> None:
@@ -70,7 +70,7 @@ def retire_nodes(home: Scope, nodes: set[Node], *, stay_open: bool) -> None:
     if home is app:
         scopes.update(app.shared_scopes)
     dropped = {instance: scope for scope in scopes for instance in scope.forget(nodes, stay_open=stay_open)}
-    _retire(app, {instance: scope for instance, scope in dropped.items() if not scope.run})
+    retire(app, {instance: scope for instance, scope in dropped.items() if not scope.run})
 
 
 def retire_scopes(app: AppScope, scopes: Sequence[SharedScope]) -> None:
@@ -180,7 +180,8 @@ def leave_to_the_parent(app: AppScope, own_run: RunScope | None, *, all_on_a_loo
         scope.closers = [closer for closer in scope.closers if not closer.loop and closer.instance not in dropped]
 
 
-def _retire(app: AppScope, instances: dict[Instance, Scope]) -> None:
+def retire(app: AppScope, instances: dict[Instance, Scope]) -> None:
+    """Stop serving them in those scopes, and close them when the open runs have ended. Call under the lock."""
     by_home: dict[Scope, set[Instance]] = {}
     for instance, home in instances.items():
         home.drop(instance)

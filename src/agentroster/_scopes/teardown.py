@@ -9,7 +9,6 @@ from typing import TypeGuard
 from agentroster._graph.nodes import Node
 from agentroster._scopes.closers import Closer, Closing
 from agentroster._scopes.context import get_current, outward
-from agentroster._scopes.guests import Guest, guests_of
 from agentroster._scopes.scope import AppScope, RunScope, Scope, SharedScope
 from agentroster._system.loops import Loop, Steps, Wait, block_on, is_on_a_loop
 from agentroster._system.pools import Pool
@@ -46,8 +45,7 @@ class Part:
 
     def loops(self) -> list[Loop]:
         closers = [closer for closer in self.closers if closer.node not in self.spared]
-        closers += [each for closer in closers for guest in guests_of(closer) for each in guest.closers]
-        return [loop for closer in closers if (loop := closer.loop)]
+        return [loop for closer in closers for each in (closer, *closer.guests) if (loop := each.loop)]
 
 
 class Teardown:
@@ -141,20 +139,15 @@ class Teardown:
         if not self.parts and not unfinished(self.after):
             self._seal()
             return
-        done = self._announce()
-        if is_awaited:
-            in_own_thread("teardown", partial(self._close_and_log, done), daemon=False)
-        else:
-            _RETIRING.submit((self._app, tenant), partial(self._close_and_log, done))
-
-    def _announce(self) -> Closing:
-        """Have whoever closes what these instances may depend on wait for the latch that this returns."""
         done, app = Closing(self.needs_loop), self._app
         with app.lock:
             app.in_background = (*unfinished(app.in_background), done)
             for scope in {scope for part in self.parts for scope in part.home.homes()[:-1]}:
                 scope.closing_elsewhere = (*unfinished(scope.closing_elsewhere), done)
-        return done
+        if is_awaited:
+            in_own_thread("teardown", partial(self._close_and_log, done), daemon=False)
+        else:
+            _RETIRING.submit((app, tenant), partial(self._close_and_log, done))
 
     def _close_and_log(self, done: Closing) -> None:
         try:
@@ -163,16 +156,6 @@ class Teardown:
             done.set()
 
     def _close(self) -> Steps[list[Closer]]:
-        failed, cancelled = yield from self._close_parts()
-        if self._to_seal:
-            self._seal()
-        if cancelled:
-            log(self._app, failed)
-            raise cancelled
-        return failed
-
-    def _close_parts(self) -> Steps[tuple[list[Closer], BaseException | None]]:
-        """Returns the closers that failed, and the cancellation that was held back, if there was one."""
         cancelled, timeout = None, self._app.teardown_timeout
         failed: list[Closer] = []
         for batch in self.after:
@@ -183,8 +166,9 @@ class Teardown:
             home, error, room = part.home, part.error, len(part.closers) + MAX_LATE_TEARDOWNS
             while room and (closer := part.take_next()):
                 room -= 1
-                for guest in guests_of(closer):
-                    cancelled = (yield from self._close_guest(guest)) or cancelled
+                for guest in closer.guests:
+                    if closing := guest.close():
+                        cancelled = (yield Wait(closing, timeout, shielded=True)) or cancelled
                 if error is None and failed and self._is_one_request:
                     error = failed[0].failure
                 if error is not None:
@@ -200,24 +184,12 @@ class Teardown:
                         home.note_spent(closer)
                 if closer.failure:
                     failed.append(closer)
-        return failed, cancelled
-
-    @staticmethod
-    def _close_guest(guest: Guest) -> Steps[BaseException | None]:
-        """Close it, or wait for its own registry if that has begun to."""
-        batch = Teardown(app := guest.home.owner)
-        with app.lock:
-            guest.home.drop(guest.instance)
-            batch.take(guest.home, None, lambda closer: closer.instance is guest.instance)
-            done = batch._announce()
-        try:
-            failed, cancelled = yield from batch._close_parts()
-        finally:
-            done.set()
-        log(app, failed)
-        if not guest.has_closed.is_set:
-            cancelled = (yield Wait(guest.has_closed, app.teardown_timeout, shielded=True)) or cancelled
-        return cancelled
+        if self._to_seal:
+            self._seal()
+        if cancelled:
+            log(self._app, failed)
+            raise cancelled
+        return failed
 
     def _seal(self) -> None:
         with self._app.lock:

@@ -10,7 +10,6 @@ from time import monotonic
 from agentroster._names.tables import Lookup
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.context import get_current, outward
-from agentroster._scopes.guests import Guest
 from agentroster._scopes.instances import NO_RECORD, Instance, Record
 from agentroster._scopes.paths import PathFrame
 from agentroster._scopes.scope import AppScope, Scope
@@ -93,12 +92,6 @@ def _scopes_in(app: AppScope, build: PathFrame, is_through_root: bool) -> set[Sc
     frame = next((each for each in frames if isinstance(each, PathFrame | Scope) and each.owner is app), app)
     scope = frame.scope if isinstance(frame, PathFrame) else frame
     return {app, app if is_through_root else scope.keeper.beyond_agents(), *scope.overrides_in_force()}
-
-
-def as_guest(instance: Instance, home: Scope, closers: Sequence[Closer]) -> Sequence[Closer]:
-    """A shared instance's closers, after a `Guest` if it is built on shared instances of other registries."""
-    hosts = {each for visit in visits_in(instance.record) if visit.app is not home.owner for each in visit.instances}
-    return (Guest(instance, home, closers, hosts), *closers) if hosts else closers
 
 
 def close_with_visited_run(build: PathFrame, instance: Instance, home: Scope, closers: Sequence[Closer]) -> None:
