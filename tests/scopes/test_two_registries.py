@@ -393,9 +393,10 @@ async def test_a_connection_for_another_registrys_factory_closes_after_what_that
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("lifetime", ["user", "thread", "run"])
-async def test_one_tenants_narrow_key_does_not_make_the_others_build_apart(lifetime):
+@pytest.mark.parametrize("asks", ["itself", "through a helper"])
+async def test_one_tenants_narrow_key_does_not_make_the_others_build_apart(lifetime, asks):
     async def client():
-        built.append(registry.credentials.get("key"))
+        built.append(registry.get("credential:key" if asks == "itself" else "store:helper"))
         await anyio.sleep(0.01)
 
     async def request(tenant, user):
@@ -408,6 +409,7 @@ async def test_one_tenants_narrow_key_does_not_make_the_others_build_apart(lifet
         registry, built = Registry({**tenants, "a": Tenant(), "b": Tenant()}), []
         registry.credentials.register("key", "app-key")
         registry.stores.register_factory("client", client, lifetime="app")
+        registry.stores.register_factory("helper", lambda of=registry: of.credentials.get("key"))
         await request("narrow", "u")
         async with anyio.create_task_group() as group:
             for tenant, user in itertools.product(others, "uvw"):

@@ -87,7 +87,7 @@ class Build(Claimant):
             build: Build | None = self
             while build is not None and not build.is_over:
                 if build.top.is_shared and build.home.level < record.level:
-                    build._move(build._since(None).joined(record))
+                    build._move(self._all_up_to(build))
                 elif build.top.is_shared and record.lookups:
                     build._foresee(record)
                 build = build.parent
@@ -160,6 +160,11 @@ class Build(Claimant):
 
     def start_ttl(self, node: Node, value: Any) -> None:
         self.note(Record(expiries=(expiry.end_of_ttl(node, value),)))
+
+    def _all_up_to(self, above: Build) -> Record:
+        """All that was noted so far, here and in the builds that need this one, as far as `above`."""
+        record = self._since(None)
+        return record if self is above or self.parent is None else self.parent._all_up_to(above).joined(record)
 
     def _since(self, mark: Notes) -> Record:
         """All that was noted after `mark`, as one record."""
