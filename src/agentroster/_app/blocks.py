@@ -131,12 +131,13 @@ class RunBlock(Run, Generic[R]):
             self._raise(error, failed)
 
     def fail(self, error: BaseException) -> None:
-        """Say that the run's own work has failed, although it may not have stopped. Only the first call counts.
+        """Say that the run's own work has failed, although it may not have stopped.
 
-        It keeps its instances, so that its last steps roll back with the others, when it is settled or ends.
+        It keeps its instances, so that its last steps roll back with the others, when it ends or is settled. What it
+        does after that can be settled once more.
         """
-        if not (self._is_concluded or self.pending_failure):
-            responses.note_failure(self, error)
+        self._is_concluded = False
+        responses.note_failure(self, self.pending_failure or error)
 
     def conclude(self, error: BaseException | None) -> None:
         """Say how the run's own work has ended, although the block goes on, as for a request's background tasks.
@@ -144,7 +145,7 @@ class RunBlock(Run, Generic[R]):
         The instances so far will close with that outcome, and later lookups build new ones. Only the first call counts.
         """
         if not self._is_concluded:
-            self._is_concluded = True
+            self._is_concluded = not self.pending_failure
             self._note_outcome(error)
             responses.set_aside(self, self._first_error(error, []))
 
@@ -174,7 +175,7 @@ class RunBlock(Run, Generic[R]):
     def _settle(self, error: BaseException | None, *, blocking: bool) -> Steps[None]:
         failed: list[Closer] = []
         if not self._is_concluded:
-            self._is_concluded = True
+            self._is_concluded = not self.pending_failure
             self._note_outcome(error)
             try:
                 failed = yield from responses.close_now(self, self._first_error(error, []), blocking)

@@ -10,9 +10,10 @@ from starlette.types import Message
 
 from agentroster.adapters import RunBlock
 from agentroster.errors import ScopeError
+from agentroster.integrations.asgi.aftermath import Aftermath
 from agentroster.integrations.asgi.exchange import Exchange
 from agentroster.integrations.asgi.private import request_that_outlasts_response
-from agentroster.integrations.asgi.tasks import BEFORE_TASK
+from agentroster.integrations.asgi.strays import watch_async_generators
 from agentroster.integrations.outcomes import OUTCOME
 
 
@@ -38,10 +39,9 @@ def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
     def end(kind: object, error: BaseException | None, traceback: object) -> None:
         exchange.end(error)
 
-    async def before_task() -> None:
+    def notice_cut() -> None:
         if exchange.has_response:  # which has ended then, as no middleware stands between the two
             exchange.end(None)
-            await exchange.before_task()
 
     async def break_off(kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
@@ -52,9 +52,12 @@ def settle_with_response(run: RunBlock[Any], solver: FrameType) -> None:
             await send(message)
             return
         if message["type"] == "http.response.start":
-            request.stack.push(end)  # only now, so that it comes before the run's own exit
+            request.stack.push_async_callback(aftermath.close_generators)
+            request.stack.push(end)  # only now, so that these come before the run's own exit
         await exchange.send(message)
 
-    request.stack.callback(BEFORE_TASK.reset, BEFORE_TASK.set((*BEFORE_TASK.get(), before_task)))
+    watch_async_generators()
+    aftermath = Aftermath(run, notice_cut)
+    request.stack.push_async_callback(aftermath.end)
     request.stack.push_async_exit(break_off)  # now, so that it sees what is raised once the run has ended
     request.send.cell_contents = pass_on

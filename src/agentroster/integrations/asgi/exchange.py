@@ -68,9 +68,9 @@ class Exchange:
                 await anyio.lowlevel.checkpoint()
                 # At a shutdown, sse-starlette cancels the task that streams, and ends the body as if it were whole.
                 if self._streaming_task and self._streaming_task.cancelled():
-                    self._run.fail(Cancelled("the stream was cut off before its end"))
+                    self._fail(Cancelled("the stream was cut off before its end"))
             may_go = self._note_chunk(message)
-            if not (self._is_streaming or self._run.pending_failure):
+            if not (self._is_streaming or self._is_settled):
                 self._is_settled = True
                 await self._run.settle(self._failure())
         if self._client_has_left:
@@ -91,15 +91,9 @@ class Exchange:
         if error is not None or self._is_settled:
             return
         if self.scope["type"] == "http":
-            self._run.fail(self._failure() or Cancelled("the app returned before its response was complete"))
+            self._fail(self._failure() or Cancelled("the app returned before its response was complete"))
         elif failure := self._failure():
-            self._run.fail(failure)
-
-    async def before_task(self) -> None:
-        """If the response was cut off, the request's own code has stopped by now. Its tasks start afresh."""
-        if failure := self._run.pending_failure:
-            self._is_settled = True
-            await self._run.settle(failure)
+            self._fail(failure)
 
     def _note_head(self, head: Message) -> None:
         self._status = head["status"]
@@ -146,7 +140,12 @@ class Exchange:
 
     def _cancel_if_cut_short(self) -> None:
         if self._client_has_left and self._is_streaming and not self._is_last_byte_held:
-            self._run.fail(Cancelled("the client left before the response was complete"))
+            self._fail(Cancelled("the client left before the response was complete"))
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._is_settled:
+            self._is_settled = True
+            self._run.fail(error)
 
     def _share_scope(self) -> None:
         """Middleware outside, such as for metrics, expects to find the route in its own scope."""

@@ -14,8 +14,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentroster import Registry
 from agentroster.adapters import outside_any_run
+from agentroster.integrations.asgi.aftermath import Aftermath
 from agentroster.integrations.asgi.exchange import Exchange
-from agentroster.integrations.asgi.tasks import BEFORE_TASK
+from agentroster.integrations.asgi.strays import watch_async_generators
 from agentroster.integrations.outcomes import Refusal, refusal_by_limit, refusal_of_tenant
 from agentroster.integrations.request_functions import RequestFunctions
 from agentroster.integrations.request_runs import RequestRuns
@@ -75,20 +76,22 @@ class RegistryMiddleware:
                 await self._app(scope, receive, send)
             return
         exchange = None
+        watch_async_generators()
         try:
             request = Request(scope) if scope["type"] == "http" else HTTPConnection(scope)
             answers = await self._functions.ask(request, self._runs.checked)
             async with (run := self._runs.run_for(answers)):
                 exchange = Exchange(run, scope, receive, send)
-                token = BEFORE_TASK.set((*BEFORE_TASK.get(), exchange.before_task))
+                aftermath = Aftermath(run)
                 try:
                     await self._app(exchange.scope, exchange.receive, exchange.send)
                 except BaseException as error:
                     exchange.end(error)
                     raise
+                else:
+                    exchange.end(None)
                 finally:
-                    BEFORE_TASK.reset(token)
-                exchange.end(None)
+                    await aftermath.end()
                 if exchange.is_end_in_doubt:  # the app has returned, so it was the true end
                     await exchange.outbox.flush()
         except Exception as error:

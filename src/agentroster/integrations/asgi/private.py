@@ -53,3 +53,14 @@ def request_that_outlasts_response(solver: FrameType) -> FastAPIRequest | None:
             sender = frame.f_locals["send"]
             return FastAPIRequest(request.scope, stack, sender.__closure__[sender.__code__.co_freevars.index("send")])
     raise LookupError("the function that sends the response was not found")
+
+
+def generators_of_endpoint(maker: FrameType) -> list[object]:
+    """Those that FastAPI wraps, outermost first, if it is making a generator endpoint's response in that frame."""
+    while maker.f_code.co_name == "__init__" and maker.f_back:  # of a subclass
+        maker = maker.f_back
+    if maker.f_globals.get("__name__") != "fastapi.routing":
+        return []
+    generator = maker.f_locals.get("gen")
+    frame = getattr(generator, "ag_frame", None)
+    return [generator, frame.f_locals.get("async_gen")] if frame and frame.f_globals is maker.f_globals else [generator]

@@ -113,7 +113,8 @@ class Exchange:
         try:
             write(chunk)
         except OSError:
-            self._run.fail(Cancelled("the client left before the response was complete"))
+            if not self._is_settled:
+                self._run.fail(Cancelled("the client left before the response was complete"))
             raise
 
     def _let_go(self, chunk: bytes) -> Callable[[bytes], object]:
