@@ -65,6 +65,12 @@ class Chat:
         async for chunk in iterate_in_threadpool(self.sync()):
             yield chunk
 
+    async def around_a_local(self):
+        inner = self.sync()
+        for chunk in inner:
+            yield chunk
+            await anyio.sleep(0.01)
+
     def leave_as_acme_and_collect_as_globex(self):
         gc.disable()
         try:
@@ -79,7 +85,7 @@ class Chat:
 
 @pytest.mark.parametrize("has_inner_middleware", [False, True])
 @pytest.mark.parametrize("response", ["returned", "events", "lines", "raw"])
-@pytest.mark.parametrize("generator", ["sync", "around_sync", "around_async"])
+@pytest.mark.parametrize("generator", ["sync", "around_sync", "around_async", "around_a_local"])
 def test_a_generators_clean_up_stays_out_of_the_next_request(generator, response, has_inner_middleware):
     chat = Chat(has_inner_middleware)
     chunks = getattr(chat, generator)
@@ -99,6 +105,29 @@ def test_an_async_generator_that_is_left_at_a_yield_closes_in_its_request(respon
         chat.app.get("/")(lambda: StreamingResponse(chat.without_pause()))
     else:
         chat.app.get("/", response_class=StreamingResponse)(chat.without_pause)
+    chat.leave_as_acme_and_collect_as_globex()
+    assert chat.tenants == ["acme"]
+
+
+@pytest.mark.parametrize("has_inner_middleware", [False, True])
+@pytest.mark.parametrize("given", ["in a closure", "as an argument"])
+def test_a_sync_generator_that_the_endpoint_has_started_closes_with_the_stream(given, has_inner_middleware):
+    async def pass_on(inner):
+        for chunk in inner:
+            yield chunk
+            await anyio.sleep(0.01)
+
+    def endpoint():
+        async def chunks():
+            for chunk in inner:
+                yield chunk
+                await anyio.sleep(0.01)
+
+        next(inner := chat.sync())
+        return StreamingResponse(chunks() if given == "in a closure" else pass_on(inner))
+
+    chat = Chat(has_inner_middleware)
+    chat.app.get("/")(endpoint)
     chat.leave_as_acme_and_collect_as_globex()
     assert chat.tenants == ["acme"]
 
