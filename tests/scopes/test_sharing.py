@@ -11,6 +11,7 @@ import pytest
 from dependency_injector import providers
 
 from agentroster import Component, Ref, Registry, RunConfig, Tenant
+from agentroster._names.tables import Table
 from agentroster.errors import ComponentNotFound, DependencyCycle, RegistryError, ScopeError, TypeMismatch
 
 
@@ -560,3 +561,17 @@ async def test_tenants_that_replace_nothing_build_once_although_another_has_its_
         await anyio.wait_all_tasks_blocked()
         slow.release.set()
     assert (slow.calls, len(set(got))) == (1, 2)
+
+
+def test_a_tenants_first_build_does_not_look_up_the_names_of_all_earlier_tenants(monkeypatch):
+    def client(config: RunConfig):
+        return f"key_{config.tenant}" in registry.credentials
+
+    registry, answer, asked = Registry(lambda id: Tenant()), Table.answer, []
+    monkeypatch.setattr(Table, "answer", lambda table, question: asked.append(question) or answer(table, question))
+    registry.stores.register_factory("client", client, lifetime="tenant")
+    for number in range(10):
+        asked.clear()
+        with registry.run(tenant=f"t{number}"):
+            registry.stores.get("client")
+    assert {each for each in asked if "key_" in each} == {"credential:key_t8", "credential:key_t9"}

@@ -368,6 +368,8 @@ class Build(Claimant):
                     for closer in record.closers:
                         closer.frame = self.scope.keeper
                         self.scope.keeper.closers.append(closer)
+                if record.lookups and self.top.forecast:
+                    self.top.forecast = self.top.forecast.trimmed_to(record)
         if record.lookups or record.conditions:
             self._tell_visitors(record)
         self.noted = self.ready = self.token = None

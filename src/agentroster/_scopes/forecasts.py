@@ -46,6 +46,11 @@ class Forecast(NamedTuple):
         answers = frozenset(Answer.of(each) for each in record.lookups if each.question != EVERYTHING)
         return cls(frozenset(each.question for each in answers), level, answers)
 
+    def trimmed_to(self, record: Record) -> Forecast:
+        """Without what only earlier builds have asked. Each tenant may ask for names of its own."""
+        asked = {each.question for each in record.lookups} | {each.question for each in self.answers}
+        return self._replace(questions=self.questions & asked)
+
     def level_for(self, scope: Scope) -> int:
         table, keeper = scope.current_table(), scope.keeper
         levels = [APP, *(table.answer(question).level for question in self.questions)]
