@@ -9,6 +9,7 @@ import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI
 from fastapi.responses import StreamingResponse
 from fastapi.sse import EventSourceResponse
+from fastapi.testclient import TestClient
 from starlette.concurrency import iterate_in_threadpool
 
 from agentroster import Registry, Tenant
@@ -130,6 +131,37 @@ def test_a_sync_generator_that_the_endpoint_has_started_closes_with_the_stream(g
     chat.app.get("/")(endpoint)
     chat.leave_as_acme_and_collect_as_globex()
     assert chat.tenants == ["acme"]
+
+
+@pytest.mark.parametrize("has_inner_middleware", [False, True])
+def test_a_stream_that_raises_takes_the_generators_in_its_frame_along(has_inner_middleware):
+    async def chunks():
+        inner = chat.sync()
+        yield next(inner)
+        raise OSError
+
+    chat = Chat(has_inner_middleware)
+    chat.app.get("/")(lambda: StreamingResponse(chunks()))
+    gc.disable()
+    try:
+        with TestClient(chat.app, raise_server_exceptions=False) as client:
+            client.get("/", headers={"tenant": "acme"})
+            client.get("/collect", headers={"tenant": "globex"})
+    finally:
+        gc.enable()
+    assert chat.tenants == ["acme"]
+
+
+def test_a_failing_clean_up_is_logged_without_its_message(caplog):
+    def fail():
+        raise OSError(secret)
+
+    chat, secret = Chat(has_inner_middleware=False), "acme-key-123"
+    chat.note_tenant = fail
+    chat.app.get("/")(lambda: StreamingResponse(chat.sync()))
+    chat.leave_as_acme_and_collect_as_globex()
+    assert "closing a stream's generator raised OSError" in caplog.text
+    assert secret not in caplog.text
 
 
 def test_a_run_that_a_dependency_opens_closes_its_stream_too():

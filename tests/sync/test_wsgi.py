@@ -231,6 +231,40 @@ def test_excluded_paths_and_preflights_get_no_run(shop):
     assert get(app, method="OPTIONS", headers={}).status_code == 403
 
 
+def test_a_body_that_raises_takes_the_generators_in_its_frame_along(shop):
+    def inner():
+        try:
+            yield b"a"
+        finally:
+            tenants.append(shop.registry.config.tenant)
+
+    def app(environ, start_response):
+        start_response("200 OK", [])
+        chunks = inner()
+        yield next(chunks)
+        raise OSError
+
+    tenants = []
+    with pytest.raises(OSError):
+        get(shop.guarded(app))
+    assert tenants == ["acme"]
+
+
+def test_what_an_app_stores_after_its_write_has_failed_rolls_back_with_the_rest(shop):
+    def hang_up(chunk):
+        raise BrokenPipeError
+
+    def app(environ, start_response):
+        shop.write("before")
+        with pytest.raises(BrokenPipeError):
+            start_response("200 OK", [])(b"a")
+        shop.write("after")
+        return []
+
+    body = shop.guarded(app)(create_environ("/", headers=ACME), lambda status, headers: hang_up)
+    assert (list(body), shop.notes()) == ([], [])
+
+
 def test_an_app_that_writes_commits_before_its_last_bytes(shop):
     def app(environ, start_response):
         shop.write("request")

@@ -7,7 +7,6 @@ background task's writes may commit after that. To see both, three of Starlette'
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -54,15 +53,24 @@ class Aftermath:
     async def close_generators(self) -> None:
         """Close those that were left at a `yield`, each in the context that it was made in.
 
-        One that a cancellation has ended may have further generators in its frame, which the traceback keeps alive.
+        One that an exception has ended may have further generators in its frame, which the traceback keeps alive.
         """
         for generator, (context, frame) in list(self._generators.items()):
             if _is_left_at_yield(generator):
                 with anyio.CancelScope(shield=True):
                     async with anyio.create_task_group() as group:
-                        context.run(group.start_soon, _close, generator)
-            elif frame and self._run.pending_failure and not _frame_of(generator):
+                        context.run(group.start_soon, self._close, generator)
+            elif frame and not _frame_of(generator):
                 context.run(frame.clear)
+
+    async def _close(self, generator: Any) -> None:
+        try:
+            if isinstance(generator, GeneratorType):
+                await anyio.to_thread.run_sync(generator.close)
+            else:
+                await generator.aclose()
+        except Exception as error:
+            self._run.owner.bus.log.failure("closing a stream's generator", error)
 
     @asynccontextmanager
     async def around_task(self) -> AsyncIterator[None]:
@@ -88,15 +96,6 @@ def _is_left_at_yield(generator: Any) -> bool:
     if isinstance(generator, GeneratorType):
         return generator.gi_suspended
     return bool(_frame_of(generator)) and not generator.ag_running
-
-
-async def _close(generator: Any) -> None:
-    try:
-        await (
-            anyio.to_thread.run_sync(generator.close) if isinstance(generator, GeneratorType) else generator.aclose()
-        )
-    except Exception:
-        logging.getLogger("agentroster").exception("closing the generator of a stream that was cut off failed")
 
 
 _make_response, _stream = StreamingResponse.__init__, StreamingResponse.stream_response

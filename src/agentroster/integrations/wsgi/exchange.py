@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar, copy_context
 from typing import Any
@@ -85,10 +86,16 @@ class Exchange:
         return chunks, self._next_chunk(chunks)
 
     def _next_chunk(self, chunks: Iterator[bytes]) -> bytes | None:
-        if (chunk := next(chunks, None)) is None:
+        try:
+            chunk = next(chunks, None)
+            if chunk and len(chunk) == self._bytes_left:  # the code that made it has not ended, and may yet fail
+                chunk += next(filter(None, chunks), b"")
+        except Exception as error:
+            # A generator in those frames would be left to the garbage collector, and end in another tenant's request.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        if chunk is None:
             self._settle()
-        elif chunk and len(chunk) == self._bytes_left:  # the code that made it has not ended, and may yet write or fail
-            chunk += next(filter(None, chunks), b"")
         self._let_go(chunk or b"")
         return chunk
 
