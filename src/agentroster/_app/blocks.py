@@ -23,7 +23,7 @@ from agentroster._scopes.position import locate
 from agentroster._scopes.releases import draw, warn_of_late_thread
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import OverrideScope, Scope
-from agentroster._scopes.teardown import close_earlier, report
+from agentroster._scopes.teardown import close_earlier, error_after, report
 from agentroster._system.loops import Steps, block_on, wait_on
 from agentroster._values.releases import Release
 from agentroster._values.settings import RunOptions, Sources, split_options
@@ -144,9 +144,7 @@ class RunBlock(Run, Generic[R]):
 
         The instances so far will close with that outcome, and later lookups build new ones. Only the first call counts.
         """
-        if not self._is_concluded:
-            self._is_concluded = not self.pending_failure
-            self._note_outcome(error)
+        if self._begin_to_conclude(error):
             responses.set_aside(self, self._first_error(error, []))
 
     async def settle(self, error: BaseException | None) -> None:
@@ -158,6 +156,14 @@ class RunBlock(Run, Generic[R]):
         """`settle`, for a run that a plain `with` has opened."""
         if self._has_more_to_settle(error):
             block_on(self._settle(error, blocking=True))
+
+    def _begin_to_conclude(self, error: BaseException | None) -> bool:
+        """Returns whether this call counts. After `fail`, the next one does too."""
+        if self._is_concluded:
+            return False
+        self._is_concluded = not self.pending_failure
+        self._note_outcome(error)
+        return True
 
     def _note_outcome(self, error: BaseException | None) -> None:
         """The instances of root runs that are open inside it close with its own, so those runs end as it does."""
@@ -174,9 +180,7 @@ class RunBlock(Run, Generic[R]):
 
     def _settle(self, error: BaseException | None, *, blocking: bool) -> Steps[None]:
         failed: list[Closer] = []
-        if not self._is_concluded:
-            self._is_concluded = not self.pending_failure
-            self._note_outcome(error)
+        if self._begin_to_conclude(error):
             try:
                 failed = yield from responses.close_now(self, self._first_error(error, []), blocking)
             finally:
@@ -312,7 +316,7 @@ class RunBlock(Run, Generic[R]):
         """What the run has failed with so far. A teardown that fails, as when a commit does, fails its run."""
         if self.has_crashed_instance:
             failed = [*failed, *(closer for closer in self.closers if closer.failure)]
-        return endings.error_after(self.pending_failure or error or self.failure, failed)
+        return error_after(self.pending_failure or error or self.failure, failed)
 
     def _events(self) -> Pair:
         id = self.invocation[0] if self.invocation else None

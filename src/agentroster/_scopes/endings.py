@@ -9,7 +9,7 @@ from agentroster._graph.nodes import Node
 from agentroster._scopes.closers import Closer
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import RunScope
-from agentroster._scopes.teardown import MAX_LATE_TEARDOWNS, Part, Teardown, fail_open_runs
+from agentroster._scopes.teardown import MAX_LATE_TEARDOWNS, Part, Teardown, error_after, fail_open_runs
 from agentroster._system.loops import Steps
 
 _NO_NODES = frozenset[Node]()
@@ -75,11 +75,6 @@ def _next_to_close(homes: list[RunScope]) -> Iterator[tuple[RunScope, Closer]]:
     for home in homes:
         spared = needed_by_listeners(home)
         yield from ((home, closer) for closer in home.closers[::-1] if closer.node not in spared)
-
-
-def error_after(error: BaseException | None, failed: list[Closer]) -> BaseException | None:
-    """What the teardowns that come after these are shown."""
-    return error or (failed[0].failure if failed else None)
 
 
 def close_the_rest(run: Run, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from agentroster._scopes.closers import Closer
-from agentroster._scopes.endings import close_under, error_after, needed_by_listeners
+from agentroster._scopes.endings import close_under, needed_by_listeners
 from agentroster._scopes.runs import Run
 from agentroster._scopes.scope import RunScope
-from agentroster._scopes.teardown import Part, Teardown, fail_open_runs, has_open_instances
+from agentroster._scopes.teardown import Part, Teardown, error_after, fail_open_runs, has_open_instances
 from agentroster._system.loops import Steps
 from agentroster.errors import ScopeClosed
 
@@ -30,12 +30,12 @@ def note_failure(run: Run, error: BaseException | None) -> None:
 def close_now(run: Run, error: BaseException | None, blocking: bool) -> Steps[list[Closer]]:
     """Close the request's instances as at a run's end, where a teardown is served those that are still open."""
     app, failed = run.owner, []
-    if error is None and _guests(run):
-        failed = yield from close_under(partial(_guests, run), _own_runs(run), _REQUEST_ENDED, blocking)
+    if error is None and _independent_runs(run):
+        failed = yield from close_under(partial(_independent_runs, run), _own_runs(run), _REQUEST_ENDED, blocking)
         error = error_after(error, failed)
     batch = Teardown(app, is_one_request=True)
     with app.lock:
-        _take_from_guests(run, batch, error)
+        _take_from_independent(run, batch, error)
         for each in _own_runs(run):
             if not batch.waits_for(each) and each.closers:
                 batch.parts.append(Part(each, each.closers, error, needed_by_listeners(each)))
@@ -43,7 +43,7 @@ def close_now(run: Run, error: BaseException | None, blocking: bool) -> Steps[li
             _mark(run, [], error)
     failed += yield from batch.steps(blocking)
     if batch.parts:
-        fail_open_runs(_guests(run), _REQUEST_ENDED)  # those that have started meanwhile
+        fail_open_runs(_independent_runs(run), _REQUEST_ENDED)  # those that have started meanwhile
         _mark(run, [], error_after(error, failed))
     return failed
 
@@ -57,17 +57,17 @@ def set_aside(run: Run, error: BaseException | None) -> None:
             run.forget_all_but(set())
             return
         batch = Teardown(run.owner, is_one_request=True)
-        _take_from_guests(run, batch, error)
+        _take_from_independent(run, batch, error)
         for each in _own_runs(run):
             _take(each, batch, error)
         if batch.parts:
             _mark(run, [batch], error)
 
 
-def _take_from_guests(run: Run, batch: Teardown, error: BaseException | None) -> None:
-    if guests := _guests(run):
-        fail_open_runs(filter(has_open_instances, guests), _REQUEST_ENDED)
-        for each in guests:
+def _take_from_independent(run: Run, batch: Teardown, error: BaseException | None) -> None:
+    if independent := _independent_runs(run):
+        fail_open_runs(filter(has_open_instances, independent), _REQUEST_ENDED)
+        for each in independent:
             _take(each, batch, error or ScopeClosed(_REQUEST_ENDED))
 
 
@@ -84,15 +84,15 @@ def _mark(run: Run, earlier: list[Teardown], error: BaseException | None) -> Non
         each.earlier, each.is_rolled_back = earlier, error is not None
 
 
-def _guests(run: Run) -> list[RunScope]:
+def _independent_runs(run: Run) -> list[RunScope]:
     """The runs inside that end by themselves: those of agents, and those that a factory holds open."""
     return [each for each in _with_all_inside(run) if each.calls > run.calls or each.is_held_by_factory]
 
 
 def _own_runs(run: Run) -> list[RunScope]:
     """All the others, the narrowest first."""
-    guests = set(_guests(run))
-    return sorted((each for each in _with_all_inside(run) if each not in guests), key=lambda each: -each.level)
+    independent = set(_independent_runs(run))
+    return sorted((each for each in _with_all_inside(run) if each not in independent), key=lambda each: -each.level)
 
 
 def _with_all_inside(run: Run) -> Iterator[RunScope]:

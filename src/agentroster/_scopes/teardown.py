@@ -169,8 +169,8 @@ class Teardown:
                 for guest in closer.guests:
                     if closing := guest.close():
                         cancelled = (yield Wait(closing, timeout, shielded=True)) or cancelled
-                if error is None and failed and self._is_one_request:
-                    error = failed[0].failure
+                if self._is_one_request:
+                    error = error_after(error, failed)
                 if error is not None:
                     closer.error, origin = error, error.__traceback__
                 if closing := closer.close():
@@ -195,6 +195,11 @@ class Teardown:
         with self._app.lock:
             for scope in self._to_seal:
                 scope.seal()
+
+
+def error_after(error: BaseException | None, failed: list[Closer]) -> BaseException | None:
+    """What the teardowns that come after these are shown."""
+    return error or (failed[0].failure if failed else None)
 
 
 def has_open_instances(run: RunScope) -> bool:
